@@ -1,0 +1,54 @@
+"""Runs benchmark suites: every module of `benchmarks/suites` has a `run(bench)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import pkgutil
+from pathlib import Path
+
+import torch
+
+from benchmarks import timing
+from benchmarks.harness import PEERS, Bench
+
+SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run only matching cases")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--kernels", action="store_true", help="list each call's kernels")
+    parser.add_argument("--warm-up", action="store_true", help="only fill the compilers' caches")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    args = parser.parse_args()
+    for suite in set(args.suites) - set(SUITES):
+        parser.error(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    os.environ["APEX_STRICT"] = "1"
+    bench = Bench(args.only, args.peers, args.warm_up, args.kernels)
+    machine = f"PyTorch {torch.__version__}"
+    if torch.cuda.is_available() and not args.warm_up:
+        machine += f", {torch.cuda.get_device_name()}, copy at {timing.copy_rate() / 1e6:.2f} TB/s"
+    print(machine, flush=True)
+    for name in args.suites or SUITES:
+        suite = importlib.import_module(f"benchmarks.suites.{name}")
+        if getattr(suite, "NEEDS_GPU", True) and not torch.cuda.is_available():
+            print(f"{name}: skipped, since it needs an NVIDIA GPU")
+            continue
+        torch.manual_seed(0)
+        suite.run(bench)
+        if args.json:
+            args.json.write_text(json.dumps({"machine": machine, "rows": bench.rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

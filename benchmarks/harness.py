@@ -1,0 +1,104 @@
+"""Times our code beside its peers and its floor, and prints one line for each case."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+from benchmarks import timing
+from benchmarks.timing import Call
+
+OURS = "ours"
+PEERS = ("pytorch", "compile", "liger")
+
+
+@dataclass
+class Bench:
+    """What a suite's `run(bench)` is handed."""
+
+    only: str = ""
+    peers: Sequence[str] = PEERS
+    warm_up_only: bool = False
+    show_kernels: bool = False
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def wants(self, case: str) -> bool:
+        """Ask before allocating a case's inputs."""
+        return re.search(self.only, case) is not None
+
+    def has_peer(self, peer: str) -> bool:
+        """Ask before building a peer."""
+        installed = peer != "liger" or importlib.util.find_spec("liger_kernel") is not None
+        return peer in self.peers and installed
+
+    def compare(
+        self,
+        case: str,
+        contenders: Mapping[str, Call],
+        *,
+        measure: str = "kernel",
+        floor_bytes: float | None = None,
+        versus: str = "floor",
+        target: float | None = None,
+        calls: int = 10,
+        rounds: int | None = None,
+    ) -> dict[str, float]:
+        """Time `contenders` by `"kernel"` or `"wall"` time.
+
+        `target` is the most that ours may take, as a multiple of `versus`: `"floor"`, the name of
+        a contender, or `"best"` for the fastest of the others.
+        """
+        for call in contenders.values():
+            for _ in range(1 if self.warm_up_only else 3):
+                call()
+        if self.warm_up_only:
+            return {}
+        if measure == "wall":
+            times = timing.wall_times(contenders, calls, rounds or 5)
+        else:
+            times = self._kernel_times(contenders, calls, rounds or 1)
+        references = dict(times)
+        others = [time for name, time in times.items() if name != OURS]
+        if others:
+            references["best"] = min(others)
+        if floor_bytes is not None:
+            times["floor"] = references["floor"] = floor_bytes / timing.copy_rate()
+        ratio = times[OURS] / references[versus] if {OURS, versus} <= set(references) else None
+        self.record(case, f"{measure} us", times, ratio=ratio, versus=versus, target=target)
+        return times
+
+    def record(
+        self,
+        case: str,
+        unit: str,
+        values: Mapping[str, float],
+        *,
+        ratio: float | None = None,
+        versus: str = "",
+        target: float | None = None,
+    ) -> None:
+        """Report figures that a suite took itself, such as peak memory."""
+        row = {"case": case, "unit": unit, "values": dict(values)}
+        self.rows.append({**row, "ratio": ratio, "versus": versus, "target": target})
+        line = f"{case:<46}{unit:<10}" + "".join(f" {k} {v:.1f} " for k, v in values.items())
+        if ratio is not None:
+            line += f"= {ratio:.3f}x {versus}"
+            if target is not None:
+                line += f" (target {target}: {'met' if ratio <= target else 'MISSED'})"
+        print(line, flush=True)
+
+    def _kernel_times(
+        self, contenders: Mapping[str, Call], calls: int, rounds: int
+    ) -> dict[str, float]:
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for turn in range(rounds):
+            for name, call in contenders.items():
+                kernels = timing.kernel_times(call, calls)
+                samples[name].append(sum(kernels.values()))
+                if self.show_kernels and turn == 0:
+                    for kernel in sorted(kernels, key=kernels.__getitem__, reverse=True)[:25]:
+                        print(f"    {name}: {kernels[kernel]:9.1f}  {kernel[:110]}")
+        return {name: statistics.median(values) for name, values in samples.items()}

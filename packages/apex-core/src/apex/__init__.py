@@ -1,0 +1,53 @@
+"""apex-kernels: fused optimizers, norms and transformer kernels under NVIDIA Apex's names.
+
+Importing this package loads neither PyTorch nor CUDA. Families load on first use.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+from apex._core import imports as _imports
+
+__version__ = "0.1.0"
+__path__ = _imports.extended_path(__path__, __name__)
+__getattr__ = _imports.lazy_submodules(__name__)
+_imports.explain_absent_families()
+
+
+class DeprecatedFeatureWarning(FutureWarning):
+    """A feature that a later release may drop."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """An operation on an NVIDIA GPU ran plain PyTorch where a kernel was due."""
+
+
+def paths() -> dict[str, dict[str, int]]:
+    """Count the eager calls of each operation so far, by path: `"kernel"` or `"pytorch"`."""
+    from apex._core.dispatch import call_counts
+
+    return call_counts()
+
+
+def deprecated_warning(msg: str) -> None:
+    """Warn with `DeprecatedFeatureWarning`, on rank 0 only if the job is distributed."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
+        warnings.warn(msg, DeprecatedFeatureWarning, stacklevel=2)
+
+
+def check_cudnn_version_and_warn(global_option: str, required_cudnn_version: int) -> bool:
+    """Tell whether PyTorch's cuDNN is new enough for `global_option`, and warn if it is not."""
+    from torch.backends import cudnn
+
+    found = cudnn.version() if cudnn.is_available() else None
+    if found is not None and found >= required_cudnn_version:
+        return True
+    warnings.warn(
+        f"{global_option} needs cuDNN {required_cudnn_version} or newer; "
+        f"PyTorch has {found or 'none'}",
+        stacklevel=2,
+    )
+    return False

@@ -1,0 +1,1 @@
+"""The runtime that every family shares. `docs/architecture.md` is the map."""

@@ -1,0 +1,75 @@
+"""The one place that knows what differs between PyTorch versions."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+TORCH_VERSION = tuple(int(part) for part in str(torch.__version__).split(".")[:2])
+HAS_CUSTOM_OP = hasattr(getattr(torch, "library", None), "custom_op")
+
+
+def _never() -> bool:
+    return False
+
+
+def _public_current_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+def _dynamo_is_compiling() -> bool:
+    return "torch._dynamo" in sys.modules and bool(torch._dynamo.is_compiling())
+
+
+_compiler: Any = getattr(torch, "compiler", None)
+
+# The handle of the current stream of a device index.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_current_stream
+)
+# True under torch.compile and under torch.export.
+is_compiling: Callable[[], bool] = getattr(
+    _compiler, "is_compiling", _dynamo_is_compiling if TORCH_VERSION >= (2, 0) else _never
+)
+# True under torch.export and the ONNX exporter that rests on it (told apart from PyTorch 2.7 on).
+is_exporting: Callable[[], bool] = getattr(_compiler, "is_exporting", _never)
+# True inside torch.func's vmap, grad and the like.
+in_function_transform: Callable[[], bool] = getattr(
+    torch._C, "_are_functorch_transforms_active", _never
+)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype that autocast casts to on this kind of device, or None while it is off."""
+    if TORCH_VERSION >= (2, 4):
+        known = device_type in ("cuda", "cpu") or torch.amp.is_autocast_available(device_type)
+        if known and torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+    elif device_type == "cuda" and torch.is_autocast_enabled():
+        return torch.get_autocast_gpu_dtype()
+    elif device_type == "cpu" and torch.is_autocast_cpu_enabled():
+        return torch.get_autocast_cpu_dtype()
+    return None
+
+
+def is_dtensor(value: object) -> bool:
+    """Whether `value` is a DTensor, without importing the distributed package."""
+    for name in ("torch.distributed.tensor", "torch.distributed._tensor"):
+        kind = getattr(sys.modules.get(name), "DTensor", None)
+        if kind is not None:
+            return isinstance(value, kind)
+    return False
+
+
+def mark_written(tensors: Sequence[Tensor]) -> None:
+    """Tell autograd that a kernel wrote these tensors, so that it notices stale saved values."""
+    if TORCH_VERSION >= (2, 5):
+        torch.autograd.graph.increment_version(tensors)
+        return
+    with torch.no_grad():
+        for tensor in tensors:
+            # An empty view shares the version counter, and filling it launches nothing.
+            tensor.detach().as_strided((0,), (1,)).zero_()

@@ -1,0 +1,53 @@
+"""The CUDA driver API through ctypes. Every status is checked."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from ctypes import byref, c_char_p, c_int
+from typing import Any
+
+from apex._core.errors import DriverError, KernelUnavailable
+
+# CUdevice_attribute
+MULTIPROCESSOR_COUNT = 16
+COMPUTE_CAPABILITY_MAJOR = 75
+COMPUTE_CAPABILITY_MINOR = 76
+MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+# CUfunction_attribute
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+# Statuses by which the driver refuses an image, where another image may do: invalid image, no
+# binary for this GPU, invalid PTX, no PTX compiler, PTX too new, PTX compiler off, invalid source.
+IMAGE_REFUSED = frozenset({200, 209, 218, 221, 222, 223, 300})
+
+
+@functools.lru_cache(maxsize=None)
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise KernelUnavailable(
+            f"the CUDA driver did not load ({error})", "Install NVIDIA's driver."
+        ) from None
+
+
+def call(name: str, *args: Any) -> None:
+    """Call a driver function. Handles must be `c_void_p`: ctypes cuts a bare int to 32 bits."""
+    status = getattr(library(), name)(*args)
+    if status:
+        raise failure(name, status)
+
+
+def query(name: str, *args: Any) -> int:
+    """Call a driver function whose first parameter receives an int."""
+    result = c_int()
+    call(name, byref(result), *args)
+    return result.value
+
+
+def failure(what: str, status: int) -> DriverError:
+    text = c_char_p()
+    known = library().cuGetErrorString(status, byref(text)) == 0 and text.value
+    reason = text.value.decode() if known and text.value else "unknown error"
+    return DriverError(f"{what} failed with CUDA error {status}: {reason}", status)

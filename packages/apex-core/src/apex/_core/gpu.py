@@ -1,0 +1,195 @@
+"""A GPU and the kernels loaded on it. Launches go to PyTorch's current stream on that GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from ctypes import byref, c_size_t, c_void_p
+from typing import Iterator
+
+from apex._core import compat, driver
+from apex._core.errors import DriverError, KernelUnavailable
+from apex._core.images import images
+from apex._core.nvrtc import OLDEST_ARCH, find_nvrtc
+from apex._core.variant import Variant
+
+MAX_BLOCKS = 2**31 - 1
+MAX_PARAMETER_BYTES = 4096  # Older drivers and GPUs refuse more.
+_SIZE_OFFSET = 40
+
+
+class _Scratch(threading.local):
+    """What a launch writes to. One for each thread, since ctypes drops the GIL during a call."""
+
+    def __init__(self) -> None:
+        # cuLaunchKernel's `extra` list (five words), the size of the parameters, the parameters.
+        buffer = (ctypes.c_uint64 * (6 + MAX_PARAMETER_BYTES // 8))()
+        size = ctypes.addressof(buffer) + _SIZE_OFFSET
+        buffer[:5] = [1, size + 8, 2, size, 0]
+        context, stream = c_void_p(), c_void_p()
+        self.parts = (buffer, context, byref(context), stream)
+
+
+_scratch = _Scratch()
+
+
+class Kernel:
+    """A variant, loaded on one GPU."""
+
+    def __init__(self, gpu: Gpu, variant: Variant, function: c_void_p, origin: str) -> None:
+        self.variant = variant
+        self.origin = origin
+        self.launches = 0
+        self._gpu = gpu
+        self._function = function
+        self._size = struct.calcsize(variant.parameters)
+        assert self._size <= MAX_PARAMETER_BYTES, f"{variant} has {self._size} parameter bytes"
+        self._pack = struct.Struct("Q" + variant.parameters).pack_into
+        self._get_context = driver.library().cuCtxGetCurrent
+        self._launch = driver.library().cuLaunchKernel
+
+    def launch(self, blocks: int, *args: float, blocks_y: int = 1) -> None:
+        """Queue the kernel. Pointers are ints (`data_ptr()`, or 0); an `Array` is spread out."""
+        if not 0 < blocks <= MAX_BLOCKS:
+            assert blocks == 0, f"{self.variant} cannot run {blocks} blocks"
+            return
+        gpu, variant = self._gpu, self.variant
+        buffer, context, context_out, stream = _scratch.parts
+        status = self._get_context(context_out)
+        if status:
+            raise driver.failure("cuCtxGetCurrent", status)
+        if context.value != gpu.context.value:
+            # Another GPU is current, or none: an autograd thread starts without a context.
+            with gpu.current():
+                return self.launch(blocks, *args, blocks_y=blocks_y)
+        self._pack(buffer, _SIZE_OFFSET, self._size, *args)
+        stream.value = compat.current_stream(gpu.index)
+        status = self._launch(
+            self._function, blocks, blocks_y, 1, variant.threads, 1, 1,
+            variant.shared_bytes, stream, None, buffer,
+        )  # fmt: skip
+        if status:
+            raise driver.failure(f"the launch of {variant}", status)
+        self.launches += 1
+
+    @functools.cached_property
+    def resident_blocks(self) -> int:
+        """How many blocks the whole GPU runs at once: the grid of a persistent kernel."""
+        with self._gpu.current():
+            per_sm = driver.query(
+                "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+                self._function,
+                self.variant.threads,
+                c_size_t(self.variant.shared_bytes),
+            )
+        return per_sm * self._gpu.sm_count
+
+    def resident_clusters(self, size: int) -> int:
+        """The same for a kernel with `__cluster_dims__(size)`. Ask once, and keep the answer."""
+        shape = (size, 1, 1, self.variant.threads, 1, 1, self.variant.shared_bytes)
+        config = struct.pack("7IPPI0P", *shape, 0, 0, 0)  # CUlaunchConfig
+        with self._gpu.current():
+            return driver.query("cuOccupancyMaxActiveClusters", self._function, config)
+
+
+class Gpu:
+    """One device, with the primary context that PyTorch uses too."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        driver.call("cuInit", 0)
+        device = driver.query("cuDeviceGet", index)
+
+        def attribute(which: int) -> int:
+            return driver.query("cuDeviceGetAttribute", which, device)
+
+        major = attribute(driver.COMPUTE_CAPABILITY_MAJOR)
+        self.arch = 10 * major + attribute(driver.COMPUTE_CAPABILITY_MINOR)
+        self.sm_count = attribute(driver.MULTIPROCESSOR_COUNT)
+        self.max_shared_bytes = attribute(driver.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.context = c_void_p()
+        driver.call("cuDevicePrimaryCtxRetain", byref(self.context), device)
+        self.kernels: dict[Variant, Kernel] = {}
+        self._failures: dict[Variant, str] = {}
+
+    @functools.cached_property
+    def has_clusters(self) -> bool:
+        """Whether both the GPU and the compiler know thread block clusters."""
+        try:
+            return self.arch >= 90 and find_nvrtc().target_for(self.arch).arch >= 90
+        except KernelUnavailable:  # Only prebuilt kernels will run, and those fit the GPU.
+            return True
+
+    def stream(self) -> int:
+        """The handle of PyTorch's current stream on this GPU."""
+        return compat.current_stream(self.index)
+
+    def capturing(self) -> bool:
+        """Whether that stream is recording a CUDA graph, which freezes every launch argument."""
+        status = ctypes.c_int()
+        with self.current():
+            driver.call("cuStreamIsCapturing", c_void_p(self.stream()), byref(status))
+        return status.value != 0
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this GPU's context current, and restore the caller's afterwards."""
+        driver.call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield
+        finally:
+            driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def load(self, variant: Variant) -> Kernel:
+        """Return the kernel, or raise `KernelUnavailable`. Either outcome is remembered."""
+        kernel = self.kernels.get(variant)
+        if kernel is not None:
+            return kernel
+        if variant in self._failures:
+            raise KernelUnavailable(self._failures[variant].rstrip("."))
+        try:
+            # No lock: threads that race here each load a copy, and all use the first.
+            return self.kernels.setdefault(variant, self._load(variant))
+        except KernelUnavailable as error:
+            self._failures[variant] = str(error)
+            raise
+
+    def _load(self, variant: Variant) -> Kernel:
+        if self.arch < OLDEST_ARCH:
+            raise KernelUnavailable(
+                f"GPU {self.index} has compute capability {self.arch / 10}",
+                "Kernels need 7.0 or newer.",
+            )
+        refusal = None
+        for image in images(variant, self.arch):
+            try:
+                return Kernel(self, variant, self._function(variant, image.data), image.origin)
+            except DriverError as error:
+                if error.status not in driver.IMAGE_REFUSED:
+                    raise
+                refusal = error
+        raise KernelUnavailable(
+            f"the driver refuses {variant} from {find_nvrtc()} ({refusal})",
+            "Update the driver, or name an older NVRTC in APEX_NVRTC.",
+        )
+
+    def _function(self, variant: Variant, image: bytes) -> c_void_p:
+        module, function = c_void_p(), c_void_p()
+        with self.current():
+            driver.call("cuModuleLoadData", byref(module), image)
+            driver.call("cuModuleGetFunction", byref(function), module, variant.name.encode())
+            if variant.shared_bytes:
+                limit = driver.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.call("cuFuncSetAttribute", function, limit, variant.shared_bytes)
+        return function
+
+
+opened: dict[int, Gpu] = {}
+
+
+def get_gpu(index: int) -> Gpu:
+    """The GPU of a tensor, given its `get_device()`."""
+    return opened.get(index) or opened.setdefault(index, Gpu(index))

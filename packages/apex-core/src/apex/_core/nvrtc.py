@@ -16,6 +16,7 @@ from apex._core.variant import COMPILE_OPTIONS, Variant
 
 OLDEST_NVRTC = (11, 1)
 OLDEST_ARCH = 70
+_TEGRA = (72, 87, 88, 101, 110)
 _INSTALL = (
     "Install a CUDA build of PyTorch, or NVIDIA's wheel for your CUDA version "
     "(pip install nvidia-cuda-nvrtc-cu12), or name a library in APEX_NVRTC."
@@ -86,8 +87,8 @@ class Nvrtc:
 
     def target_for(self, arch: int) -> Target:
         """The nearest cubin that runs on `arch`, else the newest PTX that does."""
-        # Code for the Tegra chips (7.2, 8.7) runs on those alone.
-        known = [a for a in sorted(self.archs, reverse=True) if a == arch or a not in (72, 87)]
+        # Code for the Tegra chips runs on those alone.
+        known = [a for a in sorted(self.archs, reverse=True) if a == arch or a not in _TEGRA]
         for target in [Target(a) for a in known] + [Target(a, ptx=True) for a in known]:
             if target.runs_on(arch):
                 return target

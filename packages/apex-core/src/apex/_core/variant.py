@@ -85,8 +85,8 @@ class Variant:
             f"Slot<'{code}', {count or 1}>" for count, code in _PARAMETER.findall(codes)
         )
         return (
-            f"static_assert(Same<Signature<decltype({self.name})>::Slots, SlotList<{slots}>>::value,"
-            f' "Python passes {codes}, which is not the signature of {self.name}");\n'
+            f"static_assert(Same<Signature<decltype({self.name})>::Slots, SlotList<{slots}>>"
+            f'::value, "Python passes {codes}, which is not the signature of {self.name}");\n'
         )
 
 

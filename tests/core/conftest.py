@@ -1,0 +1,24 @@
+import shutil
+
+import pytest
+
+from apex._core.errors import KernelUnavailable
+from apex._core.nvrtc import find_nvrtc
+from tests.core import toys
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return find_nvrtc()
+    except KernelUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def variant(tmp_path, monkeypatch):
+    """A toy kernel with an empty cache and an empty `prebuilt/` folder of its own."""
+    monkeypatch.setenv("APEX_CACHE_DIR", str(tmp_path / "cache"))
+    shutil.copy(toys.KERNELS / "scale.cu", tmp_path)
+    (tmp_path / "prebuilt").mkdir()
+    return toys.scale_variant(folder=tmp_path)

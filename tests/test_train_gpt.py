@@ -1,0 +1,63 @@
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+RUSSIAN = "Каждое утро мы читаем книги, а вечером пишем длинные письма старым друзьям. " * 40
+
+
+@pytest.fixture
+def train_gpt(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["train_gpt.py", "--size", "tiny", *map(str, args)])
+        importlib.import_module("train_gpt").main()
+
+    return run
+
+
+def test_loss_falls_and_tracks_pytorch(real_device, train_gpt, capsys, monkeypatch):
+    if real_device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    train_gpt("--steps", 25)
+    output = capsys.readouterr().out
+    ours, plain = (
+        [float(x) for x in re.search(rf"^{name} +([\d.]+) +([\d.]+)", output, re.M).groups()]
+        for name in ("apex-kernels", "plain PyTorch")
+    )
+    assert ours[1] < ours[0] - 0.5
+    assert ours == pytest.approx(plain, abs=0.02)
+    assert ("CUDA kernel" if real_device.type == "cuda" else "PyTorch operations") in output
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b" \n\n", "is empty"),
+        (b"three small words", "is too short"),
+        (bytes(range(256)) * 40, "is not text"),
+    ],
+    ids=["missing", "empty", "blank", "short", "binary"],
+)
+def test_unusable_file_gets_a_message(train_gpt, tmp_path, capsys, content, message):
+    path = tmp_path / "input.txt"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit) as stop:
+        train_gpt(path)
+    error = capsys.readouterr().err
+    assert stop.value.code == 1 and message in error and str(path) in error
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1251", "koi8-r"])
+def test_any_encoding_reads_the_same(train_gpt, tmp_path, encoding):
+    path = tmp_path / "input.txt"
+    path.write_bytes(RUSSIAN.encode(encoding))
+    assert importlib.import_module("corpus").read_text(path) == RUSSIAN

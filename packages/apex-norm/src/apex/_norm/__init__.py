@@ -1,0 +1,1 @@
+"""The implementation behind LayerNorm, RMSNorm and GroupNorm. Private."""

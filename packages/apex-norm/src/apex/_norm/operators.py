@@ -1,0 +1,126 @@
+"""The custom operators through which torch.compile runs LayerNorm and RMSNorm.
+
+An operator cannot return None, so each returns a list of just the tensors that exist.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._norm import autograd, reference
+from apex._norm.launch import Gradients, GradientTypes, Outputs
+from apex._norm.settings import Settings
+
+_SETTINGS = (
+    "SymInt[] shape, float eps, bool centered, ScalarType dtype, bool zero_centered, "
+    "bool memory_efficient"
+)
+
+
+def _flatten(settings: Settings) -> tuple[Any, ...]:
+    return (list(settings.shape), *settings[2:])
+
+
+def _unflatten(shape: Sequence[int], *rest: Any) -> Settings:
+    return Settings(tuple(shape), math.prod(shape), *rest)
+
+
+def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _spread(tensors: Sequence[Tensor], *exists: bool) -> Any:
+    remaining = iter(tensors)
+    return tuple(next(remaining) if present else None for present in exists)
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: Settings,
+) -> tuple[Tensor, Tensor | None]:
+    outputs = torch.ops.apex.norm_forward(x, weight, bias, residual, *_flatten(settings))
+    return outputs[0], None if residual is None else outputs[1]
+
+
+def _forward(*args: Any) -> list[Tensor]:
+    settings = _unflatten(*args[4:])
+    return _present(autograd.FORWARD[settings.centered](*args[:4], settings))
+
+
+def _fake_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *flat: Any
+) -> list[Tensor]:
+    settings = _unflatten(*flat)
+    outputs = [x.new_empty(x.shape, dtype=settings.dtype)]
+    if residual is not None:
+        outputs.append(x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype)))
+    rows, dtype = (
+        x.numel() // settings.cols,
+        reference.compute_type(outputs[-1] if residual is not None else x),
+    )
+    return outputs + [x.new_empty(rows, dtype=dtype) for _ in range(1 + settings.centered)]
+
+
+def _backward(*args: Any) -> list[Tensor]:
+    settings = _unflatten(*args[7:-4])
+    return _present(autograd.BACKWARD[settings.centered](*args[:7], settings, args[-4:]))
+
+
+def _fake_backward(saved: Tensor, *args: Any) -> list[Tensor]:
+    shapes = (saved.shape, saved.shape, args[6], args[6])
+    wanted = zip(shapes, args[-4:])
+    return [saved.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
+
+
+def backward(*args: Any) -> Gradients:
+    """`launch.backward`, as an operator."""
+    wanted: GradientTypes = args[-1]
+    gradients = torch.ops.apex.norm_backward(*args[:7], *_flatten(args[7]), *wanted)
+    result: Gradients = _spread(gradients, *(dtype is not None for dtype in wanted))
+    return result
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, bias, residual = inputs[:4]
+    settings = _unflatten(*inputs[4:])
+    outputs: Outputs = _spread(output, True, residual is not None, settings.centered, True)
+    autograd.save(ctx, x, weight, bias, residual, settings, outputs)
+    ctx.mark_non_differentiable(*_present(outputs[2:]))
+    ctx.has_residual = residual is not None
+
+
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    dstream = grads[1] if ctx.has_residual else None
+    return (*autograd.differentiate(ctx, backward, grads[0], dstream, None), *[None] * 6)
+
+
+def define(name: str, schema: str, run: Any, fake: Any) -> Any:
+    """Register `torch.ops.apex.<name>`, for tensors of any device and strides."""
+    operator = torch.library.custom_op(f"apex::{name}", run, mutates_args=(), schema=schema)
+    operator.register_fake(fake)
+    return operator
+
+
+if compat.HAS_CUSTOM_OP:
+    define(
+        "norm_forward",
+        f"(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, {_SETTINGS}) -> Tensor[]",
+        _forward,
+        _fake_forward,
+    ).register_autograd(_differentiate, setup_context=_save)
+    define(
+        "norm_backward",
+        "(Tensor saved, Tensor dy, Tensor? dstream, Tensor? weight, Tensor? bias, Tensor? mean, "
+        f"Tensor rstd, {_SETTINGS}, ScalarType dx, ScalarType? dresidual, ScalarType? dweight, "
+        "ScalarType? dbias) -> Tensor[]",
+        _backward,
+        _fake_backward,
+    )

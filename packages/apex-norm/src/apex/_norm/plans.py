@@ -1,0 +1,249 @@
+"""Launch choices of LayerNorm and RMSNorm. Needs no PyTorch and no GPU.
+
+Types are the prelude's names, and None marks an absent tensor. `kernels/row_tile.cuh` explains
+the terms of a layout.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from apex._core.errors import KernelUnavailable
+from apex._core.variant import ITEM_SIZES, Constant, Variant
+
+KERNELS = Path(__file__).with_name("kernels")
+WHOLE, GATHER, FINISH = range(3)
+MAX_PARTS = 65535  # Of a grid's second dimension.
+MAX_CLUSTER = 8
+GRAD_COLUMNS = 32  # That a block of norm_parameter_grads sums.
+
+
+class Chip(NamedTuple):
+    """What a GPU offers one block."""
+
+    shared_bytes: int
+    clusters: bool
+
+    @classmethod
+    def of(cls, arch: int) -> Chip:
+        kib = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(arch, 99)
+        return cls(kib * 1024, arch >= 90)
+
+
+class Forward(NamedTuple):
+    cols: int
+    centered: bool
+    x: str
+    y: str
+    weight: str | None
+    bias: str | None
+    residual: str | None = None
+    stream: str | None = None  # x + residual
+    zero_centered: bool = False
+
+    @property
+    def vec(self) -> int:
+        return _vector(self.x, self.y, self.residual, self.stream)
+
+
+class Backward(NamedTuple):
+    cols: int
+    centered: bool
+    saved: str
+    dy: str
+    dx: str
+    weight: str | None
+    dweight: str | None
+    dbias: str | None
+    dstream: str | None = None
+    dresidual: str | None = None  # Only where it differs from dx.
+    zero_centered: bool = False
+    from_output: bool = False
+    bias: str | None = None  # Only where `saved` is the output.
+
+    @property
+    def vec(self) -> int:
+        return _vector(self.saved, self.dy, self.dx, self.dstream, self.dresidual)
+
+
+class Layout(NamedTuple):
+    row_threads: int
+    vecs: int
+    groups: int = 1
+    stages: int = 0
+    cluster: int = 1
+    blocks_per_sm: int = 1  # That the compiler leaves registers for.
+    split: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.row_threads * self.groups
+
+
+class Plan(NamedTuple):
+    variants: tuple[Variant, ...]  # To launch in turn, with the same arguments.
+    layout: Layout
+    parts: int  # The grid's second dimension.
+    block_multiple: int  # Of blocks or clusters, where they visit several rows.
+
+
+def forward_plan(problem: Forward, chip: Chip, layout: Layout | None = None) -> Plan:
+    layout = layout or _forward_layout(problem, chip)
+    return _plan(
+        "norm_forward",
+        "P" * 9 + "q i f",
+        problem,
+        layout,
+        layout.stages * _forward_stage_bytes(problem, layout),
+        X=problem.x,
+        Y=problem.y,
+        R=problem.residual or "f32",
+        H=problem.stream or "f32",
+        HAS_RESIDUAL=problem.residual is not None,
+    )
+
+
+def backward_plan(problem: Backward, chip: Chip, layout: Layout | None = None) -> Plan:
+    layout = layout or _backward_layout(problem, chip)
+    return _plan(
+        "norm_backward",
+        "P" * 11 + "q i f",
+        problem,
+        layout,
+        layout.stages * _backward_stage_bytes(problem, layout),
+        S=problem.saved,
+        Y=problem.dy,
+        X=problem.dx,
+        H=problem.dstream or "f32",
+        R=problem.dresidual or "f32",
+        HAS_DSTREAM=problem.dstream is not None,
+        HAS_DRESIDUAL=problem.dresidual is not None,
+        FROM_OUTPUT=problem.from_output,
+        WEIGHT_GRAD=problem.dweight is not None,
+        BIAS_GRAD=problem.dbias is not None,
+    )
+
+
+def parameter_grads_variant(dweight: str | None, dbias: str | None) -> Variant:
+    first, second = dweight or dbias, dbias or dweight
+    assert first and second
+    source = KERNELS / "norm_parameter_grads.cu"
+    return Variant.of(source, "PPP ii", threads=256, FIRST=first, SECOND=second)
+
+
+def _plan(
+    name: str,
+    parameters: str,
+    problem: Forward | Backward,
+    layout: Layout,
+    shared_bytes: int,
+    **constants: Constant,
+) -> Plan:
+    vec, span = problem.vec, layout.row_threads * layout.vecs
+    parts = -(-_vectors(problem) // span) if layout.split else 1
+    if parts > MAX_PARTS:
+        raise KernelUnavailable(
+            f"rows of {problem.cols} elements are too long",
+            f"Kernels take up to {(MAX_PARTS * span - 1) * vec}.",
+        )
+    ragged = problem.cols % vec != 0
+    variants = tuple(
+        Variant.of(
+            KERNELS / f"{name}{'_cluster' if layout.cluster > 1 else ''}.cu",
+            parameters,
+            threads=layout.threads,
+            shared_bytes=shared_bytes,
+            ROW_THREADS=layout.row_threads,
+            VECS=layout.vecs,
+            VEC=vec,
+            STAGES=layout.stages,
+            CLUSTER=layout.cluster,
+            BLOCKS_PER_SM=layout.blocks_per_sm,
+            PASS=which,
+            FULL=problem.cols == span * vec * layout.cluster,
+            RAGGED=ragged,
+            CENTERED=problem.centered,
+            ZERO_CENTERED=problem.zero_centered,
+            W=problem.weight or "f32",
+            B=problem.bias or "f32",
+            HAS_WEIGHT=problem.weight is not None,
+            HAS_BIAS=problem.bias is not None,
+            **constants,
+        )
+        for which in ((GATHER, FINISH) if layout.split else (WHOLE,))
+    )
+    return Plan(variants, layout, parts, vec // math.gcd(vec, problem.cols * layout.groups))
+
+
+def _size(*types: str | None) -> int:
+    return sum(ITEM_SIZES[name] for name in types if name is not None)
+
+
+def _vector(*types: str | None) -> int:
+    """Elements in one access. More than 16 bytes would leave gaps between a warp's lanes."""
+    return 16 // max(map(_size, types))
+
+
+def _vectors(problem: Forward | Backward) -> int:
+    """The most aligned vectors that one row touches."""
+    vec = problem.vec
+    return -(-(problem.cols + vec - math.gcd(vec, problem.cols)) // vec)
+
+
+def _forward_stage_bytes(problem: Forward, layout: Layout) -> int:
+    return layout.threads * layout.vecs * problem.vec * _size(problem.x, problem.residual)
+
+
+def _backward_stage_bytes(problem: Backward, layout: Layout) -> int:
+    row = layout.vecs * problem.vec * _size(problem.saved, problem.dy, problem.dstream)
+    return layout.threads * (row + 8)
+
+
+def _spread(vectors: int, most_vecs: int, block_threads: int) -> Layout:
+    """Share a row among few threads with few idle slots, and fill a block with such rows."""
+    least = -(-vectors // most_vecs)
+    if least <= 32:
+        # At least eight lanes where the row allows, so that a request covers 128 bytes.
+        row_threads = 1 << (max(least, min(vectors, 8)) - 1).bit_length()
+    else:
+        fewest = -(-least // 32) * 32
+        choices = range(fewest, min(512, fewest * 3 // 2) + 1, 32)
+        row_threads = min(choices, key=lambda threads: -vectors % threads)
+    return Layout(row_threads, -(-vectors // row_threads), max(1, block_threads // row_threads))
+
+
+def _cut(vectors: int, block_vectors: int, chip: Chip) -> int | None:
+    """The blocks that share a row on chip, or None if it takes two passes."""
+    blocks = 1 << (-(-vectors // block_vectors) - 1).bit_length()
+    return blocks if blocks <= (MAX_CLUSTER if chip.clusters else 1) else None
+
+
+def _forward_layout(problem: Forward, chip: Chip) -> Layout:
+    vec, vectors = problem.vec, _vectors(problem)
+    most_vecs = 32 // vec
+    ragged = problem.cols % vec != 0
+    cluster = _cut(vectors, 512 * most_vecs, chip)
+    if cluster == 1 and not ragged:
+        return _spread(vectors, most_vecs, 128)
+    if cluster is not None:
+        layout = _spread(-(-vectors // cluster), most_vecs, 128)._replace(cluster=cluster)
+        stages = min(2, (chip.shared_bytes - 4096) // _forward_stage_bytes(problem, layout))
+        if stages:
+            return layout._replace(stages=stages)
+    return Layout(256, 2, stages=2, split=True)
+
+
+def _backward_layout(problem: Backward, chip: Chip) -> Layout:
+    vec, vectors = problem.vec, _vectors(problem)
+    for elements in (16, 32):
+        most_vecs = elements // vec
+        cluster = _cut(vectors, 512 * most_vecs, chip)
+        if cluster is None:
+            continue
+        layout = _spread(-(-vectors // cluster), most_vecs, 512)._replace(cluster=cluster)
+        stages = min(3, (chip.shared_bytes - 4096) // _backward_stage_bytes(problem, layout))
+        if stages:
+            return layout._replace(stages=stages)
+    return Layout(256, 2, stages=2, split=True)

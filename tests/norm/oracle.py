@@ -1,0 +1,81 @@
+"""An fp64 LayerNorm and RMSNorm, and the comparison that most tests make against it."""
+
+import torch
+
+from apex._norm.rows import normalize
+from tests.support.numerics import assert_accurate
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+NORMS = {"layer": True, "rms": False}
+
+
+def exact_norm(h, weight, bias, dims, eps, centered):
+    axes = tuple(range(-dims, 0))
+    if centered:
+        h = h - h.mean(axes, keepdim=True)
+    y = h / ((h * h).mean(axes, keepdim=True) + eps).sqrt()
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def doubled(tensor):
+    return None if tensor is None else tensor.detach().double().requires_grad_()
+
+
+def check(
+    device,
+    rows,
+    cols,
+    centered,
+    x=BF16,
+    weight="x",
+    bias="weight",
+    y=None,
+    residual=None,
+    zero_centered=False,
+    memory_efficient=False,
+    layout=torch.clone,
+    ulps=32,
+):
+    """Run forward and backward on random tensors of these dtypes, and compare everything."""
+    weight = x if weight == "x" else weight
+    bias = (weight if centered else None) if bias == "weight" else bias
+
+    def draw(dtype, *shape, low=-2.0, high=3.0):
+        if dtype is not None:
+            values = torch.empty(shape, device=device).uniform_(low, high)
+            return layout(values.to(dtype)).requires_grad_()
+
+    inputs = {
+        "x": draw(x, rows, cols),
+        "weight": draw(weight, cols, low=0.5, high=1.5),
+        "bias": draw(bias, cols, low=-0.5, high=0.5),
+        "residual": draw(residual, rows, cols),
+    }
+    options = ((cols,), 1e-5, centered, y or x, zero_centered, memory_efficient)
+    outputs = normalize(*inputs.values(), *options)
+    outputs = outputs if residual else (outputs,)
+    assert outputs[0].dtype == (y or x) and all(output.is_contiguous() for output in outputs)
+
+    exact = {name: doubled(tensor) for name, tensor in inputs.items()}
+    h = exact["x"]
+    if residual:
+        assert torch.equal(outputs[1], inputs["x"] + inputs["residual"])
+        h = h + exact["residual"]
+        h = h + (outputs[1].double() - h).detach()  # What is normalized is the sum as stored.
+    gain = exact["weight"] + 1 if zero_centered and weight else exact["weight"]
+    expected = (exact_norm(h, gain, exact["bias"], 1, 1e-5, centered), h)[: len(outputs)]
+    assert_accurate(outputs[0], expected[0], ulps=ulps)
+
+    grads = [draw(output.dtype, rows, cols).detach() for output in outputs]
+    before = [grad.clone() for grad in grads]
+    torch.autograd.backward(outputs, grads)
+    torch.autograd.backward(expected, [grad.double() for grad in grads])
+    assert all(map(torch.equal, grads, before))
+    # A rounded y limits the first case; autograd rounds the stream's gradient in the second.
+    rounded = [outputs[0].dtype] * memory_efficient + [o.dtype for o in outputs[1:]]
+    ulps = max([ulps] + [2 * torch.finfo(t).eps / torch.finfo(F32).eps for t in rounded])
+    for name, tensor in inputs.items():
+        if tensor is not None:
+            assert tensor.grad.dtype == tensor.dtype, name
+            assert_accurate(tensor.grad, exact[name].grad, ulps=ulps)

@@ -23,6 +23,7 @@ EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError("--require-gpu: PyTorch sees no CUDA device")
     has_emulator = emulator.available()
     for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: run with --slow, or through nox"))
         if not has_gpu and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if not has_emulator and item.get_closest_marker("emulated"):

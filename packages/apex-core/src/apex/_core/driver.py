@@ -46,6 +46,19 @@ def query(name: str, *args: Any) -> int:
     return result.value
 
 
+def devices() -> list[tuple[str, int]]:
+    """The name and architecture of each GPU. Creates no context."""
+    call("cuInit", 0)
+    found = []
+    for index in range(query("cuDeviceGetCount")):
+        device, name = query("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), device)
+        major = query("cuDeviceGetAttribute", COMPUTE_CAPABILITY_MAJOR, device)
+        minor = query("cuDeviceGetAttribute", COMPUTE_CAPABILITY_MINOR, device)
+        found.append((name.value.decode(), 10 * major + minor))
+    return found
+
+
 def failure(what: str, status: int) -> DriverError:
     text = c_char_p()
     known = library().cuGetErrorString(status, byref(text)) == 0 and text.value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Callable, Iterable
 
+from apex._core import imports
+from apex._core.report import installed_report
 from apex._core.variant import Variant
 
 ENTRY_POINT_GROUP = "apex.families"
@@ -43,23 +46,39 @@ class Family:
         return f"apex-{self.name}"
 
 
-def installed_families() -> list[Family]:
-    """Load every family that has registered its entry point."""
+def entry_points() -> dict[str, metadata.EntryPoint]:
+    """Those of the installed families, by the family's name."""
     if sys.version_info >= (3, 10):
         points = metadata.entry_points(group=ENTRY_POINT_GROUP)
     else:
         points = metadata.entry_points().get(ENTRY_POINT_GROUP, ())
-    by_name = {point.name: point for point in points}
-    return [by_name[name].load() for name in sorted(by_name)]
+    return {point.name: point for point in sorted(points, key=lambda point: point.name)}
+
+
+def installed_families() -> list[Family]:
+    """Load every family that has registered its entry point, whether or not its guards hold."""
+    with imports.unguarded():
+        return [point.load() for point in entry_points().values()]
+
+
+@functools.lru_cache(maxsize=None)
+def module_table() -> dict[str, str]:
+    """The distribution of each public module. `nox -s generate` writes the table."""
+    return dict(json.loads(Path(__file__).with_name("modules.json").read_text("utf-8")))
+
+
+def how_to_install(distribution: str) -> str:
+    return f"In a checkout of apex-kernels, run: pip install ./packages/{distribution}"
 
 
 def why_absent(module: str) -> str | None:
     """The message for a missing `module`, or None if no family of ours provides it."""
-    table = Path(__file__).with_name("modules.json")
-    distribution = json.loads(table.read_text("utf-8")).get(module) if table.exists() else None
+    distribution = module_table().get(module)
     if distribution is None:
         return None
-    return (
-        f"No module named {module!r}: it is part of {distribution}, which is not installed. "
-        f"In a checkout of apex-kernels, run: pip install ./packages/{distribution}"
-    )
+    start = f"No module named {module!r}: it is part of {distribution}, which"
+    outcome = installed_report().families.get(distribution)
+    if outcome is None or outcome.version is not None:
+        return f"{start} is not installed. {how_to_install(distribution)}"
+    log = " `python -m apex doctor` shows the log." if outcome.log else ""
+    return f"{start} was {outcome.summary()}{log}"

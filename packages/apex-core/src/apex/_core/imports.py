@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
+
+_enforcing_guards = True
 
 
 def extended_path(path: Sequence[str], package: str) -> list[str]:
@@ -48,6 +51,46 @@ class _AbsentFamilyError(ModuleNotFoundError):
     """Has no `name`: with one, `from apex import x` would replace it with a bare ImportError."""
 
 
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """For builds and the doctor, which import a family in order to judge its guards themselves."""
+    global _enforcing_guards
+    before, _enforcing_guards = _enforcing_guards, False
+    try:
+        yield
+    finally:
+        _enforcing_guards = before
+
+
+class _GuardedLoader(SourceFileLoader):
+    """Loads a family's private package, which all its modules import, if its guards hold."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if not _enforcing_guards:
+            return
+        from apex._core.facts import interpreter_facts
+        from apex._core.guards import first_unmet
+
+        family = importlib.import_module(f"{module.__name__}.family").FAMILY
+        unmet = first_unmet(family.guards, interpreter_facts())
+        if unmet is not None:
+            # Python takes a package for loaded while a module of it is.
+            for name in [name for name in sys.modules if name.startswith(f"{module.__name__}.")]:
+                del sys.modules[name]
+            raise _AbsentFamilyError(
+                f"{family.distribution} cannot be used here: {unmet.reason}. {unmet.remedy}"
+            )
+
+
+def _guarded(spec: ModuleSpec) -> ModuleSpec:
+    if spec.origin and spec.submodule_search_locations and spec.name.count(".") == 1:
+        declares_family = os.path.exists(os.path.join(os.path.dirname(spec.origin), "family.py"))
+        if declares_family and spec.name.startswith("apex._"):
+            spec.loader = _GuardedLoader(spec.name, spec.origin)
+    return spec
+
+
 class _AbsentFamilyFinder:
     """Turns the import of an absent family's module into an error that names the remedy."""
 
@@ -61,7 +104,7 @@ class _AbsentFamilyFinder:
                 spec = finder.find_spec(name, path, target)
                 # A spec without an origin is a leftover empty folder.
                 if spec is not None and spec.origin is not None:
-                    return spec
+                    return _guarded(spec)
         # `importlib.util.find_spec` is a question, and its callers expect None for "absent".
         if sys._getframe(2).f_code.co_name == "find_spec":
             return None

@@ -1,0 +1,103 @@
+"""Builds and checks. `nox --list` shows the sessions, and `docs/install.md` explains them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+HOOK = Path(__file__).resolve().parent / "packages" / "apex-core" / "hook"
+sys.path.insert(0, str(HOOK))
+
+from apex_build.toolchain import NVRTC_WHEELS  # noqa: E402
+from apex_build.tools import HATCHLING, NINJA  # noqa: E402
+
+nox.options.sessions = ["lint", "types", "tests"]
+
+
+def run_hook(session: nox.Session, *args: str, toolkit: str) -> None:
+    session.install(HATCHLING, NINJA)
+    env = {"PYTHONPATH": str(HOOK), "APEX_NVRTC": fetch_nvrtc(session, toolkit)}
+    session.run("python", "-m", "apex_build", *args, env=env)
+
+
+def fetch_nvrtc(session: nox.Session, toolkit: str) -> str:
+    """Into a folder of its own, since NVIDIA's wheels for different toolkits share paths."""
+    folder = session.cache_dir.resolve() / toolkit
+    if not any(folder.glob("*.dist-info")):
+        session.run(
+            *("python", "-m", "pip", "install", "--quiet", "--upgrade", "--no-deps"),
+            *("--target", str(folder), NVRTC_WHEELS[toolkit]),
+        )
+    return str(folder)
+
+
+def install_for_tests(session: nox.Session) -> None:
+    """With `--no-venv`, the environment that nox runs in has everything already."""
+    if session.venv_backend != "none":
+        session.install("-e", ".[test]")
+
+
+def build(session: nox.Session) -> None:
+    """Write a wheelhouse with this toolkit's kernels to dist/."""
+    toolkit = session.name.partition("-")[2]
+    folder = session.posargs[0] if session.posargs else f"dist/{toolkit}"
+    run_hook(session, "wheelhouse", folder, toolkit=toolkit)
+
+
+for _toolkit in NVRTC_WHEELS:
+    nox.session(name=f"build-{_toolkit}")(build)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Write sdists and wheels that are fit for an index to dist/release/."""
+    run_hook(session, "release", *(session.posargs or ["dist/release"]), toolkit="cu128")
+
+
+@nox.session(python=False)
+def generate(session: nox.Session) -> None:
+    """Rewrite the module table, and each package's licence and backend.py."""
+    session.run(sys.executable, "-m", "apex_build", "generate", env={"PYTHONPATH": str(HOOK)})
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check all code with ruff."""
+    session.run("python", "-m", "pip", "install", "--quiet", "ruff==0.17.*")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with mypy."""
+    install_for_tests(session)
+    session.run("python", "-m", "pip", "install", "--quiet", "mypy==2.5.*")
+    sources = [*map(str, sorted(Path("packages").glob("*/src"))), str(HOOK)]
+    session.run("mypy", *sources, "noxfile.py", env={"MYPYPATH": os.pathsep.join(sources)})
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after -- go to pytest."""
+    install_for_tests(session)
+    session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("toolkit", ["cu118", "cu128", "cu130"], ids=["cu118", "cu128", "cu130"])
+def kernels(session: nox.Session, toolkit: str) -> None:
+    """Compile every prebuilt variant, and fail on errors and on register spills."""
+    install_for_tests(session)
+    env = {"APEX_NVRTC": fetch_nvrtc(session, toolkit)}
+    session.run("pytest", "-q", "--slow", "tests/test_kernels_compile.py", env=env)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Install in fresh environments, in every way that the manual promises."""
+    install_for_tests(session)
+    session.run("pytest", "--slow", "tests/install", *session.posargs)

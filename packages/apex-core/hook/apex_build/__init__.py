@@ -1,0 +1,15 @@
+"""The build backend of every distribution in this repository. `docs/install.md` is the manual.
+
+This file and `too_old.py` also run on the Pythons that we do not support.
+"""
+
+import os
+import sys
+
+# The backend compiles with the core that lies beside it, never with an installed one.
+sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", "..", "..", "src")))
+
+if tuple(sys.version_info) >= (3, 8):
+    from apex_build.backend import *  # noqa: F403
+else:
+    from apex_build.too_old import *  # noqa: F403

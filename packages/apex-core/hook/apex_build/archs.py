@@ -1,0 +1,56 @@
+"""Reads `TORCH_CUDA_ARCH_LIST`."""
+
+from __future__ import annotations
+
+import re
+
+from apex._core.nvrtc import Target
+from apex_build.errors import BuildError
+
+# A wheelhouse holds those of these that its toolkit knows.
+COMMON = (70, 75, 80, 86, 89, 90, 100, 120)
+# Code for 8.0 also runs on 8.6 and 8.9. Other GPUs compile their kernels on first use.
+WITHOUT_A_GPU = (80, 90)
+
+_ALL = " ".join(str(arch / 10) for arch in COMMON)
+_NAMES = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "blackwell+tegra": "11.0",
+    "all": _ALL,
+    "common": _ALL,
+    "auto": "",
+    "native": "",
+}
+# The kernels use nothing that the suffixes of 9.0a and 10.0f unlock.
+_NUMBER = re.compile(r"(\d{1,2})\.(\d)[af]?")
+
+
+def parse(text: str) -> list[Target]:
+    """The targets that `text` names, in order. An empty list leaves the choice to the build."""
+    targets: set[Target] = set()
+    for word in re.findall(r"[^\s;,\"']+", text):
+        stem, ptx = re.subn(r"\+ptx$", "", word.lower())
+        number = _NUMBER.fullmatch(stem)
+        if number:
+            found = [Target(int(number[1] + number[2]))]
+        elif stem in _NAMES:
+            found = parse(_NAMES[stem])
+        else:
+            raise BuildError(
+                f"TORCH_CUDA_ARCH_LIST holds {word!r}, which is not an architecture",
+                "Write it like '8.0;8.6+PTX' or 'Ampere Hopper'.",
+            )
+        targets.update(found, [Target(found[-1].arch, ptx=True)] if ptx and found else [])
+    return sorted(targets)

@@ -1,0 +1,41 @@
+"""Writes folders of wheels for other machines: a wheelhouse, or a release."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from pathlib import Path
+
+from apex_build import meta, wheels
+from apex_build.errors import BuildError
+from apex_build.package import CORE, ROOT, Style
+from apex_build.toolchain import Toolchain
+
+
+def wheelhouse(folder: Path, toolchain: Toolchain, notes: list[str]) -> None:
+    """All that `pip install --no-index --find-links` needs, but for PyTorch."""
+    _remove_earlier_builds(folder)
+    _, report = meta.build_all(ROOT, folder, Style.LOCAL, toolchain, notes)
+    logs = [f"\n{name}\n{outcome.log}" for name, outcome in report.families.items() if outcome.log]
+    (folder / "BUILD.txt").write_text("\n".join([report.table(), *logs]) + "\n", "utf-8")
+    # In a version that every supported Python takes.
+    options = ["--quiet", "--only-binary=:all:", "--python-version=3.8", f"--dest={folder}"]
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, "packaging"], check=True)
+
+
+def release(folder: Path) -> None:
+    _remove_earlier_builds(folder)
+    _, report = meta.build_all(ROOT, folder, Style.RELEASE, Toolchain.for_other_machines())
+    if any(outcome.version is None for outcome in report.families.values()):
+        _remove_earlier_builds(folder)
+        raise BuildError("a release needs every family", log=report.table())
+    for package in (CORE, *ROOT.families()):
+        wheels.build_sdist(package, folder)
+    meta.release_sdist(ROOT, folder)
+
+
+def _remove_earlier_builds(folder: Path) -> None:
+    """pip would choose among them by the hash in their versions."""
+    for name in ("kernels", "kernels-core", *(family.family_name for family in ROOT.families())):
+        for path in folder.glob(f"apex_{name.replace('-', '_')}-*"):
+            path.unlink()

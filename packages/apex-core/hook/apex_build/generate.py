@@ -1,0 +1,40 @@
+"""The files that are derived from others. `nox -s generate` writes them, and a test checks them."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Iterator
+
+from apex_build.package import CORE, Package
+
+_BACKEND = '''\
+"""Finds the build hook in core: beside this folder, or embedded in an sdist. Generated."""
+
+import os
+import sys
+
+for parent in ("..", "."):
+    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", parent, "apex-core", "hook")))
+
+from apex_build import *  # noqa: E402, F403
+'''
+
+
+def generated_files(root: Package) -> dict[Path, str]:
+    licence = (root.folder / "LICENSE").read_text("utf-8")
+    files, table = {CORE.folder / "LICENSE": licence}, {}
+    for family in root.families():
+        files[family.folder / "LICENSE"] = licence
+        files[family.folder / "backend.py"] = _BACKEND
+        table.update(dict.fromkeys(_public_modules(family), f"apex-{family.family_name}"))
+    text = json.dumps(table, indent=2, sort_keys=True) + "\n"
+    return {**files, CORE.source / "apex" / "_core" / "modules.json": text}
+
+
+def _public_modules(family: Package) -> Iterator[str]:
+    """The outermost modules that are the family's alone: an import fails at one of those."""
+    for prefix in ("", "apex.", "apex.contrib."):
+        for path in family.source.joinpath(*prefix.split(".")).glob("[!_]*"):
+            if path.suffix == ".py" or (path / "__init__.py").exists():
+                yield prefix + path.stem

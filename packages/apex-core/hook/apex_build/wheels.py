@@ -1,0 +1,134 @@
+"""Builds core, and one family: guards, then kernels, then the wheel."""
+
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import apex
+from apex._core.family import Family
+from apex._core.guards import first_unmet
+from apex._core.images import prebuilt_path
+from apex_build import hatch, kernels
+from apex_build.errors import BuildError
+from apex_build.package import CORE, CORE_NAME, Package, Style, digest
+from apex_build.toolchain import Toolchain
+
+# Unbounded, so that installing us never replaces the user's PyTorch. A guard holds the bound.
+_CORE_DEPENDENCIES = ["torch", "packaging"]
+
+
+class Built(NamedTuple):
+    path: Path
+    version: str
+    detail: str = ""
+
+
+def build_alone(package: Package, folder: Path, style: Style, toolchain: Toolchain) -> Path:
+    """In a checkout a family brings the core beside it, since no index has that."""
+    if package.is_core:
+        return build_core(folder, style).path
+    core = f"=={apex.__version__}" if style is Style.RELEASE else f" @ {CORE.folder.as_uri()}"
+    for note in toolchain.notes:
+        print(f"apex-kernels: {note}")
+    try:
+        return build_family(package, folder, style, toolchain, CORE_NAME + core).path
+    except BuildError as error:
+        reason = f"apex-{package.family_name} cannot be built: {error.reason}"
+        raise BuildError(reason, error.remedy, error.log) from None
+
+
+def build_core(folder: Path, style: Style) -> Built:
+    version = _version(CORE, style)
+    return Built(_write(CORE, folder, style, version, _CORE_DEPENDENCIES, {}), version)
+
+
+def build_family(
+    package: Package, folder: Path, style: Style, toolchain: Toolchain, core: str
+) -> Built:
+    """Raises `BuildError` if the family must be left out. `core` is its requirement on core."""
+    try:
+        family = package.load_family()
+        outputs, detail = _prebuild(family, toolchain)
+    except BuildError:
+        raise
+    except Exception as error:
+        reason = f"its list of kernels does not load ({type(error).__name__}: {error})"
+        raise BuildError(reason, "Mend it, and install again.", traceback.format_exc()) from None
+    files = {
+        str(path): prebuilt_path(variant, target).relative_to(package.source).as_posix()
+        for variant, target, path in outputs
+    }
+    version = _version(package, style, toolchain.tag if files else "", sorted(files.values()))
+    return Built(_write(package, folder, style, version, [core], files), version, detail)
+
+
+def build_sdist(package: Package, folder: Path) -> Path:
+    """A family's sdist embeds core: the hook, the compile function and the prelude."""
+    dependencies, embedded = _CORE_DEPENDENCIES, {}
+    if not package.is_core:
+        dependencies = [f"{CORE_NAME}=={apex.__version__}"]
+        embedded = core_files("apex-core")
+    project = {"version": apex.__version__, "dependencies": dependencies}
+    options = {"only-include": ["src", "hook", "backend.py"], "force-include": embedded}
+    return hatch.write(package, folder, "sdist", project, options)
+
+
+def core_files(destination: str) -> dict[str, str]:
+    """What a build needs of core, and where an sdist holds it."""
+    files = [CORE.folder / "pyproject.toml", *CORE.source_files()]
+    files += sorted(CORE.folder.glob("hook/apex_build/*.py"))
+    return {str(f): f"{destination}/{f.relative_to(CORE.folder).as_posix()}" for f in files}
+
+
+def _prebuild(family: Family, toolchain: Toolchain) -> tuple[list[kernels.Output], str]:
+    unmet = first_unmet(family.guards, toolchain.facts)
+    if unmet is not None and unmet.excludes:
+        raise BuildError(unmet.reason, unmet.remedy)
+    if family.prebuilt is None:
+        return [], "pure Python"
+    if unmet is not None:
+        return [], f"no prebuilt kernels: {unmet.reason}"
+    if toolchain.nvrtc is None:
+        return [], "no prebuilt kernels"
+    wanted = [
+        (variant, target)
+        for target, gpu in toolchain.targets
+        if first_unmet(family.guards, toolchain.facts._replace(arch=target.arch)) is None
+        for variant in family.prebuilt(gpu)
+    ]
+    outputs = kernels.compile_all(toolchain.nvrtc, wanted)
+    targets = ", ".join(map(str, sorted({output.target for output in outputs})))
+    return outputs, f"{len(outputs)} kernels for {targets}" if outputs else "no prebuilt kernels"
+
+
+def _version(package: Package, style: Style, toolkit: str = "", contents: object = ()) -> str:
+    if style is Style.RELEASE:
+        return apex.__version__
+    where = str(package.source) if style is Style.EDITABLE else ""
+    source = digest(package.source_digest(), CORE.source_digest(), contents, where)
+    label = "editable" if style is Style.EDITABLE else toolkit
+    return f"{apex.__version__}+{label}.{source}" if label else f"{apex.__version__}+{source}"
+
+
+def _write(
+    package: Package,
+    folder: Path,
+    style: Style,
+    version: str,
+    dependencies: list[str],
+    files: dict[str, str],
+) -> Path:
+    return hatch.write(
+        package,
+        folder,
+        "editable" if style is Style.EDITABLE else "wheel",
+        {"version": version, "dependencies": dependencies},
+        {
+            "only-include": ["src"],
+            "sources": ["src"],
+            "dev-mode-dirs": ["src"],
+            "force-include": files,
+        },
+    )

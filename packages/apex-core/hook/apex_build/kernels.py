@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Iterable, NamedTuple
 
 from apex._core import cache
+from apex._core.images import cache_name
 from apex._core.nvrtc import Compiled, Nvrtc, Target
 from apex._core.variant import Variant
 from apex_build.errors import BuildError
@@ -44,7 +45,7 @@ def compile_all(nvrtc: Nvrtc, wanted: Iterable[tuple[Variant, Target]]) -> list[
     folder = lasting_folder("build")
     outputs = {}
     for variant, target in wanted:
-        path = folder / "{}.nvrtc{}.{}.{}".format(variant.key(), *nvrtc.version, target)
+        path = folder / cache_name(variant, nvrtc, target)
         outputs[path] = Output(variant, target, path)
     missing = [output for output in outputs.values() if output.read() is None]
     if missing:

@@ -11,10 +11,10 @@ from typing import Any, Sequence
 
 import apex
 from apex._core.family import how_to_install
-from apex._core.report import REPORT_FILE, Outcome, Report
+from apex._core.report import CORE_NAME, REPORT_FILE, Outcome, Report
 from apex_build import hatch, wheels
 from apex_build.errors import BuildError
-from apex_build.package import CORE_NAME, Package, Style, digest
+from apex_build.package import Package, Style, digest
 from apex_build.storage import lasting_folder
 from apex_build.toolchain import Toolchain
 

@@ -88,7 +88,6 @@ class Package:
 
 CORE = Package(Path(__file__).resolve().parents[2])
 ROOT = Package(CORE.folder.parents[1])  # In a checkout.
-CORE_NAME = "apex-kernels-core"
 
 
 def digest(*parts: object) -> str:

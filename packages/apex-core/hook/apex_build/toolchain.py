@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from apex._core import archs
 from apex._core.errors import KernelUnavailable
 from apex._core.facts import Facts
 from apex._core.nvrtc import Nvrtc, Target, find_nvrtc
-from apex_build import archs
 from apex_build.errors import BuildError
 
 NVRTC_WHEELS = {
@@ -24,6 +24,8 @@ NVRTC_WHEELS = {
     "cu128": "nvidia-cuda-nvrtc-cu12==12.8.*",
     "cu130": "nvidia-cuda-nvrtc==13.0.*",
 }
+# Code for 8.0 also runs on 8.6 and 8.9. Other GPUs compile their kernels on first use.
+_WITHOUT_A_GPU = [80, 90]
 
 
 class Machine(NamedTuple):
@@ -48,7 +50,7 @@ class Toolchain:
         if not (compiles and platform_has_nvrtc()):
             return cls(machine.facts)
         nvrtc = Nvrtc(machine.nvrtc) if machine.nvrtc else _own_nvrtc()
-        return cls._with(machine.facts, nvrtc, machine.archs or list(archs.WITHOUT_A_GPU))
+        return cls._with(machine.facts, nvrtc, machine.archs or _WITHOUT_A_GPU)
 
     @classmethod
     def for_other_machines(cls) -> Toolchain:
@@ -60,7 +62,10 @@ class Toolchain:
     @classmethod
     def _with(cls, facts: Facts, nvrtc: Nvrtc, default: list[int]) -> Toolchain:
         toolchain = cls(facts._replace(nvrtc="{}.{}".format(*nvrtc.version)), nvrtc)
-        named = archs.parse(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+        try:
+            named = archs.parse(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+        except ValueError as error:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST: {error}") from None
         for wish in named or [Target(arch) for arch in default]:
             try:
                 target = nvrtc.target_for(wish.arch)

@@ -10,9 +10,10 @@ import apex
 from apex._core.family import Family
 from apex._core.guards import first_unmet
 from apex._core.images import prebuilt_path
+from apex._core.report import CORE_NAME
 from apex_build import hatch, kernels
 from apex_build.errors import BuildError
-from apex_build.package import CORE, CORE_NAME, Package, Style, digest
+from apex_build.package import CORE, Package, Style, digest
 from apex_build.toolchain import Toolchain
 
 # Unbounded, so that installing us never replaces the user's PyTorch. A guard holds the bound.

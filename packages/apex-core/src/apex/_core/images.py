@@ -7,7 +7,7 @@ from typing import Iterator, NamedTuple
 
 from apex._core import cache
 from apex._core.errors import KernelUnavailable
-from apex._core.nvrtc import OLDEST_ARCH, Target, find_nvrtc
+from apex._core.nvrtc import OLDEST_ARCH, Nvrtc, Target, find_nvrtc
 from apex._core.settings import switch
 from apex._core.variant import Variant
 
@@ -20,6 +20,15 @@ class Image(NamedTuple):
 def prebuilt_path(variant: Variant, target: Target) -> Path:
     """Where a wheel keeps `variant`: in `prebuilt/`, beside its source."""
     return variant.source.parent / "prebuilt" / f"{variant.key()}.{target}"
+
+
+def cache_name(variant: Variant, nvrtc: Nvrtc, target: Target) -> str:
+    return "{}.nvrtc{}.{}.{}".format(variant.key(), *nvrtc.version, target)
+
+
+def is_prebuilt(variant: Variant, arch: int) -> bool:
+    """Whether the wheel holds machine code of `variant` for a GPU of `arch`."""
+    return any(_prebuilt(variant, arch, ptx=False))
 
 
 def images(variant: Variant, arch: int) -> Iterator[Image]:
@@ -40,7 +49,7 @@ def local_images(variant: Variant, arch: int) -> Iterator[Image]:
     """Yield the cached image, then a newly compiled one, which replaces it."""
     nvrtc = find_nvrtc()
     target = nvrtc.target_for(arch)
-    name = "{}.nvrtc{}.{}.{}".format(variant.key(), *nvrtc.version, target)
+    name = cache_name(variant, nvrtc, target)
     cached = cache.load(name)
     if cached is not None:
         yield Image(cached, "cache")

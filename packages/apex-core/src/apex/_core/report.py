@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 META_NAME = "apex-kernels"
+CORE_NAME = "apex-kernels-core"
 REPORT_FILE = "build-report.json"
 
 

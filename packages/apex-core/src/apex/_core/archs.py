@@ -1,16 +1,13 @@
-"""Reads `TORCH_CUDA_ARCH_LIST`."""
+"""Reads lists of GPU architectures, in the spellings of `TORCH_CUDA_ARCH_LIST`."""
 
 from __future__ import annotations
 
 import re
 
 from apex._core.nvrtc import Target
-from apex_build.errors import BuildError
 
 # A wheelhouse holds those of these that its toolkit knows.
 COMMON = (70, 75, 80, 86, 89, 90, 100, 120)
-# Code for 8.0 also runs on 8.6 and 8.9. Other GPUs compile their kernels on first use.
-WITHOUT_A_GPU = (80, 90)
 
 _ALL = " ".join(str(arch / 10) for arch in COMMON)
 _NAMES = {
@@ -38,7 +35,7 @@ _NUMBER = re.compile(r"(\d{1,2})\.(\d)[af]?")
 
 
 def parse(text: str) -> list[Target]:
-    """The targets that `text` names, in order. An empty list leaves the choice to the build."""
+    """The targets that `text` names, in order. An empty list leaves the choice to the caller."""
     targets: set[Target] = set()
     for word in re.findall(r"[^\s;,\"']+", text):
         stem, ptx = re.subn(r"\+ptx$", "", word.lower())
@@ -48,9 +45,9 @@ def parse(text: str) -> list[Target]:
         elif stem in _NAMES:
             found = parse(_NAMES[stem])
         else:
-            raise BuildError(
-                f"TORCH_CUDA_ARCH_LIST holds {word!r}, which is not an architecture",
-                "Write it like '8.0;8.6+PTX' or 'Ampere Hopper'.",
+            raise ValueError(
+                f"{word!r} is not a GPU architecture; "
+                "write a list like '8.0;8.6+PTX' or 'Ampere Hopper'"
             )
         targets.update(found, [Target(found[-1].arch, ptx=True)] if ptx and found else [])
     return sorted(targets)

@@ -1,0 +1,8 @@
+"""`python -m apex doctor`, `warmup` and `cache`."""
+
+import sys
+
+from apex._cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""The implementation behind the dense layers, MLP and SwiGLU. Private."""

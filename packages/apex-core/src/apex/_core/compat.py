@@ -73,3 +73,33 @@ def mark_written(tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             # An empty view shares the version counter, and filling it launches nothing.
             tensor.detach().as_strided((0,), (1,)).zero_()
+
+
+# Whether `torch._fused_adam_`, `_fused_adamw_` and `_fused_sgd_` take CPU tensors.
+HAS_FUSED_CPU_OPTIMIZERS = TORCH_VERSION >= (2, 4)
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether as many tensors match these in all but address and values."""
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    if (
+        guards is not None
+        and TORCH_VERSION >= (2, 1)
+        and len(set(map(id, tensors))) == len(tensors)
+    ):
+        # Ten times as fast as Python, but it never passes a tensor that is given twice.
+        guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check
+    expected = list(map(_metadata, tensors))
+    return lambda *others: list(map(_metadata, others)) == expected
+
+
+def _metadata(tensor: Any) -> tuple[Any, ...] | None:
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        return None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, made to run as it is between the graphs if torch.compile is tracing."""
+    return torch._dynamo.disable(function) if is_compiling() else function

@@ -103,3 +103,10 @@ def _metadata(tensor: Any) -> tuple[Any, ...] | None:
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, made to run as it is between the graphs if torch.compile is tracing."""
     return torch._dynamo.disable(function) if is_compiling() else function
+
+
+def matmul_uses_tf32() -> bool:
+    """Whether PyTorch lets fp32 matrix products on a GPU round their inputs to TF32."""
+    if TORCH_VERSION >= (2, 9):  # Reading the older flag raises once the newer one has been set.
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return bool(torch.backends.cuda.matmul.allow_tf32)

@@ -1,0 +1,304 @@
+"""What all optimizer classes share: gathering tensors, state, step counts and loss scaling."""
+
+from __future__ import annotations
+
+import functools
+from itertools import compress
+from operator import attrgetter, itemgetter
+from typing import Any, Callable, ClassVar, Dict, Iterable, NamedTuple, Optional, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._optimizers import checkpoints, rules, shards
+from apex._optimizers.checkpoints import MASTER
+from apex._optimizers.controls import Controls
+from apex._optimizers.engine import Batch
+from apex._optimizers.layout import HALF_DTYPES, state_dtype
+from apex._optimizers.loss_scale import read_loss_scale
+
+Group = Dict[str, Any]
+Closure = Optional[Callable[[], Any]]
+
+_grad = attrgetter("grad")
+
+
+class Part(NamedTuple):
+    """Parameters of one group that one call of a rule updates."""
+
+    params: Sequence[Tensor]
+    batch: Batch
+    # Whether this is the first step of these parameters.
+    fresh: bool
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass names its state and its options, and implements `_update`.
+
+    Nothing is remembered of `param_groups` or `state` from one step to the next, so a caller may
+    replace any part of them.
+    """
+
+    # The keys of a parameter's state, in the order of the rule's lists.
+    _STATE: ClassVar[tuple[str, ...]]
+    # Its attributes that a copy must keep.
+    _OPTIONS: ClassVar[tuple[str, ...]] = ()
+    # Whether the rule depends on the step count.
+    _COUNTS_STEPS: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: Group,
+        *,
+        set_grad_none: bool,
+        master_weights: bool,
+        stochastic_rounding: bool,
+        amsgrad: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError(
+                f"{type(self).__name__} has no AMSGrad variant; pass amsgrad=False, "
+                "or use torch.optim.Adam"
+            )
+        if master_weights and stochastic_rounding:
+            raise ValueError(
+                "stochastic_rounding replaces master weights, so pass only one of "
+                "master_weights=True and stochastic_rounding=True"
+            )
+        self.set_grad_none = set_grad_none
+        self.master_weights = master_weights
+        self.stochastic_rounding = stochastic_rounding
+        self.capturable = capturable
+        # Masters that were asked for before their parameter's first step.
+        self._early_masters: dict[Tensor, Tensor] = {}
+        super().__init__(params, defaults)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self.__dict__.get("_step_supports_amp_scaling", self.capturable)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self.__dict__["_step_supports_amp_scaling"] = value
+
+    @functools.cached_property
+    def _dummy_overflow_buf(self) -> Tensor:
+        """A flag for subclasses that call `amp_C` themselves."""
+        devices = [p.device for group in self.param_groups for p in group["params"]]
+        device = min(devices, key=lambda device: device.type == "cpu", default=None)
+        return torch.zeros(1, dtype=torch.int32, device=device)
+
+    def step(self, closure: Closure = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` returns, if given."""
+        return self._run(closure, None)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Drop the gradients or fill them with zeros. By default `set_grad_none` decides."""
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._adopt(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from a checkpoint, or raise `ValueError` and change nothing if it does not fit."""
+        checkpoints.load(self, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
+        names = (*shared, "_early_masters", *self._OPTIONS)
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
+
+    def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
+        """Apply the rule to the parts of one group."""
+        raise NotImplementedError
+
+    def _inspect(self, parts: Sequence[Part], controls: Controls) -> Controls:
+        """Look at the gradients of all groups, before any is updated."""
+        return controls
+
+    def _check(self, group: Group) -> None:
+        """Raise if the rule cannot run with the group's values."""
+
+    def _split(self, params: Sequence[Tensor]) -> list[bool] | None:
+        """Tell the parameters that must be in different parts apart, if any."""
+        return [p.dtype in HALF_DTYPES for p in params] if self.master_weights else None
+
+    def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
+        """Check and complete a group from a checkpoint, given the state of each parameter."""
+
+    def _adopt(self, group: Group) -> None:
+        """Bring a new or restored group into the form that `step` keeps it in."""
+        if self.stochastic_rounding and any(p.dtype is torch.float16 for p in group["params"]):
+            raise ValueError(
+                "stochastic_rounding is for bfloat16 parameters, got a float16 one; "
+                "use master_weights=True"
+            )
+        if self.capturable and group["params"]:
+            for key, (dtype, shape) in _DEVICE_SCALARS.items():
+                if key in group:
+                    group[key] = _on_device(group[key], group["params"][0].device, dtype, shape)
+        elif "step" in group and not self.capturable:
+            group["step"] = int(group["step"])
+
+    def _run(self, closure: Closure, grad_scaler: Any) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        compat.outside_compiler(self._step)(grad_scaler)
+        return loss
+
+    def _step(self, grad_scaler: Any) -> None:
+        created: list[tuple[Tensor, dict[str, Tensor]]] = []
+        work = []
+        for seed, group in enumerate(self.param_groups):
+            if group["params"]:
+                self._check(group)
+                work.append((seed, group, self._gather(group["params"], created)))
+        everything = [part for _, _, parts in work for part in parts]
+        capturing = _is_capturing(everything)
+        if capturing:
+            self._check_capture(bool(created))
+        # All input has been checked. From here on things change.
+        for param, entries in created:
+            self.state.setdefault(param, {}).update(entries)
+            self._early_masters.pop(param, None)
+        shared = read_loss_scale(self, grad_scaler) if self.capturable else Controls()
+        shared = self._inspect(everything, shared)
+        for seed, group, parts in work:
+            step = self._count(group, shared.skip, capturing)
+            rounding = seed if self.stochastic_rounding else None
+            self._update(group, parts, shared._replace(lr=group["lr"], step=step, seed=rounding))
+
+    def _gather(self, params: Sequence[Tensor], created: list[Any]) -> list[Part]:
+        """Build the parts of one group. Missing state is made, but only noted in `created`."""
+        grads = list(map(_grad, params))
+        if set(map(type, grads)) != {Tensor}:
+            present = [grad is not None for grad in grads]
+            params = list(compress(params, present))
+            grads = list(map(shards.placed_like, compress(grads, present), params))
+        return [
+            part
+            for _, some in _partition(self._split(params), params, grads)
+            for part in self._with_state(*some, created)
+        ]
+
+    def _with_state(self, params: list[Tensor], grads: list[Tensor], created: list[Any]) -> Any:
+        mastered = self.master_weights and params[0].dtype in HALF_DTYPES
+        keys = (MASTER, *self._STATE) if mastered else self._STATE
+        states: list[Any] = list(map(self.state.get, params))
+        try:
+            return [_part(keys, params, grads, states, False)]
+        except (KeyError, TypeError):
+            pass
+        Batch([grads, params], ("grads", "params"))  # Refuses what no state can be made for.
+        fresh = []
+        for at, param in enumerate(params):
+            known = {key: value for key, value in (states[at] or {}).items() if value is not None}
+            new = {key: self._new_state(param, key) for key in keys if key not in known}
+            if new:
+                created.append((param, new))
+            states[at] = {**known, **new}
+            fresh.append(self._STATE[0] in new)
+        return [_part(keys, *some, new) for new, some in _partition(fresh, params, grads, states)]
+
+    def _new_state(self, param: Tensor, key: str) -> Tensor:
+        if key != MASTER:
+            return torch.zeros_like(param, dtype=state_dtype(param))
+        early = self._early_masters.get(param)
+        return param.detach().float() if early is None else early
+
+    def _master_groups(self) -> list[dict[str, list[Tensor | None]]]:
+        def master(param: Tensor) -> Tensor | None:
+            if not self.master_weights:
+                return None
+            if param.dtype not in HALF_DTYPES:
+                return param.detach()
+            found = self.state.get(param, {}).get(MASTER)
+            if found is None:
+                found = self._early_masters[param] = self._new_state(param, MASTER)
+            return found
+
+        return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
+
+    def _count(self, group: Group, skip: Tensor | None, capturing: bool) -> Any:
+        """Advance the group's step count, and return it."""
+        if not (self._COUNTS_STEPS or self.stochastic_rounding):
+            return 1
+        if not self.capturable:
+            group["step"] = group.get("step", 0) + 1
+            return group["step"]
+        device = group["params"][0].device
+        for key, (dtype, shape) in _DEVICE_SCALARS.items():
+            value = group.get(key, 0)
+            if not (capturing or (isinstance(value, Tensor) and value.device == device)):
+                group[key] = _on_device(value, device, dtype, shape)
+        if capturing:  # The graph reads these for as long as it lives, even once they are replaced.
+            self.__dict__.setdefault("_captured", []).append((group["lr"], group["step"]))
+        return group["step"].add_(1 if skip is None else skip.to(device).logical_not().reshape(()))
+
+    def _check_capture(self, creates_state: bool) -> None:
+        name = type(self).__name__
+        if not self.capturable and (self._COUNTS_STEPS or self.stochastic_rounding):
+            raise RuntimeError(
+                f"this {name} counts its steps on the host, so a CUDA graph would repeat one step "
+                "for ever; use FusedAdam(capturable=True) or FusedMixedPrecisionLamb"
+            )
+        steps = [group.get("step") for group in self.param_groups if group["params"]]
+        if creates_state or (self.capturable and not all(map(torch.is_tensor, steps))):
+            raise RuntimeError(
+                f"{name} makes its state in its first step, which a CUDA graph would repeat; "
+                "take one step before capturing"
+            )
+
+
+def gradient_norm(parts: Sequence[Part], scale: float | Tensor) -> Tensor:
+    """The L2 norm of the gradients of `parts`, of which there is at least one, times `scale`."""
+    grads = [grad for part in parts for grad in part.batch.given[0]]
+    return rules.total_norm(Batch([grads], ("grads",)), scale)
+
+
+_DEVICE_SCALARS = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
+
+
+def _on_device(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().to(device, dtype, copy=True).reshape(shape)
+    return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def _partition(marks: list[bool] | None, *lists: Sequence[Any]) -> list[tuple[bool, Any]]:
+    """The marked entries of parallel lists, and the unmarked ones, where there are any."""
+    if not lists[0]:
+        return []
+    if marks is None or len(set(marks)) == 1:
+        return [(marks is not None and marks[0], lists)]
+    return [
+        (wanted, [[x for x, mark in zip(some, marks) if mark == wanted] for some in lists])
+        for wanted in (True, False)
+    ]
+
+
+def _part(
+    keys: Sequence[str], params: list[Tensor], grads: list[Tensor], states: list[Any], fresh: bool
+) -> Part:
+    columns = [list(map(itemgetter(key), states)) for key in keys]
+    if keys[0] == MASTER:
+        batch = Batch([grads, *columns, params], ("grads", *keys, "params"), model="u")
+    else:
+        batch = Batch([grads, params, *columns], ("grads", "params", *keys))
+    batch.require_writable("r" + "u" * (len(batch.lists) - 1))
+    return Part(params, batch, fresh)
+
+
+def _is_capturing(parts: Sequence[Part]) -> bool:
+    on_gpu = any(b.device.type == "cuda" for part in parts for b in part.batch.layout.buckets)
+    return on_gpu and torch.cuda.is_current_stream_capturing()

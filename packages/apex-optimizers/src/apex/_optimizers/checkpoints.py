@@ -1,0 +1,138 @@
+"""Loads optimizer checkpoints: ours, Apex's and PyTorch's.
+
+PyTorch's own loader would round fp32 state to a 16-bit parameter's dtype, and checks no shape.
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._optimizers.layout import HALF_DTYPES, state_dtype
+
+if TYPE_CHECKING:
+    from apex._optimizers.base import FusedOptimizer
+
+# The key of a 16-bit parameter's fp32 copy in its state.
+MASTER = "master_param"
+
+# Options of `torch.optim` that change the rule, and those that only choose an implementation.
+_FOREIGN_RULES = ("amsgrad", "maximize", "lr_decay")
+_FOREIGN_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+
+
+def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
+    if not isinstance(checkpoint, Mapping):
+        raise ValueError(f"state_dict must be a dict, got {type(checkpoint).__name__}")
+    checkpoint = dict(checkpoint)
+    for hook in getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", {}).values():
+        checkpoint = hook(optimizer, checkpoint) or checkpoint
+    if not {"state", "param_groups"} <= set(checkpoint):
+        raise ValueError(
+            f"state_dict must have 'state' and 'param_groups', got the keys {list(checkpoint)}"
+        )
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in checkpoint["param_groups"]]
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"state_dict must have groups of {sizes} parameters, as this optimizer has, "
+            f"got {saved_sizes}"
+        )
+
+    saved_states = checkpoint["state"]
+    names = {name for group in checkpoint["param_groups"] for name in group["params"]}
+    state = defaultdict(dict, {key: saved_states[key] for key in saved_states if key not in names})
+    groups = []
+    for current, saved in zip(optimizer.param_groups, checkpoint["param_groups"]):
+        states = [
+            _load_state(optimizer, param, saved_states.get(name, {}), f"state[{name!r}]")
+            for name, param in zip(saved["params"], current["params"])
+        ]
+        groups.append(_load_group(optimizer, current, saved, states))
+        state.update((param, own) for param, own in zip(current["params"], states) if own)
+
+    optimizer.__setstate__({"state": state, "param_groups": groups, "_early_masters": {}})
+    for hook in getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values():
+        hook(optimizer)
+
+
+def _load_group(
+    optimizer: FusedOptimizer,
+    current: dict[str, Any],
+    saved: dict[str, Any],
+    states: Sequence[dict[str, Any]],
+) -> dict[str, Any]:
+    group = copy.deepcopy({key: saved[key] for key in saved if key != "params"})
+    for key in _FOREIGN_RULES:
+        if group.get(key):
+            raise ValueError(
+                f"state_dict was saved with {key}={group[key]}, which "
+                f"{type(optimizer).__name__} does not have; resume with torch.optim"
+            )
+    if "maximize" in group:  # PyTorch's, and not a group with keys of the user's own.
+        for key in _FOREIGN_RULES + _FOREIGN_CHOICES:
+            group.pop(key, None)
+    steps = {int(state.pop("step")) for state in states if "step" in state}
+    if steps and optimizer._COUNTS_STEPS:
+        group["step"] = max(steps)
+        if len(steps) > 1:
+            warnings.warn(
+                f"the parameters of one group have taken from {min(steps)} to {max(steps)} steps; "
+                f"{type(optimizer).__name__} keeps one count a group, and takes {max(steps)}",
+                stacklevel=4,
+            )
+    group["params"] = current["params"]
+    optimizer._restore(group, states)
+    for key, default in optimizer.defaults.items():
+        if key not in _FOREIGN_CHOICES:
+            group.setdefault(key, default if key == "step" else current.get(key, default))
+    if "param_names" in current:
+        group.setdefault("param_names", current["param_names"])
+    optimizer._adopt(group)
+    return group
+
+
+def _load_state(
+    optimizer: FusedOptimizer, param: Tensor, saved: Mapping[str, Any], name: str
+) -> dict[str, Any]:
+    state = {key: value for key, value in saved.items() if value is not None}
+    if not (optimizer.master_weights and param.dtype in HALF_DTYPES):
+        state.pop(MASTER, None)
+    if set(state) - {"step", MASTER} and not set(optimizer._STATE) <= set(state):
+        raise ValueError(
+            f"{name} must have {list(optimizer._STATE)} for {type(optimizer).__name__}, "
+            f"got {list(state)}; it may be another optimizer's"
+        )
+    for key in (*optimizer._STATE, MASTER):
+        if key in state:
+            state[key] = _laid_out_like(param, state[key], f"{name}[{key!r}]")
+    return state
+
+
+def _laid_out_like(param: Any, value: Any, name: str) -> Tensor:
+    """`value` with the state's dtype and the parameter's place. As in PyTorch, it may be shared."""
+    if not (isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape):
+        got = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(
+            f"{name} must be a floating-point tensor of its parameter's shape "
+            f"{tuple(param.shape)}, got {got}"
+        )
+    split, wanted = (
+        tensor.placements if compat.is_dtensor(tensor) else "a plain tensor"
+        for tensor in (value, param)
+    )
+    if split != wanted:
+        raise ValueError(
+            f"{name} must be distributed as its parameter is, {wanted}, got {split}; load it "
+            "through torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
+        )
+    dtype = state_dtype(param)
+    if (value.dtype, value.device, value.stride()) == (dtype, param.device, param.stride()):
+        return value.detach() if value.requires_grad else value
+    return torch.empty_like(param, dtype=dtype).copy_(value.detach())

@@ -1,0 +1,112 @@
+"""Each kernel's signature and launch choices. Needs no PyTorch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from apex._core.variant import Variant
+
+KERNELS = Path(__file__).with_name("kernels")
+MAX_LISTS = 5
+FINISH_CAPACITY = 256
+# What is left of 4 KiB of kernel parameters after the scalars.
+_TABLE_BYTES = 3936
+_CONTROLS = "PPPPPP fifffI"
+_MOMENTS = "ffiffii"
+
+
+class Spec(NamedTuple):
+    """A multi-tensor kernel.
+
+    `roles` has a letter for each list: `r` read, `w` written, `u` updated, `-` untouched.
+    `parameters` are the codes of the kernel's own scalars, and it takes `norms` norms a tensor.
+    """
+
+    name: str
+    roles: str
+    parameters: str = ""
+    norms: int = 0
+    max_norm: bool = False
+
+
+ADAM = Spec("adam", "ruuu", _MOMENTS)
+ADAM_UNSCALING = ADAM._replace(roles="uuuu")
+SGD = Spec("sgd", "ruu", "fffiii")
+SGD_PLAIN = SGD._replace(roles="ru-")
+ADAGRAD = Spec("adagrad", "ruu", "ffi")
+LION = Spec("lion", "ruu", "fff")
+NOVOGRAD = Spec("novograd", "ruu", "P" + _MOMENTS)
+LAMB_MOMENTS = Spec("lamb_moments", "rruu", _MOMENTS, norms=2)
+LAMB_WEIGHTS = Spec("lamb_weights", "-urr", "PPi" + _MOMENTS)
+LAMB_STAGE1 = Spec("lamb_stage1", "rruuw", "P" + _MOMENTS, norms=2)
+LAMB_STAGE2 = Spec("lamb_stage2", "ru", "PPi")
+L2_NORMS = Spec("tensor_norms", "r", norms=1)
+MAX_NORMS = L2_NORMS._replace(max_norm=True)
+SCALE = Spec("scale_tensors", "rw")
+SCALE_WITH_NORMS = SCALE._replace(norms=1)
+AXPBY = Spec("axpby", "rrw", "ffii")
+CLIP = Spec("clip_tensors", "u")
+
+UPDATE_SCALE = Variant.of(KERNELS / "update_scale.cu", "PPPP ddii", threads=1)
+
+
+class Tiling(NamedTuple):
+    """A block has `threads` threads, and each moves `groups` vectors of `vec` elements a list."""
+
+    threads: int
+    vec: int
+    groups: int
+
+
+class Plan(NamedTuple):
+    """A variant whose blocks take `tile` elements, and whose launches take `capacity` tensors."""
+
+    variant: Variant
+    tile: int
+    capacity: int
+
+
+def choose_tiling(spec: Spec, types: Sequence[str]) -> Tiling:
+    vec = 4 if "f32" in types else 8
+    if spec.name == "tensor_norms":
+        return Tiling(256, vec, 4)
+    return Tiling(256, vec, 2)
+
+
+def plan(spec: Spec, types: Sequence[str], model: str = "", stochastic: bool = False) -> Plan:
+    """`model` is the role of one more list, the 16-bit copy of master weights."""
+    roles = spec.roles + model
+    threads, vec, groups = choose_tiling(spec, types)
+    capacity = _TABLE_BYTES // (8 * len(roles) + 16)
+    table = f"{len(roles) * capacity}P {capacity}q {capacity}i {capacity}i P"
+    padded = [*types, *["f32"] * (MAX_LISTS - len(types))]
+    variant = Variant.of(
+        KERNELS / f"{spec.name}.cu",
+        f"{table} {_CONTROLS} {spec.parameters}",
+        threads=threads,
+        shared_bytes=0,
+        VEC=vec,
+        GROUPS=groups,
+        LISTS=len(roles),
+        CAPACITY=capacity,
+        READS=sum(1 << at for at, role in enumerate(roles) if role in "ru"),
+        WRITES=sum(1 << at for at, role in enumerate(roles) if role in "wu"),
+        MODEL=bool(model),
+        STOCHASTIC=stochastic,
+        NORMS=spec.norms,
+        MAX_NORM=spec.max_norm,
+        **{f"T{at}": name for at, name in enumerate(padded)},
+    )
+    return Plan(variant, threads * vec * groups, capacity)
+
+
+def finish_variant(spec: Spec) -> Variant:
+    return Variant.of(
+        KERNELS / "finish_norms.cu",
+        f"{FINISH_CAPACITY + 1}i {FINISH_CAPACITY}i PPP i",
+        threads=512,
+        CAPACITY=FINISH_CAPACITY,
+        NORMS=spec.norms,
+        MAX_NORM=spec.max_norm,
+    )

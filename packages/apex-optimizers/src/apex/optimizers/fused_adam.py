@@ -1,0 +1,146 @@
+"""Adam and AdamW."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+import amp_C
+from apex._optimizers import rules
+from apex._optimizers.base import Closure, FusedOptimizer, Group, Part, gradient_norm
+from apex._optimizers.controls import CLIP_EPS, Controls
+from apex._optimizers.statements import Moments
+
+__all__ = ["FusedAdam"]
+
+
+class FusedAdam(FusedOptimizer):
+    """AdamW, or with `adam_w_mode=False` Adam with an L2 penalty.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p = p - lr * ((m / c1) / (sqrt(v / c2) + eps) + weight_decay * p)
+
+    where c = 1 - beta^step under `bias_correction`, else 1. Without `adam_w_mode` the decay term is
+    added to g instead. Unlike in PyTorch's AdamW, `weight_decay` defaults to 0.
+
+    `capturable` keeps each group's `lr` and `step` on the device, for CUDA graphs, and lets a
+    `GradScaler` unscale and skip inside the step. `max_grad_norm` clips the gradients of all groups
+    together, as `torch.nn.utils.clip_grad_norm_` would, but leaves `.grad` as it is; their norm
+    before clipping is then in `grad_norm`. `apex.optimizers` describes the other options.
+    """
+
+    _STATE = ("exp_avg", "exp_avg_sq")
+    _OPTIONS = ("adam_w_mode", "max_grad_norm", "grad_norm")
+
+    multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
+    multi_tensor_adam_capturable = staticmethod(amp_C.multi_tensor_adam_capturable)
+    multi_tensor_adam_capturable_master = staticmethod(amp_C.multi_tensor_adam_capturable_master)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise ValueError(
+                f"max_grad_norm must be positive, or None or 0 not to clip, got {max_grad_norm}"
+            )
+        self.adam_w_mode = int(bool(adam_w_mode))
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: Tensor | None = None
+        super().__init__(
+            params,
+            {
+                "lr": lr,
+                "bias_correction": bias_correction,
+                "betas": betas,
+                "eps": eps,
+                "weight_decay": weight_decay,
+            },
+            amsgrad=amsgrad,
+            set_grad_none=set_grad_none,
+            capturable=capturable,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    @property
+    def param_groups_master(self) -> list[dict[str, list[Tensor | None]]]:
+        """Each parameter's master, or None without `master_weights`. An fp32 one is its own."""
+        return self._master_groups()
+
+    def step(
+        self,
+        closure: Closure = None,
+        grads: None = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        grad_scaler: Any = None,
+    ) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` returns, if given."""
+        if any(old is not None for old in (grads, output_params, scale, grad_norms)):
+            raise RuntimeError(
+                "step takes no grads, output_params, scale or grad_norms; "
+                "it reads each parameter's .grad, so call step()"
+            )
+        return self._run(closure, grad_scaler)
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A checkpoint for `torch.optim.AdamW`, or without `adam_w_mode` for `torch.optim.Adam`.
+
+        It shares the moments with this optimizer, and leaves master weights out.
+        """
+        checkpoint = self.state_dict()
+        state, groups = {}, []
+        for saved in checkpoint["param_groups"]:
+            group = dict(saved, amsgrad=False, maximize=False, foreach=None, capturable=False)
+            if not group.pop("bias_correction"):
+                raise ValueError("PyTorch's Adam always corrects bias, got bias_correction=False")
+            group.update(lr=float(group["lr"]), decoupled_weight_decay=bool(self.adam_w_mode))
+            step = float(group.pop("step", 0))
+            for name in group["params"]:
+                own = checkpoint["state"].get(name)
+                if own:
+                    state[name] = {key: own[key] for key in self._STATE}
+                    state[name]["step"] = torch.tensor(step, dtype=torch.float32, device="cpu")
+            groups.append(group)
+        return {"state": state, "param_groups": groups}
+
+    def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
+        decoupled = group.pop("decoupled_weight_decay", self.adam_w_mode)
+        if bool(decoupled) != bool(self.adam_w_mode) and group.get("weight_decay"):
+            raise ValueError(
+                f"state_dict was saved with decoupled_weight_decay={decoupled}; "
+                f"to go on with that rule, build FusedAdam with adam_w_mode={decoupled}"
+            )
+        group.setdefault("bias_correction", True)
+
+    def _inspect(self, parts: Sequence[Part], controls: Controls) -> Controls:
+        if not (self.max_grad_norm and parts):
+            self.grad_norm = None
+            return controls
+        self.grad_norm = gradient_norm(parts, controls.scale)
+        limit = float(self.max_grad_norm)
+        return controls._replace(norm=self.grad_norm, max_norm=limit, clip_eps=CLIP_EPS)
+
+    def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
+        rule = rules.ADAM_UNSCALING if isinstance(controls.scale, Tensor) else rules.ADAM
+        moments = Moments.of(group, bool(self.adam_w_mode))._replace(averaging=True)
+        for part in parts:
+            rule(part.batch, controls, *moments)

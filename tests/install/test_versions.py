@@ -1,0 +1,68 @@
+"""The real families on old and new Pythons, PyTorches and CUDA toolkits."""
+
+import shutil
+
+import pytest
+
+from tests.install.checkouts import FAMILIES, META_AND_CORE, append_to_kernels
+from tests.install.environments import REPOSITORY, downloaded, fetched_layer, run
+
+pytestmark = pytest.mark.slow
+
+STACKS = {
+    "oldest": ("3.8", "torch==1.12.1", "numpy<2"),
+    "torch2.0": ("3.10", "torch==2.0.1", "numpy<2"),
+    "torch2.1": ("3.10", "torch==2.1.2", "numpy<2"),
+    "newest": ("3.13", "torch", "numpy"),
+}
+WHICH_TORCH = "import torch; print(torch.__version__, torch.__file__)"
+
+
+def conda_toolkit(version):
+    def fetch(folder):
+        conda = shutil.which("micromamba") or shutil.which("conda")
+        assert conda, "this test needs micromamba or conda on PATH"
+        channel = ["--override-channels", "-c", "conda-forge"]
+        run(conda, "create", "-y", "-p", folder, *channel, f"cudatoolkit={version}")
+
+    return downloaded(f"cudatoolkit {version}", fetch)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_installs_beside_pytorch_and_passes_the_cpu_tests(environment, real, stack):
+    python, *requirements = STACKS[stack]
+    layers = fetched_layer("pip", python=python), fetched_layer(*requirements, python=python)
+    target = environment(*layers, python=python)
+    before = target.evaluate(WHICH_TORCH)
+    target.install(".[test]", cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
+    assert target.evaluate(WHICH_TORCH) == before and "torch" not in target.installed()
+
+    # PyPI's PyTorch 1.12 was built with CUDA 10.2, whose cuBLASLt is too old.
+    left_out = {"fused-dense"} if stack == "oldest" else set()
+    assert target.ours() == META_AND_CORE | FAMILIES - left_out
+    families = target.doctor(fails=bool(left_out))["families"]
+    assert {name for name, family in families.items() if family["trouble"]} == left_out
+
+    options = ["-q", "-n", "auto", "-p", "no:cacheprovider", "--ignore", "tests/install"]
+    print(target.python("-m", "pytest", *options, "-m", "not gpu", cwd=REPOSITORY)[-200:])
+
+
+@pytest.mark.parametrize("version", ["11.1.1", "11.3.1"])
+def test_old_toolkit_leaves_out_fused_dense_alone(fresh, real, version):
+    fresh.install(real, APEX_NVRTC=conda_toolkit(version), TORCH_CUDA_ARCH_LIST="8.9")
+    assert fresh.ours() == META_AND_CORE | FAMILIES - {"fused-dense"}
+    assert fresh.prebuilt_targets("optimizers") == fresh.prebuilt_targets("norm") == {"sm_86"}
+    reason = f"it needs cuBLASLt from CUDA 11.4 or newer, and found {version[:4]}"
+    assert reason in fresh.evaluate("import apex.fused_dense", fails=True)
+    assert reason in fresh.doctor(fails=True)["families"]["fused-dense"]["why"]
+
+
+def test_syntax_error_in_a_kernel_costs_that_family_alone(fresh, real):
+    append_to_kernels(real, "norm", "a planted error")
+    fresh.install(".", cwd=real)
+    assert fresh.ours() == META_AND_CORE | FAMILIES - {"norm"}
+    error = fresh.evaluate("import apex.normalization", fails=True)
+    assert "left out: a kernel does not compile" in error
+    families = fresh.doctor(fails=True)["families"]
+    assert "a planted error" in families.pop("norm")["log"]
+    assert not any(family["trouble"] for family in families.values())

@@ -64,6 +64,12 @@ def is_dtensor(value: object) -> bool:
     return False
 
 
+def dtensor_api() -> Any:
+    """The module that has `DTensor` and its placements, once `is_dtensor` has met one."""
+    public = sys.modules.get("torch.distributed.tensor")
+    return public if hasattr(public, "DTensor") else sys.modules["torch.distributed._tensor"]
+
+
 def mark_written(tensors: Sequence[Tensor]) -> None:
     """Tell autograd that a kernel wrote these tensors, so that it notices stale saved values."""
     if TORCH_VERSION >= (2, 5):

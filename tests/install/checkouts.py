@@ -63,6 +63,7 @@ def write_toy(checkout, name, guards=""):
     files = {
         "pyproject.toml": pattern.replace("norm", name),
         "README.md": name,
+        f"src/{name}_cuda.py": f"import apex._{name}\n",
         f"src/apex/{name}/__init__.py": _MODULE.format(name=name, has_kernel=has_kernel),
         f"src/apex/_{name}/__init__.py": "",
         f"src/apex/_{name}/family.py": _FAMILY.format(name=name, guards=guards, prebuilt=prebuilt),

@@ -118,5 +118,5 @@ class Environment:
         return {name[len("apex-") :] for name in self.installed() if name.startswith("apex-")}
 
     def prebuilt_targets(self, family):
-        files = self.site.glob(f"apex/_{family.replace('-', '_')}/**/prebuilt/*")
+        files = self.site.glob(f"apex/_{family}/**/prebuilt/*")
         return {path.suffix[1:] for path in files}

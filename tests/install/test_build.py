@@ -87,8 +87,8 @@ def test_no_two_packages_own_one_file():
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.folder.name)
 def test_no_package_imports_another_family(package):
-    others = [f.family_name.replace("-", "_") for f in ROOT.families() if f != package]
-    pattern = re.compile(rf"(?m)^\s*(?:from|import) apex\._(?:{'|'.join(others)})\b")
+    others = [re.escape(f.private_package) for f in ROOT.families() if f != package]
+    pattern = re.compile(rf"(?m)^\s*(?:from|import) (?:{'|'.join(others)})\b")
     assert [path for path in package.source.rglob("*.py") if pattern.search(path.read_text())] == []
 
 

@@ -132,6 +132,7 @@ except ModuleNotFoundError as error:
 """
     assert "apex-beta, which was left out: a kernel does not compile" in bare.evaluate(script)
     assert bare.evaluate("import importlib.util as u; print(u.find_spec('apex.beta'))") == "None"
+    assert "left out" in bare.evaluate("import apex, beta_cuda", fails=True)
     (bare.site / "apex/beta/__pycache__").mkdir(parents=True)
     assert "left out" in bare.evaluate(script)
 

@@ -6,6 +6,7 @@ import enum
 import hashlib
 import importlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,8 +43,21 @@ class Package:
     @property
     def family_name(self) -> str:
         """Such as `fused-dense`."""
-        text = (self.folder / "pyproject.toml").read_text("utf-8")
-        return text.partition('\nname = "apex-')[2].partition('"')[0]
+        return self._entry_point()[0]
+
+    @property
+    def private_package(self) -> str:
+        """Such as `apex._dense`, which holds the family's code and its `family.py`."""
+        return self._entry_point()[1]
+
+    def _entry_point(self) -> tuple[str, str]:
+        # A TOML parser is among the tools that may be missing when this is first needed.
+        path = self.folder / "pyproject.toml"
+        pattern = r'(?m)^"?([\w-]+)"? *= *"(apex\._\w+)\.family:FAMILY"'
+        found = re.search(pattern, path.read_text("utf-8"))
+        if found is None:
+            raise BuildError(f'{path} lacks an entry point like norm = "apex._norm.family:FAMILY"')
+        return found[1], found[2]
 
     @property
     def has_kernels(self) -> bool:
@@ -72,7 +86,7 @@ class Package:
         """Import `FAMILY` from this folder, whatever is installed."""
         apex.__path__.insert(1, str(self.source / "apex"))
         with imports.unguarded():
-            module = importlib.import_module(f"apex._{self.family_name.replace('-', '_')}.family")
+            module = importlib.import_module(f"{self.private_package}.family")
         family: Family = module.FAMILY
         return family
 

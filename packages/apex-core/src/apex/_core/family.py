@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import sys
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Callable, Iterable
 
 from apex._core import imports
@@ -40,6 +37,8 @@ class Family:
     prebuilt: Callable[[int], Iterable[Variant]] | None = None
     # "module:function". Given a `torch.device`, runs one operation and raises if it is wrong.
     self_test: str | None = None
+    # "module:function". Given a module, returns the `Swap` that `apex.fuse` should apply, or None.
+    swaps: str | None = None
 
     @property
     def distribution(self) -> str:
@@ -61,10 +60,9 @@ def installed_families() -> list[Family]:
         return [point.load() for point in entry_points().values()]
 
 
-@functools.lru_cache(maxsize=None)
 def module_table() -> dict[str, str]:
-    """The distribution of each public module. `nox -s generate` writes the table."""
-    return dict(json.loads(Path(__file__).with_name("modules.json").read_text("utf-8")))
+    """The distribution of each public module."""
+    return imports.MODULES
 
 
 def how_to_install(distribution: str) -> str:

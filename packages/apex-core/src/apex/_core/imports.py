@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Callable, Iterator, Sequence
+
+# `nox -s generate` writes the table.
+with open(os.path.join(os.path.dirname(__file__), "modules.json"), "rb") as _file:
+    MODULES: dict[str, str] = json.load(_file)
 
 _enforcing_guards = True
 
@@ -97,7 +102,7 @@ class _AbsentFamilyFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not name.startswith("apex.") or name.startswith("apex._core"):
+        if not (name.startswith("apex.") or name in MODULES) or name.startswith("apex._core"):
             return None
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec"):

@@ -44,6 +44,10 @@ class FusedLion(FusedOptimizer):
             stochastic_rounding=stochastic_rounding,
         )
 
+    def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
+        if any("exp_avg_sq" in entries for entries in (group, *states)):
+            raise ValueError("state_dict must not have 'exp_avg_sq'; it is another optimizer's")
+
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
         beta1, beta2 = map(float, group["betas"])
         for part in parts:

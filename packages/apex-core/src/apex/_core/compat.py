@@ -116,3 +116,48 @@ def matmul_uses_tf32() -> bool:
     if TORCH_VERSION >= (2, 9):  # Reading the older flag raises once the newer one has been set.
         return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
     return bool(torch.backends.cuda.matmul.allow_tf32)
+
+
+# Whether a node of the autograd graph takes a hook that runs before it.
+HAS_NODE_PREHOOK = TORCH_VERSION >= (1, 13)
+HAS_CPU_FP16_AUTOCAST = TORCH_VERSION >= (2, 2)
+# The kinds of device on which `torch._amp_foreach_non_finite_check_and_unscale_` runs.
+UNSCALING_DEVICES = ("cuda", "cpu") if TORCH_VERSION >= (2, 3) else ("cuda",)
+# Keywords that keep DistributedDataParallel from broadcasting weights, where it has any.
+DDP_WITHOUT_BROADCAST: dict[str, Any] = {"init_sync": False} if TORCH_VERSION >= (2, 7) else {}
+
+
+def set_autocast(device_type: str, dtype: torch.dtype | None) -> None:
+    """Make this thread autocast to `dtype` from now on, or stop if that is None."""
+    if TORCH_VERSION >= (2, 4):
+        torch.set_autocast_enabled(device_type, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device_type, dtype)
+    elif device_type == "cuda":
+        torch.set_autocast_enabled(dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_gpu_dtype(dtype)
+    else:
+        torch.set_autocast_cpu_enabled(dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_cpu_dtype(dtype)
+
+
+def copy_tensors(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy pair by pair. Lists of one dtype and device each take a few launches in all."""
+    if targets and TORCH_VERSION >= (2, 4):  # Earlier ones misread lists that differ in dtype.
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def allow_loading(kind: type) -> None:
+    """Let `torch.load` rebuild objects of this class, also where it loads only weights."""
+    if TORCH_VERSION >= (2, 4):
+        torch.serialization.add_safe_globals([kind])
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None. Always None before 2.0."""
+    return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)

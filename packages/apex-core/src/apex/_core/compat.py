@@ -161,3 +161,10 @@ def allow_loading(kind: type) -> None:
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None. Always None before 2.0."""
     return getattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+
+
+def has_matmul_out_dtype(tensor: Tensor) -> bool:
+    """Whether `torch.addmm` takes `out_dtype` on this device: 16-bit factors, an fp32 result."""
+    if TORCH_VERSION < (2, 9) or not tensor.is_cuda or torch.version.hip is not None:
+        return False
+    return torch.cuda.get_device_capability(tensor.device) >= (8, 0)

@@ -40,3 +40,10 @@ def widest_vector(limit: int, length: int, *tensors: Tensor | None) -> int:
         if tensor is not None:
             bits |= tensor.data_ptr() // tensor.element_size()
     return bits & -bits
+
+
+def addressable(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is not contiguous from a 16-byte boundary on."""
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -5,7 +5,7 @@ import torch
 from apex._norm.rows import normalize
 from tests.support.numerics import assert_accurate
 
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 NORMS = {"layer": True, "rms": False}
 
 
@@ -79,3 +79,45 @@ def check(
         if tensor is not None:
             assert tensor.grad.dtype == tensor.dtype, name
             assert_accurate(tensor.grad, exact[name].grad, ulps=ulps)
+
+
+def narrowed(tensor):
+    return tensor.float() if tensor.dtype == F64 else tensor
+
+
+def randomized(module):
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.uniform_(0.5, 1.5)
+    return module
+
+
+def check_gradients(y, expected, inputs, exact):
+    """Compare y and, for a random incoming gradient, the gradients of `inputs` that exist."""
+
+    def compare(found, wanted):
+        # Arithmetic is fp32 unless the input is fp64.
+        assert_accurate(found if inputs[0].dtype == F64 else narrowed(found), wanted, ulps=64)
+
+    compare(y, expected)
+    dy = torch.randn_like(y)
+    inputs, exact = ([t for t in group if t is not None] for group in (inputs, exact))
+    found = torch.autograd.grad(y, inputs, dy)
+    for tensor, gradient, wanted in zip(
+        inputs, found, torch.autograd.grad(expected, exact, dy.double())
+    ):
+        assert gradient.dtype == tensor.dtype
+        compare(gradient, wanted)
+
+
+def check_module(module, x, run=None):
+    """Check a module's output and gradients, and return the output. `run` stands in for it."""
+    inputs = [x.detach().requires_grad_(), module.weight, getattr(module, "bias", None)]
+    h, weight, bias = exact = [doubled(tensor) for tensor in inputs]
+    gain = weight + 1 if getattr(module, "zero_centered_gamma", False) else weight
+    dims = len(getattr(module, "normalized_shape", [0]))
+    eps = module.eps if hasattr(module, "eps") else module.epsilon
+    y = (run or module)(inputs[0])
+    expected = exact_norm(h, gain, bias, dims, eps, hasattr(module, "bias"))
+    check_gradients(y, expected, inputs, exact)
+    return y

@@ -8,10 +8,13 @@ from __future__ import annotations
 import numbers
 from typing import Sequence
 
+import torch
 from torch import Tensor
 
 
 def as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    if isinstance(normalized_shape, tuple):
+        return normalized_shape
     if isinstance(normalized_shape, numbers.Integral):
         return (int(normalized_shape),)
     return tuple(normalized_shape)  # type: ignore[arg-type]
@@ -24,6 +27,11 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> No
             f"{name} must be a floating-point tensor of shape {tuple(shape)} on {x.device}, "
             f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
+
+
+def check_eps(eps: float) -> None:
+    if not eps >= 0:
+        raise RuntimeError(f"eps must be zero or positive, got {eps}")
 
 
 def check_arguments(
@@ -41,11 +49,20 @@ def check_arguments(
             f"input must be a floating-point tensor whose shape ends in {tuple(shape)}, "
             f"got {x.dtype} of shape {tuple(x.shape)}"
         )
-    if not eps >= 0:
-        raise RuntimeError(f"eps must be zero or positive, got {eps}")
+    check_eps(eps)
     if weight is not None:
         check_like("weight", weight, shape, x)
     if bias is not None:
         check_like("bias", bias, shape, x)
     if residual is not None:
         check_like("residual", residual, x.shape, x)
+
+
+def check_statistic(name: str, tensor: Tensor | None, rows: int, x: Tensor) -> Tensor:
+    """Require what forward returned for the `rows` of `x`. Returns it, contiguous."""
+    dtypes = (torch.float64,) if x.dtype is torch.float64 else (torch.float32, torch.float64)
+    if tensor is None or tensor.dtype not in dtypes:
+        found = None if tensor is None else tensor.dtype
+        raise RuntimeError(f"{name} must be the {dtypes[0]} tensor that forward gave, got {found}")
+    check_like(name, tensor, (rows,), x)
+    return tensor.to(dtypes[0]).contiguous()

@@ -36,4 +36,9 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
         yield plans.parameter_grads_variant(dtype, dtype)
 
 
-FAMILY = Family(name="norm", prebuilt=_prebuilt, self_test="apex._norm.self_test:run")
+FAMILY = Family(
+    name="norm",
+    prebuilt=_prebuilt,
+    self_test="apex._norm.self_test:run",
+    swaps="apex._norm.swaps:choose",
+)

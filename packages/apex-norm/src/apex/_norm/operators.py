@@ -30,13 +30,12 @@ def _unflatten(shape: Sequence[int], *rest: Any) -> Settings:
     return Settings(tuple(shape), math.prod(shape), *rest)
 
 
-def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
 def _spread(tensors: Sequence[Tensor], *exists: bool) -> Any:
-    remaining = iter(tensors)
-    return tuple(next(remaining) if present else None for present in exists)
+    return tuple(tensors[sum(exists[:at])] if there else None for at, there in enumerate(exists))
 
 
 def norm(
@@ -46,13 +45,24 @@ def norm(
     residual: Tensor | None,
     settings: Settings,
 ) -> tuple[Tensor, Tensor | None]:
+    return forward(x, weight, bias, residual, settings)[:2]
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: Settings,
+) -> Outputs:
+    """`launch.forward`, as an operator."""
     outputs = torch.ops.apex.norm_forward(x, weight, bias, residual, *_flatten(settings))
-    return outputs[0], None if residual is None else outputs[1]
+    return _spread(outputs, True, residual is not None, settings.centered, True)
 
 
 def _forward(*args: Any) -> list[Tensor]:
     settings = _unflatten(*args[4:])
-    return _present(autograd.FORWARD[settings.centered](*args[:4], settings))
+    return present(autograd.FORWARD[settings.centered](*args[:4], settings))
 
 
 def _fake_forward(
@@ -62,16 +72,14 @@ def _fake_forward(
     outputs = [x.new_empty(x.shape, dtype=settings.dtype)]
     if residual is not None:
         outputs.append(x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype)))
-    rows, dtype = (
-        x.numel() // settings.cols,
-        reference.compute_type(outputs[-1] if residual is not None else x),
-    )
+    rows = x.numel() // settings.cols
+    dtype = reference.compute_type(x if residual is None else outputs[-1])
     return outputs + [x.new_empty(rows, dtype=dtype) for _ in range(1 + settings.centered)]
 
 
 def _backward(*args: Any) -> list[Tensor]:
     settings = _unflatten(*args[7:-4])
-    return _present(autograd.BACKWARD[settings.centered](*args[:7], settings, args[-4:]))
+    return present(autograd.BACKWARD[settings.centered](*args[:7], settings, args[-4:]))
 
 
 def _fake_backward(saved: Tensor, *args: Any) -> list[Tensor]:
@@ -93,7 +101,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     settings = _unflatten(*inputs[4:])
     outputs: Outputs = _spread(output, True, residual is not None, settings.centered, True)
     autograd.save(ctx, x, weight, bias, residual, settings, outputs)
-    ctx.mark_non_differentiable(*_present(outputs[2:]))
+    ctx.mark_non_differentiable(*present(outputs[2:]))
     ctx.has_residual = residual is not None
 
 

@@ -90,6 +90,8 @@ def backward(
         if gain is not None:
             size = gain.abs().clamp(min=max(settings.eps, LEAST_GAIN))
             normalized = normalized / torch.where(gain < 0, -size, size)
+        if bias is not None:
+            normalized = normalized.clamp(-(settings.cols**0.5), settings.cols**0.5)
     else:
         normalized = (normalized if mean is None else normalized - mean.reshape(per_row)) * rstd
 

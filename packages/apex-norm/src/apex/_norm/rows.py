@@ -13,13 +13,14 @@ from apex._core.dispatch import Operation
 from apex._norm import autograd, operators, reference
 from apex._norm.checks import check_arguments
 from apex._norm.settings import Settings
+from apex._norm.sharded import normalize_sharded
 
 _NORM = tuple(
     Operation(name, autograd.norm, reference.norm, operators.norm) for name in autograd.NAMES
 )
 
 
-def output_dtype(x: Tensor, weight: Tensor | None, *, mixed: bool = False) -> torch.dtype:
+def output_dtype(x: Tensor, weight: Tensor | None, mixed: bool = False) -> torch.dtype:
     """The dtype of y outside autocast: that of x, or of the weight if `mixed`.
 
     An fp32 input also follows a 16-bit weight, which T5 needs.
@@ -32,12 +33,25 @@ def output_dtype(x: Tensor, weight: Tensor | None, *, mixed: bool = False) -> to
     return dtype
 
 
-def autocast_output_dtype(x: Tensor, weight: Tensor | None, mixed: bool = False) -> torch.dtype:
-    """The same, but the autocast dtype while that is on. Autocast leaves fp64 alone."""
-    dtype = output_dtype(x, weight, mixed=mixed)
-    if dtype is torch.float64:
-        return dtype
-    return compat.autocast_dtype("cuda" if x.is_cuda else x.device.type) or dtype
+def normalize_with_autocast(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    shape: tuple[int, ...],
+    eps: float,
+    centered: bool,
+    mixed: bool,
+    zero_centered: bool,
+    memory_efficient: bool,
+) -> Any:
+    """`normalize` into the autocast dtype, or else `output_dtype`. Autocast leaves fp64 alone."""
+    dtype = output_dtype(x, weight, mixed)
+    if dtype is not torch.float64:
+        dtype = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type) or dtype
+    return normalize(
+        x, weight, bias, residual, shape, eps, centered, dtype, zero_centered, memory_efficient
+    )
 
 
 def normalize(
@@ -57,13 +71,13 @@ def normalize(
     Returns y in `dtype`; with a `residual`, y of x + residual, and that sum.
     """
     if type(x) is not Tensor and compat.is_dtensor(x):
-        from apex._norm.sharded import normalize_sharded
-
         options = (eps, centered, dtype, zero_centered, memory_efficient)
         return normalize_sharded(normalize, x, weight, bias, residual, shape, *options)
-    if not torch.jit.is_tracing():  # Where sizes are tensors.
+    if torch.jit.is_tracing():  # Where sizes are tensors.
+        cols = 0
+    else:
         check_arguments(x, weight, bias, residual, shape, eps)
-    cols = math.prod(shape)
+        cols = math.prod(shape)
     zero_centered = zero_centered and weight is not None
     settings = Settings(shape, cols, eps, centered, dtype, zero_centered, memory_efficient)
     result = (_NORM[centered] if cols else reference.norm)(x, weight, bias, residual, settings)

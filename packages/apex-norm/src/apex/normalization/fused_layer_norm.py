@@ -1,136 +1,311 @@
-"""LayerNorm and RMSNorm as modules, functions and autograd functions."""
+"""LayerNorm and RMSNorm as modules, functions and autograd functions.
+
+The functions compute what the modules do, with the same dtypes, but their default `eps` is 1e-6.
+A weight or bias may be None. The autograd functions ignore autocast.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from apex._core import compat
 from apex._norm.checks import as_shape
-from apex._norm.rows import autocast_output_dtype, normalize
+from apex._norm.direct import PublicFunction, function_backward, function_forward
+from apex._norm.modules import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
+from apex._norm.named_operators import OPERATORS
+from apex._norm.rows import normalize, normalize_with_autocast
+
+__all__ = [
+    "FusedLayerNorm",
+    "FusedLayerNormAffineFunction",
+    "FusedLayerNormAffineMixedDtypesFunction",
+    "FusedLayerNormFunction",
+    "FusedRMSNorm",
+    "FusedRMSNormAffineFunction",
+    "FusedRMSNormAffineMixedDtypesFunction",
+    "FusedRMSNormFunction",
+    "MixedFusedLayerNorm",
+    "MixedFusedRMSNorm",
+    "fused_layer_norm",
+    "fused_layer_norm_affine",
+    "fused_rms_norm",
+    "fused_rms_norm_affine",
+    "manual_rms_norm",
+    "mixed_dtype_fused_layer_norm_affine",
+    "mixed_dtype_fused_rms_norm_affine",
+    "supports_custom_op",
+]
+
+# Pickles name a class by its module, and must keep loading.
+for _kind in (FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm):
+    _kind.__module__ = __name__
+globals().update(OPERATORS)
 
 
-def _configure(
-    module: nn.Module,
-    normalized_shape: int | Sequence[int],
-    parameters: dict[str, bool],
-    factory: dict[str, Any],
-) -> torch.Size:
-    shape = torch.Size(as_shape(normalized_shape))
-    for name, exists in parameters.items():
-        value = nn.Parameter(torch.empty(shape, **factory)) if exists else None
-        module.register_parameter(name, value)
-    return shape
+def supports_custom_op() -> bool:
+    """Whether this PyTorch has custom operators, and so the `_fwd` and `_bwd` ones exist."""
+    return compat.HAS_CUSTOM_OP
 
 
-class FusedLayerNorm(nn.Module):
-    """y = (x - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions."""
+def manual_rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float
+) -> Tensor:
+    """RMSNorm in the dtype of a 16-bit `weight`, and otherwise in at least fp32."""
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    if weight is not None:
+        narrow = weight.element_size() < 4
+        dtype = weight.dtype if narrow else torch.promote_types(dtype, weight.dtype)
+    return normalize(input, weight, None, None, as_shape(normalized_shape), eps, False, dtype)
 
-    _mixed = False
-    weight: Tensor | None
-    bias: Tensor | None
 
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
+def fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """LayerNorm with a weight and a bias."""
+    return normalize_with_autocast(
+        input,
+        weight,
+        bias,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        True,
+        False,
+        False,
+        memory_efficient,
+    )
+
+
+def fused_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """LayerNorm without parameters."""
+    return normalize_with_autocast(
+        input,
+        None,
+        None,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        True,
+        False,
+        False,
+        memory_efficient,
+    )
+
+
+def mixed_dtype_fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """LayerNorm whose output has the weight's dtype."""
+    return normalize_with_autocast(
+        input,
+        weight,
+        bias,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        True,
+        True,
+        False,
+        memory_efficient,
+    )
+
+
+def fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """RMSNorm with a weight."""
+    return normalize_with_autocast(
+        input,
+        weight,
+        None,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        False,
+        False,
+        False,
+        memory_efficient,
+    )
+
+
+def fused_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """RMSNorm without parameters."""
+    return normalize_with_autocast(
+        input,
+        None,
+        None,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        False,
+        False,
+        False,
+        memory_efficient,
+    )
+
+
+def mixed_dtype_fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """RMSNorm whose output has the weight's dtype."""
+    return normalize_with_autocast(
+        input,
+        weight,
+        None,
+        None,
+        as_shape(normalized_shape),
+        eps,
+        False,
+        True,
+        False,
+        memory_efficient,
+    )
+
+
+class FusedLayerNormAffineFunction(PublicFunction):
+    """LayerNorm with a weight and a bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Sequence[int],
+        eps: float,
         memory_efficient: bool = False,
-        *,
-        bias: bool = True,
-        zero_centered_gamma: bool = False,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        parameters = {"weight": elementwise_affine, "bias": elementwise_affine and bias}
-        self.normalized_shape = _configure(
-            self, normalized_shape, parameters, {"device": device, "dtype": dtype}
-        )
-        self.eps = eps
-        self.elementwise_affine = elementwise_affine
-        self.memory_efficient = memory_efficient
-        self.zero_centered_gamma = zero_centered_gamma
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.constant_(self.weight, 0.0 if self.zero_centered_gamma else 1.0)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        weight = self.weight
-        dtype = autocast_output_dtype(input, weight, self._mixed)
-        return normalize(
-            input,
-            weight,
-            self.bias,
-            residual,
-            self.normalized_shape,
-            self.eps,
-            True,
-            dtype,
-            self.zero_centered_gamma,
-            self.memory_efficient,
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, weight, bias, normalized_shape, eps, True, False, memory_efficient
         )
 
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return function_backward(ctx, grads[0], 3)
 
-class FusedRMSNorm(nn.Module):
-    """y = x / sqrt(mean(x ** 2) + eps) * weight, over the trailing dimensions."""
 
-    _mixed = False
-    weight: Tensor | None
+class FusedLayerNormFunction(PublicFunction):
+    """LayerNorm without parameters."""
 
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        normalized_shape: Sequence[int],
+        eps: float,
         memory_efficient: bool = False,
-        *,
-        zero_centered_gamma: bool = False,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        self.normalized_shape = _configure(
-            self,
-            normalized_shape,
-            {"weight": elementwise_affine},
-            {"device": device, "dtype": dtype},
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, None, None, normalized_shape, eps, True, False, memory_efficient
         )
-        self.eps = eps
-        self.elementwise_affine = elementwise_affine
-        self.memory_efficient = memory_efficient
-        self.zero_centered_gamma = zero_centered_gamma
-        self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.constant_(self.weight, 0.0 if self.zero_centered_gamma else 1.0)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return function_backward(ctx, grads[0], 1)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        weight = self.weight
-        dtype = autocast_output_dtype(input, weight, self._mixed)
-        return normalize(
-            input,
-            weight,
-            None,
-            residual,
-            self.normalized_shape,
-            self.eps,
-            False,
-            dtype,
-            self.zero_centered_gamma,
-            self.memory_efficient,
+
+class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
+    """LayerNorm whose output has the weight's dtype."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalized_shape: Sequence[int],
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, weight, bias, normalized_shape, eps, True, True, memory_efficient
         )
 
 
-class MixedFusedLayerNorm(FusedLayerNorm):
-    _mixed = True
+class FusedRMSNormAffineFunction(PublicFunction):
+    """RMSNorm with a weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Sequence[int],
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, weight, None, normalized_shape, eps, False, False, memory_efficient
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return function_backward(ctx, grads[0], 2)
 
 
-class MixedFusedRMSNorm(FusedRMSNorm):
-    _mixed = True
+class FusedRMSNormFunction(PublicFunction):
+    """RMSNorm without parameters."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        normalized_shape: Sequence[int],
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, None, None, normalized_shape, eps, False, False, memory_efficient
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return function_backward(ctx, grads[0], 1)
+
+
+class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
+    """RMSNorm whose output has the weight's dtype."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        normalized_shape: Sequence[int],
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return function_forward(
+            ctx, input, weight, None, normalized_shape, eps, False, True, memory_efficient
+        )

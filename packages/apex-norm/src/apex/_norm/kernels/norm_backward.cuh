@@ -67,6 +67,7 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
     if (HAS_BIAS) biases[v] = tile.load_parameter(bias, v);
   }
   Vector dweight[VECS] = {}, dbias[VECS] = {};
+  const float largest = fast_sqrt(tile.cols);  // That a normalized value can be.
   RowSum<CLUSTER> row_sum;
 
   int stage = 0;
@@ -90,6 +91,8 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
           const float size = fmaxf(fabsf(factor), least_gain);
           n[i] *= fast_reciprocal(factor < 0.0f ? -size : size);
         }
+        // A y that is coarser than the bias leaves a remainder, which a tiny gain would blow up.
+        if (FROM_OUTPUT && HAS_BIAS && fabsf(n[i]) > largest) n[i] = n[i] < 0.0f ? -largest : largest;
       }
       n = tile.masked(v, n);
     };

@@ -1,0 +1,159 @@
+"""Forward and backward as separate calls, for callers that keep the statistics themselves."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core.dispatch import Operation
+from apex._norm import autograd, launch, operators, reference
+from apex._norm.checks import as_shape, check_arguments, check_like, check_statistic
+from apex._norm.rows import normalize, output_dtype
+from apex._norm.settings import Settings
+
+# Indexed by `Settings.centered`.
+_FORWARD = tuple(
+    Operation(name, launch.forward, reference.forward, operators.forward) for name in autograd.NAMES
+)
+_BACKWARD = tuple(
+    Operation(f"{name}_backward", launch.backward, reference.backward, operators.backward)
+    for name in autograd.NAMES
+)
+
+
+def forward_settings(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    mixed: bool = False,
+    memory_efficient: bool = False,
+) -> Settings:
+    shape, dtype = as_shape(normalized_shape), output_dtype(x, weight, mixed)
+    check_arguments(x, weight, bias, None, shape, eps)
+    if 0 in shape:
+        raise RuntimeError(
+            f"normalized_shape must have elements to take statistics of, got {shape}"
+        )
+    return Settings(shape, math.prod(shape), eps, centered, dtype, False, memory_efficient)
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    mixed: bool = False,
+) -> list[Tensor]:
+    """Return y, the mean if `centered`, and rstd. Autograd does not record it."""
+    settings = forward_settings(x, weight, bias, normalized_shape, eps, centered, mixed)
+    with torch.no_grad():
+        return operators.present(_FORWARD[centered](x, weight, bias, None, settings))
+
+
+def backward(
+    dy: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    saved: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    memory_efficient: bool,
+    parameter_types: tuple[torch.dtype | None, torch.dtype | None] | None = None,
+) -> list[Tensor]:
+    """Return dx, and the gradient of each parameter: in its dtype, or in `parameter_types`."""
+    arguments = backward_arguments(
+        dy, mean, rstd, saved, weight, bias, normalized_shape, eps, centered, memory_efficient
+    )
+    if parameter_types is not None:
+        arguments = (*arguments[:-1], (saved.dtype, None, *parameter_types))
+    with torch.no_grad():
+        return operators.present(_BACKWARD[centered](*arguments))
+
+
+def backward_arguments(
+    dy: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    saved: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    memory_efficient: bool,
+) -> tuple[Any, ...]:
+    """Check them, and put them as `launch.backward` takes them."""
+    settings = forward_settings(
+        saved, weight, bias, normalized_shape, eps, centered, False, memory_efficient
+    )
+    check_like("the output's gradient", dy, saved.shape, saved)
+    rows = saved.numel() // settings.cols
+    rstd = check_statistic("invvar", rstd, rows, saved)
+    needs_mean = centered and not memory_efficient
+    mean = check_statistic("mean", mean, rows, saved) if needs_mean else None
+    parameter_types = [None if tensor is None else tensor.dtype for tensor in (weight, bias)]
+    wanted = (saved.dtype, None, *parameter_types)
+    return saved, dy, None, weight, bias, mean, rstd, settings, wanted
+
+
+class PublicFunction(torch.autograd.Function):
+    """The base of Apex's autograd functions, whose `forward` calls `function_forward`.
+
+    `apply` takes the way of the modules, and so offers all that they do. Only torch.compile and
+    subclasses, which both need a real `ctx`, go through autograd's own `apply`.
+    """
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls.__module__.startswith("apex."):
+            return cls.forward(None, *args, **kwargs)
+        return super().apply(*args, **kwargs)
+
+
+def function_forward(
+    ctx: Any,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    mixed: bool,
+    memory_efficient: bool,
+) -> Tensor:
+    if ctx is None:
+        shape, dtype = as_shape(normalized_shape), output_dtype(x, weight, mixed)
+        return normalize(
+            x, weight, bias, None, shape, eps, centered, dtype, False, memory_efficient
+        )
+    settings = forward_settings(
+        x, weight, bias, normalized_shape, eps, centered, mixed, memory_efficient
+    )
+    y, _, mean, rstd = _FORWARD[centered](x, weight, bias, None, settings)
+    ctx.save_for_backward(y if memory_efficient else x, weight, bias, mean, rstd)
+    parameter_types = [None if tensor is None else tensor.dtype for tensor in (weight, bias)]
+    ctx.settings, ctx.wanted = tuple(settings), (x.dtype, None, *parameter_types)
+    return y
+
+
+def function_backward(ctx: Any, dy: Tensor, tensors: int) -> tuple[Tensor | None, ...]:
+    """Return a gradient for each argument, of which the first `tensors` are x and parameters."""
+    saved, weight, bias, mean, rstd = ctx.saved_tensors
+    settings = Settings(*ctx.settings)
+    mean = None if settings.memory_efficient else mean
+    with torch.no_grad():
+        dx, _, dweight, dbias = _BACKWARD[settings.centered](
+            saved, dy, None, weight, bias, mean, rstd, settings, ctx.wanted
+        )
+    return (*(dx, dweight, dbias)[:tensors], *[None] * (len(ctx.needs_input_grad) - tensors))

@@ -1,0 +1,1 @@
+"""GroupNorm, with kernels for channels-last tensors."""

@@ -1,0 +1,120 @@
+"""GroupNorm with an optional SiLU, fused for channels-last tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex._norm.group import reference
+from apex._norm.group.checks import check_arguments, wants_silu
+from apex._norm.group.entry import group_norm
+from apex._norm.modules import add_parameters
+
+__all__ = [
+    "GroupNorm",
+    "cuda_group_norm_nhwc_one_pass",
+    "cuda_group_norm_nhwc_two_pass",
+    "cuda_group_norm_v2_nhwc",
+    "torch_group_norm",
+]
+
+
+def torch_group_norm(
+    x: Tensor, g: int, w: Tensor | None, b: Tensor | None, eps: float, act: str | None = ""
+) -> Tensor:
+    """The same result by PyTorch's own operators."""
+    check_arguments(x, w, b, g, eps)
+    return reference.unfused(x, w, b, g, eps, wants_silu(act), x.dtype)
+
+
+def cuda_group_norm_nhwc_one_pass(
+    x: Tensor, G: int, weight: Tensor, bias: Tensor, eps: float, act: str | None = None
+) -> Tensor:
+    """GroupNorm of a channels-last `x`. As in Apex, a bad argument raises `AssertionError`."""
+    try:
+        check_arguments(x, weight, bias, G, eps)
+        silu = wants_silu(act)
+    except (RuntimeError, ValueError) as error:
+        raise AssertionError(str(error)) from None
+    if not reference.is_channels_last(x):
+        raise AssertionError(f"x must be channels-last, got strides {x.stride()}")
+    return group_norm(x, weight, bias, G, eps, silu, x.dtype)
+
+
+# The number of launches follows from the shape, whichever name is called.
+cuda_group_norm_nhwc_two_pass = cuda_group_norm_v2_nhwc = cuda_group_norm_nhwc_one_pass
+
+
+class GroupNorm(nn.Module):
+    """z = (x - mean) / sqrt(variance + eps) * weight + bias, over groups of channels.
+
+    x is [samples, channels, ...]. The output is z, or z * sigmoid(z) if `act` is "silu" or
+    "swish", in the dtype of x, also under autocast. Channels-last input runs the fused kernels and
+    stays channels-last; any other layout runs `torch.nn.functional.group_norm`.
+    """
+
+    # What Apex accelerates. The kernels here take other sizes as well.
+    SUPPORTED_CHANNELS = frozenset(
+        (128, 256, 320, 384, 448, 512, 640, 768, 896, 960, 1024, 1280, 1344, 1536, 1792, 1920,
+         2048, 2240, 2560, 2688, 3072, 3136, 3584, 4096)
+    )  # fmt: skip
+    SUPPORTED_GROUPS = frozenset((16, 32))
+    SUPPORTED_DTYPES = frozenset(
+        (x, weight)
+        for x in (torch.float32, torch.float16, torch.bfloat16)
+        for weight in (torch.float32, torch.float16, torch.bfloat16)
+    )
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        act: str | None = None,
+    ) -> None:
+        super().__init__()
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(
+                f"num_channels must be divisible by num_groups, got {num_channels} and {num_groups}"
+            )
+        wants_silu(act)
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
+        self.affine = affine
+        self.act = act.lower() if act else act
+        add_parameters(self, num_channels, device, dtype, weight=affine, bias=affine)
+        self.reset_parameters()
+
+    @property
+    def sm(self) -> int:
+        """10 * major + minor of the compute capability of the module's GPU, or 0 without one."""
+        if not torch.cuda.is_available():
+            return 0
+        on_gpu = self.weight is not None and self.weight.is_cuda
+        major, minor = torch.cuda.get_device_capability(self.weight.device if on_gpu else None)  # type: ignore[union-attr]
+        return 10 * major + minor
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        silu = wants_silu(self.act)
+        return group_norm(
+            input, self.weight, self.bias, self.num_groups, self.eps, silu, input.dtype
+        )
+
+    def extra_repr(self) -> str:
+        text = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
+        return text + (f", act={self.act}" if self.act else "")

@@ -1,0 +1,162 @@
+"""torch.compile, export, tracing, scripting and CUDA graphs."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from apex._core import compat, dispatch
+from apex._norm import operators
+from apex.contrib.group_norm import GroupNorm
+from apex.contrib.layer_norm import FastLayerNorm
+from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm
+from apex.normalization import fused_layer_norm as api
+from tests.norm.oracle import BF16, F32, check_module, randomized
+
+needs_operators = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs custom operators")
+
+
+class Model(nn.Module):
+    """Every form of norm, on [samples, 4, 4, 24]."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.layer = FusedLayerNorm(24, device=device)
+        self.rms = FusedRMSNorm(24, memory_efficient=True, zero_centered_gamma=True, device=device)
+        self.fast = FastLayerNorm(24, device=device)
+        self.group = GroupNorm(3, 24, act="silu", device=device)
+        randomized(self)
+
+    def forward(self, x):
+        y, stream = self.rms(self.layer(x), x)
+        y = api.fused_rms_norm(self.fast(y) + stream, (24,))
+        y = api.FusedLayerNormAffineFunction.apply(y, self.layer.weight, self.fast.bias, (24,), 0.1)
+        return self.group(y.permute(0, 3, 1, 2))
+
+
+def sample(device, samples=2):
+    return torch.randn(samples, 4, 4, 24, device=device, requires_grad=True)
+
+
+def results(run, model, x):
+    y = run(x)
+    return y, *torch.autograd.grad(y.float().sin().sum(), [x, *model.parameters()])
+
+
+@needs_operators
+@pytest.mark.parametrize("autocast", [False, True])
+def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monkeypatch):
+    # On the CPU, one of the two cases takes the operators too.
+    by_operators = real_device.type == "cuda" or autocast
+    if real_device.type == "cpu":
+        monkeypatch.setattr(dispatch, "_takes_kernels", lambda tensor: by_operators)
+    torch.compiler.reset()
+    graphs, model = [], Model(real_device)
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        name = "inductor" if real_device.type == "cuda" else "aot_eager"
+        return torch._dynamo.lookup_backend(name)(graph, inputs)
+
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    tolerance = 0.1 if autocast else 1e-4
+    for samples in (2, 5, 7):
+        x = sample(real_device, samples)
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.autocast(real_device.type, BF16, enabled=autocast):
+            found, expected = results(compiled, model, x), results(model, model, x)
+        assert found[0].dtype == (BF16 if autocast else F32)
+        for ours, eager in zip(found, expected):
+            slack = tolerance * eager.abs().max().item()
+            torch.testing.assert_close(ours, eager, rtol=0, atol=slack)
+    assert len(graphs) == 1
+    assert graphs[0].count("= torch.ops.apex.norm_forward") == 5 * by_operators
+    assert graphs[0].count("= torch.ops.apex.group_norm_nhwc_fprop") == by_operators
+
+
+@needs_operators
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_row_operator_is_well_formed(real_device, centered, with_residual):
+    x, residual, weight = (
+        torch.randn(shape, device=real_device, dtype=dtype, requires_grad=True)
+        for shape, dtype in (((5, 24), BF16), ((5, 24), F32), (24, F32))
+    )
+    arguments = (x, weight, None, residual if with_residual else None)
+    settings = operators.Settings((24,), 24, 1e-5, centered, BF16)
+    torch.library.opcheck(torch.ops.apex.norm_forward, (*arguments, *operators._flatten(settings)))
+
+
+@needs_operators
+@pytest.mark.parametrize("affine", [False, True])
+def test_group_operator_is_well_formed(real_device, affine):
+    weight, bias = (torch.randn(24, device=real_device, requires_grad=True) for _ in range(2))
+    x = sample(real_device).detach().permute(0, 3, 1, 2).requires_grad_()
+    arguments = (x, 3, *((weight, bias) if affine else (None, None)), 1e-5, "silu")
+    torch.library.opcheck(torch.ops.apex.group_norm_nhwc_fprop, arguments)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 7), reason="export is told apart from 2.7 on")
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_yields_standard_operators(real_device, strict):
+    model, other = Model(real_device), sample(real_device, 5)
+    shapes = ({0: torch.export.Dim("samples", max=64)},)
+    program = torch.export.export(
+        model, (sample(real_device),), dynamic_shapes=shapes, strict=strict
+    )
+    assert "torch.ops.apex" not in program.graph_module.print_readable(print_output=False)
+    torch.testing.assert_close(program.module()(other), model(other), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_tracing_yields_standard_operators(real_device):
+    model, other, file = Model(real_device), sample(real_device, 5), io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, sample(real_device), check_trace=False), file)
+    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    assert "apex::" not in str(traced.inlined_graph)
+    torch.testing.assert_close(traced(other), model(other), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_export(real_device):
+    onnx = pytest.importorskip("onnx")
+    from onnx.reference import ReferenceEvaluator
+
+    model, x, file = Model(real_device), sample(real_device).detach(), io.BytesIO()
+    legacy = {"dynamo": False} if compat.TORCH_VERSION >= (2, 5) else {}
+    torch.onnx.export(model, (x,), file, input_names=["x"], **legacy)
+    graph = onnx.load_from_string(file.getvalue())
+    assert {node.domain for node in graph.graph.node} == {""}
+    (y,) = ReferenceEvaluator(graph).run(None, {"x": x.cpu().numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), model(x).cpu(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: FusedLayerNorm((3, 8)),
+        lambda: FusedLayerNorm(8, elementwise_affine=False),
+        lambda: FusedRMSNorm(8, zero_centered_gamma=True, dtype=BF16),
+        lambda: MixedFusedRMSNorm(8, dtype=BF16),
+        lambda: FastLayerNorm(8),
+    ],
+)
+@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
+def test_scripting_and_symbolic_tracing(make, capture):
+    module, x = randomized(make()), torch.randn(2, 3, 8)
+    captured = capture(nn.Sequential(module, nn.Identity()))
+    assert check_module(module, x, captured).dtype == module(x).dtype
+
+
+def test_cuda_graph_replays_forward_and_backward(cuda):
+    model, x, graph = Model(cuda), sample(cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results(model, model, x)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        captured = [tensor.detach() for tensor in results(model, model, x)]
+    x.data.normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, results(model, model, x)))

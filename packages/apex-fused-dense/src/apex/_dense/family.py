@@ -25,7 +25,7 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
 
 FAMILY = Family(
     name="fused-dense",
-    # The GELU and bias-gradient epilogues. An older library takes their attributes without complaint.
+    # The GELU and bias-gradient epilogues. An older library accepts their attributes too.
     guards=Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6"),
     prebuilt=_prebuilt,
     self_test="apex._dense.self_test:run",

@@ -12,9 +12,10 @@ GELUS = (GELU_TANH, GELU_ERF)
 class Settings(NamedTuple):
     """A block's parameters are one flat sequence: each layer's weight, then its bias or None."""
 
-    activations: tuple[int, ...] = ()  # One for each layer of a chain.
+    activations: tuple[int, ...]  # One for each layer.
     gated: bool = False  # Not a chain, but SwiGLU's gate, up and down layers.
     recompute: bool = False
 
 
 DENSE = Settings((NONE,))
+GELU_PAIR = Settings((GELU_TANH, NONE))

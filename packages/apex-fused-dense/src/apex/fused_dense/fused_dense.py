@@ -1,0 +1,215 @@
+"""Dense layers with fused bias and GELU.
+
+Inputs are [..., in_features] with any strides, and weights are [out, in]. All tensors share one
+dtype, except under autocast, where products and the output have the autocast dtype and each
+gradient has that of its tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex._dense import autograd, blocks
+from apex._dense.settings import DENSE, GELU_ERF, GELU_PAIR, GELU_TANH, NONE, Settings
+
+__all__ = [
+    "DenseNoBiasFunc",
+    "FusedDense",
+    "FusedDenseFunc",
+    "FusedDenseGeluDense",
+    "FusedDenseGeluDenseFunc",
+    "dense_no_bias_function",
+    "fused_dense_function",
+    "fused_dense_gelu_dense_function",
+]
+
+
+class FusedDenseFunc(torch.autograd.Function):
+    """`apply(input, weight, bias)`, which ignores autocast."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return blocks.record(ctx, input, (weight, bias), DENSE, ctx.needs_input_grad)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return tuple(autograd.differentiate(ctx, grad_output))
+
+
+class DenseNoBiasFunc(torch.autograd.Function):
+    """`apply(input, weight)`, which ignores autocast."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
+        return blocks.record(ctx, input, (weight, None), DENSE, (*ctx.needs_input_grad, False))
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return tuple(autograd.differentiate(ctx, grad_output)[:2])
+
+
+class FusedDenseGeluDenseFunc(torch.autograd.Function):
+    """`apply(input, weight1, bias1, weight2, bias2)`, which ignores autocast."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight1: Tensor,
+        bias1: Tensor | None,
+        weight2: Tensor,
+        bias2: Tensor | None,
+    ) -> Tensor:
+        parameters = (weight1, bias1, weight2, bias2)
+        return blocks.record(ctx, input, parameters, GELU_PAIR, ctx.needs_input_grad)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return tuple(autograd.differentiate(ctx, grad_output))
+
+
+def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    return blocks.dense(input, DENSE, weight, bias)
+
+
+def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
+    """`input @ weight.T`."""
+    return blocks.dense(input, DENSE, weight, None)
+
+
+def _gelu_code(approximate: str) -> int:
+    if approximate not in ("tanh", "none"):
+        raise ValueError(f"approximate must be 'tanh' or 'none' (exact), got {approximate!r}")
+    return GELU_TANH if approximate == "tanh" else GELU_ERF
+
+
+def fused_dense_gelu_dense_function(
+    input: Tensor,
+    weight1: Tensor,
+    bias1: Tensor | None,
+    weight2: Tensor,
+    bias2: Tensor | None,
+    *,
+    approximate: str = "tanh",
+    recompute: bool = False,
+) -> Tensor:
+    """`GELU(input @ weight1.T + bias1) @ weight2.T + bias2`. See `FusedDenseGeluDense`."""
+    settings = Settings((_gelu_code(approximate), NONE), False, bool(recompute))
+    return blocks.run(blocks.GELU_PAIR, input, settings, weight1, bias1, weight2, bias2)
+
+
+# Apex's names for these since September 2022.
+_fused_dense = fused_dense_function
+_dense_no_bias = dense_no_bias_function
+_fused_dense_gelu_dense = fused_dense_gelu_dense_function
+
+
+def _new_layer(
+    fan_in: int, fan_out: int, bias: bool, **factory: Any
+) -> tuple[nn.Parameter, nn.Parameter | None]:
+    weight = nn.Parameter(torch.empty(fan_out, fan_in, **factory))
+    return weight, nn.Parameter(torch.empty(fan_out, **factory)) if bias else None
+
+
+def _reset_layer(weight: Tensor, bias: Tensor | None) -> None:
+    """Draw what `nn.Linear` draws: uniform within 1 / sqrt(fan_in)."""
+    nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+    if bias is not None:
+        bound = 1 / math.sqrt(weight.shape[1]) if weight.shape[1] else 0.0
+        nn.init.uniform_(bias, -bound, bound)
+
+
+class FusedDense(nn.Module):
+    """`nn.Linear`, with its parameters and initialisation, and a faster backward pass."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight, offset = _new_layer(
+            in_features, out_features, bias, device=device, dtype=dtype
+        )
+        self.register_parameter("bias", offset)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset_layer(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return blocks.dense(input, DENSE, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}"
+        )
+
+
+class FusedDenseGeluDense(nn.Module):
+    """`GELU(input @ weight1.T + bias1) @ weight2.T + bias2`, initialised as two `nn.Linear` are.
+
+    As in Apex, GELU is the tanh approximation; `approximate="none"` gives PyTorch's default, the
+    exact form. With `recompute`, backward computes GELU's output again, so that forward keeps one
+    [..., intermediate_features] tensor and not two.
+    """
+
+    bias1: nn.Parameter | None
+    bias2: nn.Parameter | None
+    # For modules that Apex pickled whole.
+    approximate = "tanh"
+    recompute = False
+
+    def __init__(
+        self,
+        in_features: int,
+        intermediate_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        approximate: str = "tanh",
+        recompute: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _gelu_code(approximate)
+        self.in_features, self.out_features = in_features, out_features
+        self.intermediate_features = intermediate_features
+        self.approximate, self.recompute = approximate, recompute
+        factory = {"device": device, "dtype": dtype}
+        self.weight1, bias1 = _new_layer(in_features, intermediate_features, bias, **factory)
+        self.register_parameter("bias1", bias1)
+        self.weight2, bias2 = _new_layer(intermediate_features, out_features, bias, **factory)
+        self.register_parameter("bias2", bias2)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset_layer(self.weight1, self.bias1)
+        _reset_layer(self.weight2, self.bias2)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fused_dense_gelu_dense_function(
+            input, self.weight1, self.bias1, self.weight2, self.bias2,
+            approximate=self.approximate, recompute=self.recompute,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, intermediate_features={self.intermediate_features}, "
+            f"out_features={self.out_features}, bias={self.bias1 is not None}, "
+            f"approximate={self.approximate!r}, recompute={self.recompute}"
+        )

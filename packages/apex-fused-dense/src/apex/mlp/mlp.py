@@ -1,0 +1,99 @@
+"""A multilayer perceptron whose biases and activations are fused with its products."""
+
+from __future__ import annotations
+
+import math
+from copy import copy
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from apex._dense import autograd, blocks, mlp_arguments
+from apex._dense.settings import NONE, RELU, SIGMOID
+
+__all__ = ["MLP", "MlpFunction", "mlp_function"]
+
+_ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
+
+
+class MlpFunction(torch.autograd.Function):
+    """`apply` takes the arguments of `mlp_function`, and ignores autocast."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
+        settings = mlp_arguments.chain_settings(bias, activation, len(args))
+        parameters = mlp_arguments.by_layer(args[1:], bias, None)
+        needs = ctx.needs_input_grad
+        needs = (needs[2], *mlp_arguments.by_layer(needs[3:], bias, False))
+        ctx.bias = bias
+        return blocks.record(ctx, args[0], parameters, settings, needs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return (None, None, *mlp_arguments.by_kind(autograd.differentiate(ctx, grad_o), ctx.bias))
+
+
+def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
+    """Apply an MLP. `args` is the input, every weight, and then every bias if `bias` is 1.
+
+    `activation` is 0 for none, 1 for ReLU and 2 for sigmoid.
+    """
+    settings = mlp_arguments.chain_settings(bias, activation, len(args))
+    return blocks.run(blocks.MLP, args[0], settings, *mlp_arguments.by_layer(args[1:], bias, None))
+
+
+class MLP(nn.Module):
+    """`a = activation(a @ weight_i.T + bias_i)` for each layer i, the last one too.
+
+    `mlp_sizes` lists the input's width and then each layer's. `activation` is "none", "relu" or
+    "sigmoid". The input is [..., mlp_sizes[0]].
+    """
+
+    def __init__(
+        self,
+        mlp_sizes: Sequence[int],
+        bias: bool = True,
+        activation: str = "relu",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+            raise TypeError(f"activation must be 'none', 'relu' or 'sigmoid', got {activation!r}")
+        if len(mlp_sizes) < 2 or min(mlp_sizes) < 1:
+            raise ValueError(f"mlp_sizes must hold two or more positive widths, got {mlp_sizes}")
+        self.num_layers = len(mlp_sizes) - 1
+        self.mlp_sizes = copy(mlp_sizes)
+        self.bias = 1 if bias else 0
+        self.activation = _ACTIVATIONS[activation]
+        for layer, (fan_in, fan_out) in enumerate(zip(mlp_sizes, mlp_sizes[1:])):
+            weight = torch.empty(fan_out, fan_in, device=device, dtype=dtype)
+            self.register_parameter(f"weight_{layer}", nn.Parameter(weight))
+            if bias:
+                self.register_parameter(f"bias_{layer}", nn.Parameter(weight.new_empty(fan_out)))
+        self.reset_parameters()
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """A new list of the weights that are registered now."""
+        return [getattr(self, f"weight_{layer}") for layer in range(self.num_layers)]
+
+    @property
+    def biases(self) -> list[Tensor]:
+        """The same for the biases: empty without them."""
+        return [getattr(self, f"bias_{layer}") for layer in range(self.num_layers * self.bias)]
+
+    def reset_parameters(self) -> None:
+        """Draw as Apex does, and in its order, so that a seed gives the same model."""
+        for weight in self.weights:
+            nn.init.normal_(weight, std=math.sqrt(2 / sum(weight.shape)))
+        for bias in self.biases:
+            nn.init.normal_(bias, std=math.sqrt(1 / len(bias)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return mlp_function(self.bias, self.activation, input, *self.weights, *self.biases)
+
+    def extra_repr(self) -> str:
+        return f"MLP sizes: {self.mlp_sizes}, Bias={self.bias}, activation={self.activation}"

@@ -1,0 +1,1 @@
+"""The implementation behind softmax, rotary embedding and cross entropy. Private."""

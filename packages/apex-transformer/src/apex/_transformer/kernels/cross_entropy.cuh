@@ -1,0 +1,115 @@
+// What the cross entropy kernels share. For a row x with label y, class weights w and smoothing s:
+//
+//   loss = hit * (L - x[y]) + spread * sum(w * (L - x)),      L = log(sum(exp(x)))
+//   dx   = dloss * (mass * exp(x - L) - hit * onehot(y) - spread * w)
+//
+// where hit = (1 - s) * w[y], spread = s / cols and mass = hit + spread * sum(w).
+// L is kept as a maximum and a logarithm, since their sum would round the logarithm away.
+// SMOOTHED says that s > 0, and WEIGHTED that there are class weights too.
+
+#include "row_reduce.cuh"
+#include "row_span.cuh"
+
+struct Target {
+  bool ignored;
+  int col;      // -1 unless the label is a class.
+  float share;  // The row's part in the divisor of a mean.
+  float hit, spread, all_weights;
+  const float* weights;
+
+  // A label that is neither a class nor ignored makes the loss and the gradient NaN.
+  INLINE Target(i64 label, i64 ignore_index, int cols, float smoothing, const float* weights,
+                const float* weight_sum) : weights(weights) {
+    ignored = label == ignore_index;
+    col = !ignored && u64(label) < u64(cols) ? int(label) : -1;
+    share = ignored ? 0.0f : col >= 0 && weights ? weights[col] : 1.0f;
+    hit = col >= 0 ? (1.0f - smoothing) * share : quiet_nan();
+    spread = SMOOTHED ? smoothing / cols : 0.0f;
+    all_weights = WEIGHTED ? *weight_sum : float(cols);
+  }
+
+  INLINE float weight(int at) const { return WEIGHTED ? weights[at] : 1.0f; }
+};
+
+// One pass over a row: first a thread's part of it, and after `merge` the whole.
+struct Statistics {
+  float maximum = LOWEST, exponentials = 0.0f, weighted = 0.0f;
+
+  INLINE void raise(float candidate) {
+    candidate = fmaxf(candidate, maximum);
+    exponentials *= exp_below(maximum, candidate);
+    maximum = candidate;
+  }
+
+  INLINE void add(float x, int col, const Target& target) {
+    exponentials += exp_below(x, maximum);
+    if constexpr (SMOOTHED) weighted += x * target.weight(col);
+  }
+
+  INLINE void add_edge(const T* row, int col, const Target& target) {
+    const float x = to_float(row[col]);
+    raise(x);
+    add(x, col, target);
+  }
+
+  // Adds vectors first, first + STEP and so on, below `end`. `body` points at vector 0.
+  template <int STEP>
+  INLINE void add_vectors(const T* body, const RowSpan& span, int first, int end, const Target& target) {
+    for (; first + (BATCH - 1) * STEP < end; first += BATCH * STEP) add_batch<BATCH, STEP>(body, span, first, target);
+    _Pragma("unroll 1") for (; first < end; first += STEP) add_batch<1, STEP>(body, span, first, target);
+  }
+
+  template <int COUNT, int STEP>
+  INLINE void add_batch(const T* body, const RowSpan& span, int first, const Target& target) {
+    Vector x[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = load_packed<VEC>(body + first * VEC + i * STEP * VEC);
+    float highest = LOWEST;
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      UNROLL for (int j = 0; j < VEC; ++j) highest = fmaxf(highest, x[i][j]);
+    }
+    raise(highest);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      UNROLL for (int j = 0; j < VEC; ++j) add(x[i][j], span.vector_col(first + i * STEP) + j, target);
+    }
+  }
+
+  template <class Reducer> INLINE void merge(Reducer& reducer) {
+    raise(reducer.max(maximum));
+    const Floats<2> sums = reducer.sum(Floats<2>{{exponentials, weighted}});
+    exponentials = sums[0], weighted = sums[1];
+  }
+
+  INLINE float log_sum() const { return logf(exponentials); }
+
+  INLINE float loss(float labelled, const Target& target) const {
+    if (target.ignored) return 0.0f;
+    float result = target.hit * (maximum - labelled + log_sum());
+    if constexpr (SMOOTHED) result += target.spread * (target.all_weights * (maximum + log_sum()) - weighted);
+    return result;
+  }
+};
+
+struct Gradient {
+  Target target;
+  float maximum, log2_sum, mass, hit, spread;
+
+  INLINE Gradient(const Target& target, float maximum, float log_sum, float dloss)
+      : target(target), maximum(maximum), log2_sum(log_sum * LOG2_E) {
+    hit = dloss * target.hit;
+    spread = dloss * target.spread;
+    mass = SMOOTHED ? hit + spread * target.all_weights : hit;
+  }
+
+  // dx for the N elements from `col` on. An ignored row gets zeros, whatever it holds.
+  template <int N> INLINE Floats<N> at(Floats<N> x, int col) const {
+    if (target.ignored) return Floats<N>{};
+    UNROLL for (int i = 0; i < N; ++i) {
+      x[i] = mass * fast_exp2(fmaf(x[i] - maximum, LOG2_E, -log2_sum));
+      if constexpr (SMOOTHED) x[i] -= spread * target.weight(col + i);
+    }
+    if (u32(target.col - col) < N) {
+      UNROLL for (int i = 0; i < N; ++i) x[i] -= col + i == target.col ? hit : 0.0f;
+    }
+    return x;
+  }
+};

@@ -1,0 +1,57 @@
+// Cross entropy of each row, whose logits are then OVERWRITTEN with their gradient.
+//
+// Traffic   One read and one write. Between its two passes a row waits in shared memory, STASH
+//           vectors for each thread. The rest is read last and again first, so L2 mostly has it.
+// Mapping   One block for each row. A thread touches only its own vectors, in either memory.
+// Requires  Elements of a row are adjacent. Without `dlosses`, each loss has the gradient 1.
+
+#include "cross_entropy.cuh"
+
+INLINE void overwrite(T* x, const T* body, const RowSpan& span, int begin, int end, const Gradient& gradient) {
+  for (int first = begin + threadIdx.x; first < end; first += BATCH * THREADS) {
+    Vector values[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      if (first + i * THREADS < end) values[i] = load_packed<VEC>(body + (first + i * THREADS) * VEC);
+    }
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const int col = span.vector_col(first + i * THREADS);
+      if (first + i * THREADS < end) store(x + col, gradient.at(unpack(values[i]), col));
+    }
+  }
+}
+
+KERNEL_FOR(1024 / THREADS) cross_entropy_in_place(
+    T* logits, const i64* labels, const float* weights, const float* weight_sum, const float* dlosses,
+    float* losses, float* shares, i64 stride, i64 ignore_index, int cols, float smoothing) {
+  const int lane = threadIdx.x;
+  const i64 row = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
+  const Target target(labels[row], ignore_index, cols, smoothing, weights, weight_sum);
+  T* x = logits + row * stride;
+  const RowSpan span(x, cols);
+  const T* body = x + span.head;
+  T* stash = dynamic_shared<T>();
+  const int stashed = smaller(span.vectors, STASH * THREADS);
+  const float dloss = dlosses ? dlosses[row] : 1.0f;
+  const float labelled = lane == 0 && target.col >= 0 ? to_float(x[target.col]) : 0.0f;
+
+  Statistics seen;
+  if (!target.ignored) {
+    for (int v = lane; v < stashed; v += THREADS) copy_async<VEC>(stash + v * VEC, body + v * VEC);
+    commit_copies();
+    seen.add_vectors<THREADS>(body, span, stashed + lane, span.vectors, target);
+    if (lane < span.edges) seen.add_edge(x, span.edge_col(lane), target);
+    wait_copies<0>();
+    seen.add_vectors<THREADS>(stash, span, lane, stashed, target);
+  }
+  RowReducer<THREADS> reducer;
+  seen.merge(reducer);  // Its barrier also puts the read of `labelled` before every write.
+  if (lane == 0) losses[row] = seen.loss(labelled, target), shares[row] = target.share;
+
+  const Gradient gradient(target, seen.maximum, seen.log_sum(), dloss);
+  overwrite(x, body, span, stashed, span.vectors, gradient);
+  overwrite(x, stash, span, 0, stashed, gradient);
+  if (lane < span.edges) {
+    const int edge = span.edge_col(lane);
+    store(x + edge, gradient.at(load<1>(x + edge), edge));
+  }
+}

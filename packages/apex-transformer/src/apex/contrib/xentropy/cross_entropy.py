@@ -1,0 +1,77 @@
+"""Cross entropy with the interface of `torch.nn.CrossEntropyLoss`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._transformer import loss
+from apex._transformer.checks import refuse
+
+__all__ = ["FusedCrossEntropyLoss", "fused_cross_entropy"]
+
+
+def fused_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy` for class indices, without an fp32 copy of the logits.
+
+    `input` is [classes], [batch, classes] or [batch, classes, ...], and `target` has its shape
+    without the classes. The arithmetic is fp32. The result has `dtype`, by default PyTorch's
+    choice: that of `input`, or fp32 under autocast. Nothing waits for the GPU, so a label out of
+    range cannot raise: its loss and gradient are NaN.
+    """
+    axis = 0 if input.dim() == 1 else 1
+    if input.dim() == 0 or not input.is_floating_point() or input.shape[axis] == 0:
+        refuse("input", "floating-point logits of shape [batch, classes, ...] or [classes]", input)
+    if dtype is not None and not dtype.is_floating_point:
+        raise RuntimeError(f"dtype must be a floating-point dtype or None, got {dtype}")
+    loss.check_options(label_smoothing, reduction)
+    classes, shape = input.shape[axis], input.shape[:axis] + input.shape[axis + 1 :]
+    labels = loss.checked_labels("target", target, shape, input).reshape(-1)
+    weight = loss.checked_weights("weight", weight, classes, input)
+    logits = input if input.dim() == 2 else input.movedim(axis, -1).reshape(-1, classes)
+    result = loss.reduced_loss(
+        logits, labels, weight, ignore_index, float(label_smoothing), reduction
+    )
+    if dtype is None:
+        dtype = input.dtype if compat.autocast_dtype(input.device.type) is None else result.dtype
+    return (result.view(shape) if reduction == "none" else result).to(dtype)
+
+
+class FusedCrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` for class indices. See `fused_cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        loss.check_options(self.label_smoothing, self.reduction)
+        self.dtype = dtype
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return fused_cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            dtype=self.dtype,
+        )

@@ -1,0 +1,20 @@
+"""Apex's low-level softmax of [batch, heads, queries, keys] scores, without autograd."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from apex._transformer import softmax
+from apex._transformer.softmax import Scale
+
+__all__ = ["backward", "forward"]
+
+
+def forward(input: Tensor, scale_factor: Scale) -> Tensor:
+    softmax.check_masked(input, None)
+    return softmax.forward(input, None, scale_factor, False)
+
+
+def backward(output_grads: Tensor, softmax_results: Tensor, scale_factor: Scale) -> Tensor:
+    """The gradient of the input, as a new tensor."""
+    return softmax.backward(output_grads, softmax_results, scale_factor, False)

@@ -1,0 +1,192 @@
+"""The fused linear cross entropy."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from apex._transformer import linear_chunks
+from apex.contrib.xentropy import FusedLinearCrossEntropyLoss, fused_linear_cross_entropy
+from tests.support.numerics import LAYOUTS, assert_accurate
+from tests.transformer.oracle import BF16, F16, F32, exact, labels_for, leaf
+
+
+def layer(device, shape=(13,), width=16, classes=203, dtype=F32):
+    x = torch.randn(*shape, width, device=device)
+    weight = torch.randn(classes, width, device=device) * width**-0.5
+    tensors = [leaf(t.to(dtype)) for t in (x, weight, torch.randn(classes, device=device))]
+    return tensors, labels_for(shape, classes, device)
+
+
+def unfused(x, weight, labels, bias=None, class_weight=None, **options):
+    logits = functional.linear(x, weight, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, F32)).reshape(-1, len(weight))
+    class_weight = None if class_weight is None else class_weight.to(logits.dtype)
+    losses = functional.cross_entropy(logits, labels.reshape(-1), class_weight, **options)
+    return losses.view(labels.shape) if losses.dim() else losses
+
+
+def results(function, tensors, labels, dy, **options):
+    x, weight, bias = tensors
+    loss = function(x, weight, labels, bias, **options)
+    leaves = [t for t in tensors if t is not None and t.requires_grad]
+    return [loss, *torch.autograd.grad(loss, leaves, dy.to(loss.dtype))]
+
+
+def check(tensors, labels, chunk_size=4, autocast=None, scale=1.7, **options):
+    shape = labels.shape if options.get("reduction") == "none" else ()
+    dy = scale * (0.5 + torch.rand(shape, device=labels.device))
+    wide = [None if t is None else exact(t).requires_grad_(t.requires_grad) for t in tensors]
+    expected = results(unfused, wide, labels, dy, **options)
+    with torch.autocast(labels.device.type, autocast, enabled=autocast is not None):
+        peer = results(unfused, tensors, labels, dy, **options)
+        ours = results(
+            fused_linear_cross_entropy, tensors, labels, dy, chunk_size=chunk_size, **options
+        )
+    assert [t.dtype for t in ours] == [t.dtype for t in peer]
+    # Chunks add roundings of their own: allow one of the largest element for each.
+    narrow = autocast or tensors[0].dtype
+    ulps = 16 + torch.finfo(narrow).eps / torch.finfo(F32).eps
+    assert_accurate(ours[0], expected[0], peer[0], ulps=16 + ulps / 16)
+    for found, wanted, other in list(zip(ours, expected, peer))[1:]:
+        assert_accurate(found, wanted, other, ulps=ulps)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_options(device, reduction, smoothing, weighted):
+    class_weight = torch.rand(203, device=device) if weighted else None
+    options = {"reduction": reduction, "label_smoothing": smoothing, "class_weight": class_weight}
+    check(*layer(device, (3, 5)), **options)
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype"), [(1000, F16), (50257, BF16), (128256, BF16), (70001, F32)]
+)
+def test_large_vocabularies(device, classes, dtype):
+    check(*layer(device, (5,), 8, classes, dtype))
+
+
+def test_any_shape_layout_and_chunk(device):
+    @given(
+        st.integers(3, 12),
+        st.integers(1, 24),
+        st.integers(2, 700),
+        st.sampled_from([None, 1, 5, 1000]),
+        st.sampled_from(sorted(LAYOUTS)),
+    )
+    def run(rows, width, classes, chunk_size, layout):
+        tensors, labels = layer(device, (rows,), width, classes)
+        check([leaf(LAYOUTS[layout](t)) for t in tensors], LAYOUTS[layout](labels), chunk_size)
+
+    run()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_any_frozen_part(device, reduction):
+    tensors, labels = layer(device, classes=208)
+    for wanted in list(itertools.product((True, False), repeat=3))[:-1]:
+        check([t.requires_grad_(w) for t, w in zip(tensors, wanted)], labels, reduction=reduction)
+    check([leaf(tensors[0]), leaf(tensors[1]), None], labels, reduction=reduction)
+    with torch.no_grad():
+        x, weight, bias = tensors
+        ours = FusedLinearCrossEntropyLoss(reduction=reduction)(x, weight, labels, bias)
+        torch.testing.assert_close(ours, unfused(x, weight, labels, bias, reduction=reduction))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("narrow_input", [False, True])
+def test_autocast_with_an_fp32_weight(device, dtype, narrow_input):
+    (x, weight, bias), labels = layer(device)
+    check([leaf(x.to(dtype)) if narrow_input else x, weight, bias], labels, autocast=dtype)
+
+
+def test_fp16_takes_a_loss_scale_beyond_its_range(device):
+    check(*layer(device, (64,), dtype=F16), chunk_size=16, scale=70000.0)
+
+
+def test_an_fp16_sum_over_tokens_does_not_overflow(device):
+    x = torch.full((128, 8), 1000.0, device=device, dtype=F16)
+    weight = leaf(torch.zeros(16, 8, device=device, dtype=F16))
+    fused_linear_cross_entropy(x, weight, torch.zeros(128, device=device).long()).backward()
+    torch.testing.assert_close(weight.grad[:2, 0].tolist(), [-937.5, 62.5])
+
+
+def test_fp32_accumulation_keeps_what_bf16_drops(device):
+    x = torch.ones(300, 8, device=device, dtype=BF16)
+    weight = leaf(torch.zeros(2, 8, device=device, dtype=BF16))
+    loss = FusedLinearCrossEntropyLoss(chunk_size=1, accumulate_in_fp32=True)
+    loss(x, weight, torch.zeros(300, device=device).long()).backward()
+    assert weight.grad[:, 0].tolist() == [-0.5, 0.5]
+
+
+def test_backward_can_run_again_and_under_checkpointing(device):
+    (x, weight, _), labels = layer(device)
+    loss = fused_linear_cross_entropy(x, weight, labels)
+    first = torch.autograd.grad(3 * loss, (x, weight), retain_graph=True)
+    kept = [gradient.clone() for gradient in first]
+    second = torch.autograd.grad(3 * loss, (x, weight))
+    loss = checkpoint(fused_linear_cross_entropy, x, weight, labels, use_reentrant=False)
+    for gradients in (first, second, torch.autograd.grad(3 * loss, (x, weight))):
+        torch.testing.assert_close(list(gradients), kept, rtol=0, atol=0)
+
+
+def test_second_derivative_with_a_tied_weight(device):
+    (_, weight, _), labels = layer(device)
+
+    def penalty_gradient(function, weight):
+        loss = function(weight[:13].tanh(), weight, labels)
+        penalty = torch.autograd.grad(loss, weight, create_graph=True)[0].norm()
+        return torch.autograd.grad(penalty, weight)[0]
+
+    ours = penalty_gradient(fused_linear_cross_entropy, weight)
+    assert_accurate(ours, penalty_gradient(unfused, exact(weight)))
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_mean_over_no_tokens_has_a_zero_gradient(device, rows):
+    tensors, labels = layer(device, (rows,))
+    one = torch.ones((), device=device)
+    loss, *gradients = results(fused_linear_cross_entropy, tensors, labels.fill_(-100), one)
+    assert loss.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("label", [-1, 203, 255, 2**32])
+def test_a_label_out_of_range_gives_nan(device, label):
+    tensors, labels = layer(device)
+    labels[5] = label
+    found = results(fused_linear_cross_entropy, tensors, labels, torch.ones((), device=device))
+    assert found[0].isnan() and found[2].isnan().all()
+
+
+def test_default_chunks_are_equal_and_bounded():
+    assert linear_chunks.chunk_rows(16384, 2 * 50304) == 4096
+    for rows, row_bytes in itertools.product((1, 4097, 16384, 100001), (2, 64000, 2**19)):
+        size = linear_chunks.chunk_rows(rows, row_bytes)
+        assert 0 < size * row_bytes <= linear_chunks.CHUNK_BYTES
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input": torch.ones(3, 5)}, r"input must be of shape \[\.\.\., 4\]"),
+        ({"input": torch.ones(3, 4, dtype=BF16)}, "input must be torch.float32"),
+        ({"weight": torch.ones(4)}, "weight must be"),
+        ({"weight": torch.ones(0, 4)}, "weight must be"),
+        ({"bias": torch.ones(1)}, r"bias must be of shape \(7,\)"),
+        ({"bias": torch.ones(7, device="meta")}, "bias must be .* on cpu"),
+        ({"target": torch.ones(1, 3, dtype=torch.long)}, "target must be"),
+        ({"class_weight": torch.ones(3)}, "class_weight must be"),
+        ({"chunk_size": 0}, "chunk_size must be"),
+        ({"chunk_size": 2.5}, "chunk_size must be"),
+    ],
+)
+def test_bad_arguments(change, message):
+    good = {"input": torch.ones(3, 4), "weight": torch.ones(7, 4), "target": torch.ones(3).long()}
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        fused_linear_cross_entropy(**{**good, **change})

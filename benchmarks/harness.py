@@ -99,6 +99,6 @@ class Bench:
                 kernels = timing.kernel_times(call, calls)
                 samples[name].append(sum(kernels.values()))
                 if self.show_kernels and turn == 0:
-                    for kernel in sorted(kernels, key=kernels.__getitem__, reverse=True)[:25]:
+                    for kernel in sorted(kernels, key=kernels.__getitem__, reverse=True)[:40]:
                         print(f"    {name}: {kernels[kernel]:9.1f}  {kernel[:110]}")
         return {name: statistics.median(values) for name, values in samples.items()}

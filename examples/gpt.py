@@ -1,9 +1,9 @@
-"""GPT-2 in plain PyTorch, with its LayerNorm left open."""
+"""GPT-2 in plain PyTorch, with its layers left open."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,16 +27,30 @@ SIZES = {
 }
 
 
+def gelu_mlp(width: int, hidden: int, out: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, hidden), nn.GELU("tanh"), nn.Linear(hidden, out))
+
+
+class Parts(NamedTuple):
+    norm: Callable[[int], nn.Module] = nn.LayerNorm
+    linear: Callable[[int, int], nn.Module] = nn.Linear
+    mlp: Callable[[int, int, int], nn.Module] = gelu_mlp
+    cross_entropy: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+
+
+PYTORCH_PARTS = Parts()
+
+
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, parts: Parts) -> None:
         super().__init__()
         self.heads = config.heads
-        self.qkv = nn.Linear(config.width, 3 * config.width)
-        self.out = nn.Linear(config.width, config.width)
+        self.qkv = parts.linear(config.width, 3 * config.width)
+        self.out = parts.linear(config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = self.qkv(x).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        thirds = self.qkv(x).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in thirds)
         if hasattr(F, "scaled_dot_product_attention"):
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:  # PyTorch 1.x
@@ -46,15 +60,12 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, norm: Callable[[int], nn.Module]) -> None:
+    def __init__(self, config: Config, parts: Parts) -> None:
         super().__init__()
-        width = config.width
-        self.attention_norm = norm(width)
-        self.attention = Attention(config)
-        self.mlp_norm = norm(width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
-        )
+        self.attention_norm = parts.norm(config.width)
+        self.attention = Attention(config, parts)
+        self.mlp_norm = parts.norm(config.width)
+        self.mlp = parts.mlp(config.width, 4 * config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
@@ -62,19 +73,24 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, config: Config, norm: Callable[[int], nn.Module] = nn.LayerNorm) -> None:
+    """Whatever its parts, one seed gives the same weights."""
+
+    def __init__(self, config: Config, parts: Parts = PYTORCH_PARTS) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocabulary, config.width)
         self.positions = nn.Embedding(config.context, config.width)
-        self.blocks = nn.Sequential(*(Block(config, norm) for _ in range(config.layers)))
-        self.norm = norm(config.width)
+        self.blocks = nn.Sequential(*(Block(config, parts) for _ in range(config.layers)))
+        self.norm = parts.norm(config.width)
+        self.cross_entropy = parts.cross_entropy
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
 
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.tokens(inputs) + self.positions.weight[: inputs.shape[1]]
+
     def forward(self, batch: Tensor) -> Tensor:
         """The mean loss of predicting each token of `batch` from those before it."""
-        inputs, targets = batch[:, :-1], batch[:, 1:]
-        x = self.tokens(inputs) + self.positions.weight[: inputs.shape[1]]
-        logits = F.linear(self.norm(self.blocks(x)), self.tokens.weight)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        x = self.norm(self.blocks(self.embed(batch[:, :-1])))
+        logits = F.linear(x, self.tokens.weight)
+        return self.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import torch
 from corpus import CorpusError, batches, read_text, tokenize
+from fused_gpt import FusedGPT
 from gpt import GPT, SIZES, Config
 from torch import Tensor
 from tqdm import tqdm
 
 import apex
-from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 
 LEARNING_RATE = 6e-4
+MAX_GRAD_NORM = 1.0
 RAMP_STEPS = 20
 UNTIMED_STEPS = 3
 REPORT_EVERY = 10
@@ -35,10 +36,10 @@ def build(
 ) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     """The same weights and update rule, from our parts or from PyTorch's fastest eager ones."""
     torch.manual_seed(0)
-    model = GPT(config, FusedLayerNorm if fused else torch.nn.LayerNorm).to(device)
+    model = (FusedGPT if fused else GPT)(config).to(device)
     options = {"lr": LEARNING_RATE, "betas": (0.9, 0.95), "weight_decay": 0.1}
     if fused:
-        return model, FusedAdam(model.parameters(), **options)
+        return model, FusedAdam(model.parameters(), max_grad_norm=MAX_GRAD_NORM, **options)
     if device.type == "cuda" and "fused" in inspect.signature(torch.optim.AdamW).parameters:
         options["fused"] = True
     return model, torch.optim.AdamW(model.parameters(), **options)
@@ -57,7 +58,8 @@ def train(name: str, config: Config, tokens: Tensor, steps: int, fused: bool) ->
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=bf16):
             loss = model(next(data))
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if not fused:  # FusedAdam clips inside its step.
+            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)
         ramp.step()
@@ -91,7 +93,7 @@ def report(results: dict[str, Result]) -> None:
     labels = {"kernel": "CUDA kernel", "pytorch": "PyTorch operations"}
     for operation, paths in sorted(apex.paths().items()):
         taken = ", ".join(f"{labels[path]} ({calls} calls)" for path, calls in paths.items())
-        print(f"  {operation:<28}{taken}")
+        print(f"  {operation:<32}{taken}")
 
 
 def main() -> None:

@@ -1,10 +1,14 @@
+import gc
 import importlib
+import random
 import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from apex._core import gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RUSSIAN = "Каждое утро мы читаем книги, а вечером пишем длинные письма старым друзьям. " * 40
@@ -61,3 +65,23 @@ def test_any_encoding_reads_the_same(train_gpt, tmp_path, encoding):
     path = tmp_path / "input.txt"
     path.write_bytes(RUSSIAN.encode(encoding))
     assert importlib.import_module("corpus").read_text(path) == RUSSIAN
+
+
+def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
+    example = importlib.import_module("train_gpt")
+    config = example.SIZES["tiny"]
+    model, optimizer = example.build(config, cuda, fused=True)
+    shapes = random.Random(0)
+    kernels, memory = [], []
+    for step in range(1, 1001):
+        shape = (shapes.randint(1, 48), shapes.randint(2, config.context + 1))
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.randint(config.vocabulary, shape, device=cuda)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 100 == 0:
+            kernels.append(len(gpu.get_gpu(cuda.index).kernels))
+            memory.append((torch.cuda.memory_allocated(), len(gc.get_objects())))
+    print(kernels, memory)
+    assert kernels[0] == kernels[-1] > 0
+    assert memory[-1][0] <= memory[0][0] and memory[-1][1] < memory[0][1] + 500

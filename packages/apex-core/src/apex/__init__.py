@@ -6,8 +6,14 @@ Importing this package loads neither PyTorch nor CUDA. Families load on first us
 from __future__ import annotations
 
 import warnings
+from typing import TYPE_CHECKING
 
 from apex._core import imports as _imports
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from apex._core.fuse import FuseReport
 
 __version__ = "0.1.0"
 __path__ = _imports.extended_path(__path__, __name__)
@@ -21,6 +27,13 @@ class DeprecatedFeatureWarning(FutureWarning):
 
 class FallbackWarning(RuntimeWarning):
     """An operation on an NVIDIA GPU ran plain PyTorch where a kernel was due."""
+
+
+def fuse(model: nn.Module) -> FuseReport:
+    """Move onto our kernels, in place, the modules of `model` that provably compute the same."""
+    from apex._core.fuse import fuse
+
+    return fuse(model)
 
 
 def paths() -> dict[str, dict[str, int]]:

@@ -29,4 +29,5 @@ FAMILY = Family(
     guards=Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6"),
     prebuilt=_prebuilt,
     self_test="apex._dense.self_test:run",
+    swaps="apex._dense.swaps:choose",
 )

@@ -70,6 +70,11 @@ def dtensor_api() -> Any:
     return public if hasattr(public, "DTensor") else sys.modules["torch.distributed._tensor"]
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves `setup_context` and torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def mark_written(tensors: Sequence[Tensor]) -> None:
     """Tell autograd that a kernel wrote these tensors, so that it notices stale saved values."""
     if TORCH_VERSION >= (2, 5):

@@ -80,7 +80,7 @@ def draw(module, *lead, dtype=None):
 
 def check(module, x, call=None, dy_layout=None, dtype=None):
     """Compare the output and every gradient. `dtype` is that of the products, if not that of x."""
-    y = (call or module)(x)
+    y = (module if call is None else call)(x)
     assert y.dtype == (dtype or x.dtype)
     dy = torch.randn(y.shape, device=y.device, dtype=y.dtype)
     dy = dy_layout(dy) if dy_layout else dy

@@ -7,8 +7,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._dense import chain, passes, reference, rule, steps
-from apex._dense.settings import GELU_TANH, Settings
+from apex._dense import chain, passes, reference, steps
+from apex._dense.settings import Settings
 from apex._dense.steps import Tensors
 
 
@@ -16,8 +16,7 @@ def record(
     ctx: Any, x: Tensor, parameters: Tensors, settings: Settings, needs: Sequence[bool]
 ) -> Tensor:
     """The forward of a Function. `needs` is for x, then each parameter."""
-    whole = GELU_TANH in settings.activations and rule.backward_epilogue()
-    y, saved = passes.forward(x, parameters, settings, needs, whole)
+    y, saved = passes.forward(x, parameters, settings, needs, False)
     ctx.save_for_backward(x, y if chain.needs_output(settings) else None, *parameters, *saved)
     ctx.settings, ctx.wanted = settings, passes.gradient_types(x, parameters, needs)
     return y
@@ -55,8 +54,7 @@ def block(x: Tensor, settings: Settings, *parameters: Tensor | None) -> Tensor:
             if tensor is not None and tensor.requires_grad:
                 y: Tensor = BlockFunction.apply(settings, x, *parameters)
                 return y
-    whole = GELU_TANH in settings.activations and rule.backward_epilogue()
-    return passes.forward(x, parameters, settings, (False,) * (1 + len(parameters)), whole)[0]
+    return passes.forward(x, parameters, settings, (False,) * (1 + len(parameters)), False)[0]
 
 
 def _gate(gate: Tensor, up: Tensor) -> Tensor:

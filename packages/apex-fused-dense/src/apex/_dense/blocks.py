@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_tracing
 from torch.nn.functional import linear
 
 from apex._core import compat
@@ -19,7 +20,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 def _without_kernels(x: Tensor, settings: Settings, *parameters: Tensor | None) -> Tensor:
     if settings.recompute and not compat.is_compiling():
-        traced = torch.jit.is_tracing() or compat.in_function_transform()
+        traced = is_tracing() or compat.in_function_transform()
         if not traced and all(type(tensor) in _PLAIN_TYPES for tensor in (x, *parameters)):
             return autograd.block(x, settings, *parameters)
     return reference.block(x, parameters, settings)
@@ -38,7 +39,7 @@ def _prepare(x: Tensor, parameters: Tensors, settings: Settings) -> Tensor:
     dtype = None
     if isinstance(x, Tensor) and x.dtype is not torch.float64:
         dtype = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type)
-    if not torch.jit.is_tracing():  # Where sizes are tensors.
+    if not is_tracing():  # Where sizes are tensors.
         checks.check_block(x, parameters, settings, dtype is not None)
     return x if dtype is None or dtype is x.dtype else x.to(dtype)
 
@@ -52,7 +53,7 @@ def dense(x: Tensor, settings: Settings, weight: Tensor, bias: Tensor | None) ->
     """`run` for one layer. PyTorch's own serves where we would do the same: it keeps less."""
     x = _prepare(x, (weight, bias), settings)
     improves = weight.dtype is not x.dtype or (bias is not None and bias.requires_grad)
-    if improves and weight.requires_grad and torch.is_grad_enabled():
+    if improves and weight.requires_grad and torch.is_grad_enabled() and not is_tracing():
         return DENSE(x, settings, weight, bias)
     return linear(x, weight, bias)
 
@@ -66,7 +67,7 @@ def record(
 
 
 def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
-    if not torch.jit.is_tracing():
+    if not is_tracing():
         checks.check_input("gate", gate, rank=0)
         checks.check_like("up", up, gate.shape, gate)
     return _GATE(gate, up)

@@ -10,8 +10,8 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from apex._dense import steps
-from apex._dense.settings import GELUS, NONE, RELU, SIGMOID, Settings
+from apex._dense import rule, steps
+from apex._dense.settings import GELU_TANH, GELUS, NONE, RELU, SIGMOID, Settings
 from apex._dense.steps import Tensors, Wanted
 
 _FROM_OUTPUT = (RELU, SIGMOID)
@@ -41,9 +41,10 @@ def forward(
         for_weight = layer > 0 and needs[2 * layer + 1] and not recomputed
         kept = a if for_weight or (reaches_below and below in _FROM_OUTPUT) else None
         keep_z = activation in GELUS and layer >= lowest
-        a, z, lacking = steps.linear_activation(
-            a, parameters[2 * layer], parameters[2 * layer + 1], activation, keep_z, whole
-        )
+        weight, bias = parameters[2 * layer : 2 * layer + 2]
+        if activation == GELU_TANH and not whole:  # That epilogue cannot add a bias.
+            whole = rule.gelu_gradient_epilogue(parameters[2 * layer + 2])
+        a, z, lacking = steps.linear_activation(a, weight, bias, activation, keep_z, whole)
         saved += (z, lacking, kept)
         below = activation
     return a, saved

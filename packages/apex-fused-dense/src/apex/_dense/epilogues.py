@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from apex._core.tensors import addressable
 from apex._dense import cublaslt
-from apex._dense.launch import addressable
 from apex._dense.settings import RELU
 
 # The library needs the rows of a stored z to be a multiple of this, and may not say so in time.

@@ -12,17 +12,10 @@ import torch
 from torch import Tensor
 
 from apex._core.gpu import Kernel, get_gpu
-from apex._core.tensors import pointer, type_name, widest_vector
+from apex._core.tensors import addressable, pointer, type_name, widest_vector
 from apex._core.variant import Variant
 from apex._dense import plans
 from apex._dense.settings import NONE
-
-
-def addressable(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is not contiguous from a 16-byte boundary on."""
-    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
-        return tensor
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=None)

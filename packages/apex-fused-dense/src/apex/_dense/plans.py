@@ -42,8 +42,8 @@ class Plan(NamedTuple):
 
 
 FORWARD = Tiling(128, 2)
-BACKWARD = Tiling(256, 2, blocks_per_sm=16)
-COLUMN_SUMS = Tiling(256, 8, blocks_per_sm=4)
+BACKWARD = Tiling(256, 1, blocks_per_sm=4)
+COLUMN_SUMS = Tiling(256, 4, blocks_per_sm=4)
 GATE_FORWARD = Tiling(128, 2)
 GATE_BACKWARD = Tiling(128, 1)
 

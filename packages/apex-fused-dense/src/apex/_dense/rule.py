@@ -1,21 +1,31 @@
 """Chooses between cuBLASLt's epilogues and plain products with our kernels.
 
-The choice rests on the settings, the GPU's architecture, the dtype and the layer's widths. It never
-rests on a timing, an address or the number of rows, so every run and every rank makes the same one.
+The choice rests on the settings, the GPU's architecture, PyTorch's CUDA, the dtype and the layer's
+widths. It never rests on a timing, an address or the number of rows, so every run and every rank
+makes the same one. The measurements were made on an H100 under CUDA 13; `python -m benchmarks
+dense --only path` repeats them.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 
+import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._dense.settings import RELU
 
 _CHOICES = {"": None, "auto": None, "epilogue": True, "plain": False}
+# The product that applies GELU's gradient is a slower one. The pass that it saves outweighs that
+# only while the sums are short: up to this width of the block's output.
+_WIDEST_GELU_GRADIENT = {torch.bfloat16: 1024, torch.float16: 768}
 
 
 def _forced(name: str) -> bool | None:
+    if compat.is_compiling():
+        return False
     value = os.environ.get(name, "")
     try:
         return _CHOICES[value.strip().lower()]
@@ -23,14 +33,30 @@ def _forced(name: str) -> bool | None:
         raise ValueError(f"{name} must be auto, epilogue or plain, got {value!r}") from None
 
 
-def forward_epilogue(x: Tensor, activation: int) -> bool:
-    """Whether the product that consumes `x` should apply bias and activation itself."""
-    if compat.is_compiling():
-        return False
+@functools.lru_cache(maxsize=None)
+def _as_measured(device: int) -> bool:
+    toolkit = int((torch.version.cuda or "0").split(".")[0])
+    return toolkit >= 13 and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def activation_epilogue(x: Tensor, activation: int) -> bool:
+    """Whether the product that consumes `x` should apply the bias and ReLU or tanh GELU itself."""
     forced = _forced("APEX_DENSE_FORWARD")
-    return x.is_cuda if forced is None else forced
+    if forced is not None:
+        return forced
+    # For GELU in fp32 the library runs a separate pass, and a longer one than ours.
+    return x.is_cuda and (activation == RELU or x.dtype is not torch.float32)
 
 
-def backward_epilogue() -> bool:
-    """Whether products should apply GELU's gradient and sum the bias gradient themselves."""
-    return not compat.is_compiling() and bool(_forced("APEX_DENSE_BACKWARD"))
+def gelu_gradient_epilogue(weight: Tensor) -> bool:
+    """Whether the backward product with `weight` should apply tanh GELU's gradient itself."""
+    forced = _forced("APEX_DENSE_BACKWARD")
+    if forced is not None:
+        return forced
+    short = weight.shape[0] <= _WIDEST_GELU_GRADIENT.get(weight.dtype, 0)
+    return short and weight.is_cuda and _as_measured(weight.get_device())
+
+
+def bias_gradient_epilogue() -> bool:
+    """Whether products should sum bias gradients too. That was slower in every case."""
+    return bool(_forced("APEX_DENSE_BACKWARD"))

@@ -83,13 +83,20 @@ def linear_activation(
     """
     if activation == NONE:
         return linear(x, weight, bias), None, None
-    if activation in (RELU, GELU_TANH) and rule.forward_epilogue(x, activation):
+    if activation in (RELU, GELU_TANH) and rule.activation_epilogue(x, activation):
         result = LT_FORWARD(x, weight, bias, activation, keep)
         if result is not None:
             return result[0], result[1], None
     z, lacking = (linear(x, weight, bias), None) if whole else (linear(x, weight), bias)
     a = ACTIVATION(z, lacking, activation, not keep)
     return (a, z, lacking) if keep else (a, None, None)
+
+
+def bias_gradient(dz: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    """The column sums of `dz`, if they have a type."""
+    if dtype is None:
+        return None
+    return ACTIVATION_BACKWARD(dz, None, None, NONE, dtype, False, False)[1]
 
 
 def through_activation(
@@ -102,11 +109,14 @@ def through_activation(
     recompute: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Carry `dy` through `weight` and the activation below it, as `activation_backward` does."""
-    if activation == GELU_TANH and lacking is None and rule.backward_epilogue():
-        result = LT_GELU_GRADIENT(dy, weight, saved, bias_type)
+    if activation == GELU_TANH and lacking is None and rule.gelu_gradient_epilogue(weight):
+        result = LT_GELU_GRADIENT(
+            dy, weight, saved, bias_type if rule.bias_gradient_epilogue() else None
+        )
         if result is not None:
-            a = ACTIVATION(saved, None, activation, False) if recompute else None
-            return result[0], result[1], a
+            dz, dbias = result
+            dbias = bias_gradient(dz, bias_type) if dbias is None else dbias
+            return dz, dbias, ACTIVATION(saved, None, activation, False) if recompute else None
     da = dy.mm(weight)
     return ACTIVATION_BACKWARD(da, saved, lacking, activation, bias_type, recompute, True)
 
@@ -115,13 +125,11 @@ def parameter_gradients(
     dz: Tensor, x: Tensor | None, weight_type: torch.dtype | None, bias_type: torch.dtype | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of a layer's weight and bias, for those that have a type."""
-    if weight_type is not None and bias_type is not None and rule.backward_epilogue():
+    if weight_type is not None and bias_type is not None and rule.bias_gradient_epilogue():
         both = LT_PARAMETERS(dz, x, weight_type, bias_type)
         if both is not None:
             return both
-    dbias = None
-    if bias_type is not None:
-        dbias = ACTIVATION_BACKWARD(dz, None, None, NONE, bias_type, False, False)[1]
+    dbias = bias_gradient(dz, bias_type)
     if weight_type is None:
         return None, dbias
     assert x is not None

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from apex._core import compat
 from apex._optimizers.layout import HALF_DTYPES, state_dtype
 
 if TYPE_CHECKING:
@@ -123,10 +122,7 @@ def _laid_out_like(param: Any, value: Any, name: str) -> Tensor:
             f"{name} must be a floating-point tensor of its parameter's shape "
             f"{tuple(param.shape)}, got {got}"
         )
-    split, wanted = (
-        tensor.placements if compat.is_dtensor(tensor) else "a plain tensor"
-        for tensor in (value, param)
-    )
+    split, wanted = (getattr(tensor, "placements", "a plain tensor") for tensor in (value, param))
     if split != wanted:
         raise ValueError(
             f"{name} must be distributed as its parameter is, {wanted}, got {split}; load it "

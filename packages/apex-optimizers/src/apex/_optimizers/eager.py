@@ -31,7 +31,7 @@ class Scalars:
         self.lr = self._read(controls.lr, self.dtype)
         self.step = self._read(controls.step, torch.int64)
         self.scale = self._read(controls.scale, self.dtype)
-        self.skip = False if controls.skip is None else self._read(controls.skip, torch.bool)
+        self.skip: Any = False if controls.skip is None else self._read(controls.skip, torch.bool)
         self.flag = controls.flag
         self.clip: Any = 1.0
         if controls.norm is not None:
@@ -114,7 +114,8 @@ def _apply_to_piece(
     start: int,
 ) -> Any:
     roles = job.spec.roles
-    may_skip = scalars.skip is not False
+    skip: Any = scalars.skip
+    may_skip = isinstance(skip, Tensor) or skip
     work = [
         piece if role == "-" else piece.to(scalars.dtype, copy=may_skip)
         for role, piece in zip(roles, pieces)
@@ -127,11 +128,11 @@ def _apply_to_piece(
         work[1] = round_stochastically(work[1], job.controls.seed or 0, scalars.step, index, start)
     if job.model:
         work.append(work[1])
-    if scalars.skip is not True:
+    if isinstance(skip, Tensor) or not skip:
         for role, piece, result in zip(roles + job.model, pieces, work):
             if role in "wu" and result is not piece:
                 if may_skip:
-                    result = torch.where(scalars.skip, piece, result.to(piece.dtype))
+                    result = torch.where(skip, piece, result.to(piece.dtype))
                 piece.copy_(result)
     return parts
 

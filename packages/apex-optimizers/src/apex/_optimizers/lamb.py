@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import ClassVar, Sequence
 
 from apex._optimizers import rules
 from apex._optimizers.base import FusedOptimizer, Group, Part, gradient_norm
@@ -12,7 +12,7 @@ from apex._optimizers.statements import Moments
 
 class Lamb(FusedOptimizer):
     _STATE = ("exp_avg", "exp_avg_sq")
-    _OPTIONS: tuple[str, ...] = ("adam_w_mode", "use_nvlamb")  # type: ignore[misc]
+    _OPTIONS: ClassVar[tuple[str, ...]] = ("adam_w_mode", "use_nvlamb")
 
     adam_w_mode: int
     use_nvlamb: bool

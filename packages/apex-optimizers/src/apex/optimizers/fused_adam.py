@@ -109,7 +109,9 @@ class FusedAdam(FusedOptimizer):
         checkpoint = self.state_dict()
         state, groups = {}, []
         for saved in checkpoint["param_groups"]:
-            group = dict(saved, amsgrad=False, maximize=False, foreach=None, capturable=False)
+            group: Group = dict(
+                saved, amsgrad=False, maximize=False, foreach=None, capturable=False
+            )
             if not group.pop("bias_correction"):
                 raise ValueError("PyTorch's Adam always corrects bias, got bias_correction=False")
             group.update(lr=float(group["lr"]), decoupled_weight_decay=bool(self.adam_w_mode))

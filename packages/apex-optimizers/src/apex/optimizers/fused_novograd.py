@@ -103,8 +103,10 @@ class FusedNovoGrad(FusedOptimizer):
             fresh = {id(p) for part in own if part.fresh for p in part.params}
             old = [p for p in owners[kind] if id(p) not in fresh] if _NORMS in group else []
             # The parts' new norms, then the old ones: each parameter's first entry counts.
-            pieces, order = [], []
+            pieces: list[Tensor] = []
+            order: list[Tensor] = []
             for part in own:
+                running: Tensor | None
                 if old and not part.fresh:
                     running = _select(stored[kind], old, part.params)
                 else:

@@ -13,7 +13,7 @@ from apex._transformer.checks import require_indexable
 def allocate(x: Tensor, inner_major: bool) -> Tensor:
     if not inner_major:
         return x.new_empty(x.shape)
-    outer, positions, inners, heads, channels = x.shape
+    _, positions, inners, heads, channels = x.shape
     token = heads * channels
     strides = (inners * positions * token, token, positions * token, channels, 1)
     return x.new_empty_strided(x.shape, strides)

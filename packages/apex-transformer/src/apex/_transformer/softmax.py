@@ -38,7 +38,7 @@ def mask_fits(mask: Tensor, shape: Any) -> bool:
     if mask.dtype not in MASK_TYPES or mask.dim() > len(shape):
         return False
     pairs = zip(mask.shape, shape[len(shape) - mask.dim() :])
-    return all(size == 1 or size == full for size, full in pairs)  # noqa: SIM109
+    return all(size == 1 or size == full for size, full in pairs)
 
 
 def check_masked(x: Tensor, mask: Tensor | None) -> None:

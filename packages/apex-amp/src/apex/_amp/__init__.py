@@ -1,0 +1,1 @@
+"""The implementation behind `apex.amp` and `apex.fp16_utils`. Private."""

@@ -1,0 +1,193 @@
+"""fp32 master weights, which stand in for an optimizer's 16-bit parameters."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from apex._amp import multi_tensor
+from apex._amp.options import HALF_DTYPES
+from apex._amp.state import world_size
+
+# The attribute of a parameter that is known to be the same on every rank. apex.parallel sets it.
+REPLICATED = "_apex_replicated"
+
+_all: weakref.WeakSet[MasterWeights] = weakref.WeakSet()
+
+
+def offer(param: Tensor, values: Tensor) -> None:
+    """`values` are about to be rounded into `param`. Let its master keep them whole."""
+    for weights in _all:
+        weights.offer(param, values)
+
+
+class MasterWeights:
+    """The masters of one optimizer.
+
+    The model stays the truth: wherever a weight was changed so that its master no longer rounds
+    to it, the master follows.
+    """
+
+    def __init__(self, optimizer: Any, precise: Mapping[Tensor, Tensor] | None = None) -> None:
+        self.optimizer = optimizer
+        self.halves: list[Tensor] = []
+        self.masters: list[Tensor] = []
+        # The same and the parameters that need no master, group by group. Frozen ones are left out.
+        self.half_groups: list[list[Tensor]] = []
+        self.master_groups: list[list[Tensor]] = []
+        self.plain_groups: list[list[Tensor]] = []
+        self.plain: list[Tensor] = []
+        self.master_of: dict[Tensor, Tensor] = {}
+        self._precise = dict(precise or {})  # Values from before the cast, until masters exist.
+        self._frozen: list[Tensor] = []
+        self._layout: list[list[int]] | None = None
+        self._versions: list[int] = []
+        self._restored = self._unverified = self._agreed = False
+        _all.add(self)
+
+    def refresh(self) -> None:
+        """Swap masters into the groups for parameters that are new, or newly trainable."""
+        thawed = any(param.requires_grad for param in self._frozen)
+        if not thawed and self._layout == self._current_layout():
+            return
+        self.follow_model()
+        half_of = {master: half for half, master in self.master_of.items()}
+        self.half_groups, self.master_groups, self.plain_groups, self._frozen = [], [], [], []
+        for group in self.optimizer.param_groups:
+            params = group["params"]
+            halves, masters, plain = [], [], []
+            for index, param in enumerate(params):
+                if param.requires_grad and param.dtype in HALF_DTYPES:
+                    params[index] = self._adopt(param)
+                    half_of[params[index]] = param
+                if params[index] in half_of:
+                    halves.append(half_of[params[index]])
+                    masters.append(params[index])
+                else:
+                    (plain if param.requires_grad else self._frozen).append(param)
+            self.half_groups.append(halves)
+            self.master_groups.append(masters)
+            self.plain_groups.append(plain)
+        self.halves = [half for halves in self.half_groups for half in halves]
+        self.masters = [master for masters in self.master_groups for master in masters]
+        self.plain = [param for plain in self.plain_groups for param in plain]
+        self.master_of = dict(zip(self.halves, self.masters))
+        self._layout = self._current_layout()
+        self._precise.clear()
+        self._note_versions()
+
+    def follow_model(self) -> None:
+        """Take up what was written to the model's weights since they last had the masters'."""
+        for half, master, version in zip(self.halves, self.masters, self._versions):
+            if half._version != version:
+                _follow(half, master)
+        self._note_versions()
+
+    def to_model(self) -> None:
+        multi_tensor.copy(self.halves, self.masters)
+        self._note_versions()
+
+    def take_grads(self) -> None:
+        """Give each master an fp32 copy of its weight's gradient, or None."""
+        pairs = [(master, half.grad) for master, half in zip(self.masters, self.halves)]
+        copies = iter(multi_tensor.widen([grad for _, grad in pairs if grad is not None]))
+        for master, grad in pairs:
+            master.grad = None if grad is None else next(copies)
+
+    def drop_grads(self) -> None:
+        for master in self.masters:
+            master.grad = None
+
+    @torch.no_grad()
+    def offer(self, param: Tensor, values: Tensor) -> None:
+        target = self.master_of.get(param, self._precise.get(param))
+        if target is None or (self._agreed and world_size() > 1):
+            return
+        # Values that were saved from 16-bit weights must not displace restored masters.
+        if not torch.equal(values.to(param.dtype).to(values.dtype), values):
+            target.copy_(values)
+
+    def check_saved(self, saved: list[list[Tensor | None]]) -> None:
+        """`saved` has an entry for each parameter of each group."""
+        for number, (group, values) in enumerate(zip(self.optimizer.param_groups, saved)):
+            for index, (param, value) in enumerate(zip(group["params"], values)):
+                if value is not None and value.shape != param.shape:
+                    raise ValueError(
+                        f"the saved master of parameter {index} in group {number} must have shape "
+                        f"{tuple(param.shape)}, got {tuple(value.shape)}"
+                    )
+
+    def saved(self) -> list[list[Tensor | None]]:
+        masters = set(self.masters)
+        return [
+            [param.detach() if param in masters else None for param in group["params"]]
+            for group in self.optimizer.param_groups
+        ]
+
+    @torch.no_grad()
+    def restore(self, saved: list[list[Tensor | None]]) -> None:
+        """Load what `saved()` gave. The model's weights may be loaded before or after this."""
+        self.follow_model()
+        masters = set(self.masters)
+        for group, values in zip(self.optimizer.param_groups, saved):
+            for param, value in zip(group["params"], values):
+                if value is not None and param in masters:
+                    param.copy_(value)
+                    self._restored = True
+        self._unverified = True
+
+    def before_step(self) -> None:
+        """By now the model has been loaded too, if it ever will be."""
+        if self._unverified:
+            self._versions, self._unverified = [-1] * len(self.halves), False
+        self.follow_model()
+
+    @torch.no_grad()
+    def agree_across_ranks(self) -> None:
+        """Once, before the first backward: keep the masters of replicas from drifting apart.
+
+        Ranks that agree on the 16-bit weights, say after a broadcast, need not agree on the bits
+        that were rounded away. Replicas take rank 0's. Where we cannot tell who holds a copy of a
+        weight, those bits are dropped.
+        """
+        if self._agreed:
+            return
+        self._agreed = True
+        if world_size() == 1:
+            return
+        for half, master in zip(self.halves, self.masters):
+            if getattr(half, REPLICATED, False):
+                dist.broadcast(master.detach(), 0)
+                _follow(half, master)
+            elif not self._restored:
+                master.copy_(half)
+
+    @torch.no_grad()
+    def _adopt(self, half: Tensor) -> Tensor:
+        master = nn.Parameter(half.detach().float())
+        if half in self._precise and self._precise[half].shape == half.shape:
+            master.copy_(self._precise.pop(half))
+            _follow(half, master)
+        state = self.optimizer.state
+        if half in state:
+            state[master] = {key: _widened(value) for key, value in state.pop(half).items()}
+        return master
+
+    def _current_layout(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+
+    def _note_versions(self) -> None:
+        self._versions = [half._version for half in self.halves]
+
+
+@torch.no_grad()
+def _follow(half: Tensor, master: Tensor) -> None:
+    master.copy_(master.where(master.to(half.dtype) == half, half.float()))
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value

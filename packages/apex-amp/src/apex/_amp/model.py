@@ -1,0 +1,124 @@
+"""Casts a model's weights, and what goes into and comes out of it."""
+
+from __future__ import annotations
+
+import functools
+import types
+import warnings
+from typing import Any, Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from apex._amp import casting, masters
+from apex._amp.containers import cast_all
+from apex._amp.options import HALF_DTYPES
+from apex._core import compat
+
+
+def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the module's own floating parameters, gradients and buffers in place."""
+    for param in module.parameters(recurse=False):
+        if param.is_floating_point():
+            param.data = param.data.to(dtype)
+            if param.grad is not None:
+                param.grad = param.grad.to(dtype)
+    for buffer in module.buffers(recurse=False):
+        if buffer.is_floating_point():
+            buffer.data = buffer.data.to(dtype)
+
+
+def convert_modules(
+    network: nn.Module, dtype: torch.dtype, spare: Callable[[nn.Module], bool]
+) -> None:
+    for module in network.modules():
+        if not spare(module):
+            convert_module(module, dtype)
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
+    convert_modules(model, dtype, lambda module: keep_batchnorm and isinstance(module, _BatchNorm))
+    if dtype in HALF_DTYPES:
+        for module in model.modules():
+            if _widen_entries not in module._state_dict_hooks.values():
+                module._register_state_dict_hook(_widen_entries)
+                module._register_load_state_dict_pre_hook(_offer_entries, with_module=True)
+
+
+def _widen_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, own in (*module._parameters.items(), *module._buffers.items()):
+        entry = state.get(prefix + name)
+        # With keep_vars the caller, such as the tracer, needs the very tensors.
+        if isinstance(entry, Tensor) and entry is not own and entry.dtype in HALF_DTYPES:
+            state[prefix + name] = entry.float()
+
+
+def _offer_entries(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for name, param in module._parameters.items():
+        entry = state.get(prefix + name)
+        if param is not None and isinstance(entry, Tensor) and entry.shape == param.shape:
+            masters.offer(param, entry)
+
+
+class Forward:
+    """Stands in for a model's `forward`. Unlike a closure, it follows copies of the model."""
+
+    def __init__(
+        self, model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype | None, o1: bool
+    ) -> None:
+        self.model = model
+        self.inner = model.forward.inner if isinstance(model.forward, Forward) else model.forward
+        self.inputs, self.outputs, self.o1 = inputs, outputs, o1
+        self.on_gpu = any(param.is_cuda for param in model.parameters())
+        self.under_ddp = False
+
+    def install(self) -> None:
+        vars(self.model)["forward"] = self
+        vars(self.model)["_replicate_for_data_parallel"] = functools.partial(_replicate, self)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For `inspect.signature`."""
+        return self.inner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.inputs is not None:
+            if not compat.is_compiling() and not self.under_ddp:
+                self._look_for_ddp()
+            args, kwargs = cast_all((args, kwargs), self.inputs, _warn if self.on_gpu else None)
+        handle = casting.active
+        if self.o1 and handle is not None and not casting.thread.suspended:
+            # Autocast is a property of a thread, and this may be any thread.
+            with torch.autocast(handle.device_type, handle.dtype, cache_enabled=False):
+                result = self.inner(*args, **kwargs)
+        else:
+            result = self.inner(*args, **kwargs)
+        return result if self.outputs is None else cast_all(result, self.outputs)
+
+    def _look_for_ddp(self) -> None:
+        ddp = compat.running_ddp()
+        if ddp is not None and ddp.process_group is dist.group.WORLD:
+            self.under_ddp = True
+            for param in ddp.parameters():
+                setattr(param, masters.REPLICATED, True)
+
+
+def _replicate(forward: Forward) -> nn.Module:
+    """`DataParallel` copies a module's attributes, which would leave `forward` on the original."""
+    model = forward.model
+    replica = type(model)._replicate_for_data_parallel(model)
+    copy = object.__new__(Forward)
+    vars(copy).update(vars(forward), model=replica, o1=forward.o1 and not casting.thread.suspended)
+    if isinstance(forward.inner, types.MethodType) and forward.inner.__self__ is model:
+        copy.inner = types.MethodType(forward.inner.__func__, replica)
+    copy.install()
+    return replica
+
+
+def _warn(tensor: Tensor) -> None:
+    if not tensor.is_cuda and not compat.is_compiling():
+        warnings.warn(f"a model on CUDA got a floating input on {tensor.device}", stacklevel=2)

@@ -1,0 +1,1 @@
+"""The implementation behind `apex.parallel`. Private."""

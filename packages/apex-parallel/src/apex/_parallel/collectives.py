@@ -1,0 +1,121 @@
+"""One call of `torch.distributed` for many tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from apex._core import compat
+
+# apex.amp reads this attribute of a parameter, and then gives every rank the same master weights.
+_REPLICATED = "_apex_replicated"
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """A 1-D tensor with the elements of all `tensors`. It may alias the only one."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))  # type: ignore[attr-defined]
+
+
+def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `flat` in the shapes of `tensors`."""
+    pieces = flat.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors)]
+
+
+def batches(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The indices of tensors that can share a flat buffer. A sparse one stays alone."""
+    groups: dict[Any, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        key = index if tensor.is_sparse else (tensor.device, tensor.dtype)
+        groups.setdefault(key, []).append(index)
+    return iter(groups.values())
+
+
+@torch.no_grad()
+def flat_dist_call(
+    tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
+) -> None:
+    """Apply the collective `call(tensor, *extra_args)` in place. `all_reduce` then averages."""
+    listed = list(tensors)
+    for indices in batches(listed):
+        batch = [listed[index] for index in indices]
+        flat = batch[0] if batch[0].is_sparse else flatten(batch)
+        call(flat, *(extra_args or ()))
+        if call is dist.all_reduce:
+            flat.div_(dist.get_world_size())
+        if not flat.is_sparse:
+            copy_out(flat, batch)
+
+
+def copy_out(flat: Tensor, tensors: list[Tensor]) -> None:
+    compat.copy_tensors(tensors, unflatten(flat, tensors))
+
+
+def require_process_group(user: str) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(f"{user} must come after torch.distributed.init_process_group")
+
+
+def broadcast_parameters(module: nn.Module) -> None:
+    params = list(module.parameters())
+    flat_dist_call(params, dist.broadcast, (0,))
+    for param in params:
+        setattr(param, _REPLICATED, True)
+
+
+def true_on_any_rank(flags: list[bool], device: torch.device) -> list[bool]:
+    """A collective. It waits for the device only if some flag is False here."""
+    counts = torch.tensor(flags, dtype=torch.int32).to(device, non_blocking=True)
+    dist.all_reduce(counts)
+    return flags if all(flags) else [count > 0 for count in counts.tolist()]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Sums `grad / predivide` over the ranks; with `average`, times `predivide / world size`."""
+
+    average: bool = True
+    predivide: float = 1.0
+    in_fp32: bool = False
+
+    def start(self, buffer: Tensor) -> torch.futures.Future[Tensor]:
+        """Reduce `buffer` in place. The future yields it."""
+        widen = self.in_fp32 and buffer.element_size() < 4
+        sent = buffer.float() if widen else buffer
+        if self.predivide != 1:
+            sent.div_(self.predivide)
+        divisor = dist.get_world_size() / self.predivide if self.average else 1
+
+        def finish(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+            total = done.value()[0]  # Raises if the collective failed.
+            if divisor != 1:
+                total.div_(divisor)
+            return buffer.copy_(total) if widen or buffer.is_sparse else buffer
+
+        return dist.all_reduce(sent, async_op=True).get_future().then(finish)
+
+    @torch.no_grad()
+    def apply(self, params: list[Tensor], keep_buffers: bool = False) -> list[Tensor]:
+        """Reduce each gradient that some rank has. Returns the flat buffers, if they are kept."""
+        if not params:
+            return []
+        present = true_on_any_rank([p.grad is not None for p in params], params[0].device)
+        params = [param for param, anywhere in zip(params, present) if anywhere]
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        buffers = []
+        for indices in batches(grads):
+            batch = [grads[index] for index in indices]
+            if batch[0].is_sparse:
+                self.start(batch[0]).wait()
+            elif keep_buffers:
+                buffers.append(self.start(flatten(batch)).wait())
+                batch = unflatten(buffers[-1], batch)
+            else:
+                copy_out(self.start(flatten(batch)).wait(), batch)
+            for index, grad in zip(indices, batch):
+                params[index].grad = grad
+        return buffers

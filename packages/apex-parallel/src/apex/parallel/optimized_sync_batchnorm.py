@@ -1,0 +1,128 @@
+"""Batch norm whose statistics cover the batches of all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from apex._parallel.batch_norm import across_ranks
+from apex._parallel.collectives import require_process_group
+
+
+class SyncBatchNorm(_BatchNorm):
+    """`y = weight * (x - mean) / sqrt(var + eps) + bias`, then `+ z`, then ReLU if `fuse_relu`.
+
+    In training, mean and variance cover every rank of `process_group`, whose batches may differ in
+    size. The gradients of weight and bias are this rank's, for a data-parallel wrapper to average.
+    Channels are dimension 1, or with `channel_last` the last dimension. Without
+    `torch.distributed`, and in evaluation, it is plain batch norm.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        channel_last: bool = False,
+        fuse_relu: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.process_group = process_group
+        self.channel_last = channel_last
+        self.fuse_relu = fuse_relu
+
+    def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
+        self._check_input_dim(input)
+        if z is not None and z.shape != input.shape:
+            raise ValueError(f"z must have shape {tuple(input.shape)}, got {tuple(z.shape)}")
+        if self.channel_last:
+            y = self._normalize(input.flatten(0, -2)).reshape(input.shape)
+        else:
+            y = self._normalize(input)
+        if z is not None:
+            y = (y + z).to(y.dtype)
+        return y.relu() if self.fuse_relu else y
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        dim = -1 if self.channel_last else 1
+        if input.dim() < 2 or input.shape[dim] != self.num_features:
+            raise ValueError(
+                f"input must have at least 2 dimensions, and {self.num_features} channels in "
+                f"dimension {dim}, got shape {tuple(input.shape)}"
+            )
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        updating = self.training and self.track_running_stats
+        momentum = self.momentum or 0.0
+        if updating and self.momentum is None and self.num_batches_tracked is not None:
+            momentum = 1 / (float(self.num_batches_tracked) + 1)
+        running: list[Any] = [self.running_mean, self.running_var]
+        if self.training and not updating:
+            running = [None, None]
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        mean, var, weight, bias = (
+            None if tensor is None else tensor.to(dtype)
+            for tensor in (*running, self.weight, self.bias)
+        )
+        distributed = self.training and dist.is_available() and dist.is_initialized()
+        if distributed and dist.get_world_size(self.process_group) > 1:
+            group = dist.group.WORLD if self.process_group is None else self.process_group
+            y = across_ranks(x, mean, var, weight, bias, momentum, self.eps, group)
+        else:
+            training = self.training or mean is None
+            y = functional.batch_norm(x, mean, var, weight, bias, training, momentum, self.eps)
+        for buffer, updated in zip(running, (mean, var)):
+            if updating and updated is not buffer:
+                buffer.copy_(updated)
+        if updating and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+        return y
+
+
+def convert_syncbn_model(
+    module: nn.Module, process_group: Any = None, channel_last: bool = False
+) -> nn.Module:
+    """Replace every batch norm in `module` by a `SyncBatchNorm`, in place. Returns the root.
+
+    The new layers take over the old ones' parameters and statistics, so optimizers stay valid.
+    """
+    layers = {name: m for name, m in module.named_modules() if isinstance(m, _BatchNorm)}
+    for name, layer in layers.items():
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+            raise ValueError(f"{name or 'module'} is still lazy: run a batch through it first")
+    converted = {old: _converted(old, process_group, channel_last) for old in layers.values()}
+    for parent in list(module.modules()):
+        for name, child in parent._modules.items():
+            if child in converted:
+                parent._modules[name] = converted[child]
+    return converted.get(module, module)  # type: ignore[call-overload]
+
+
+def _converted(old: _BatchNorm, process_group: Any, channel_last: bool) -> SyncBatchNorm:
+    options = (old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats)
+    fuse_relu = isinstance(old, SyncBatchNorm) and old.fuse_relu
+    new = SyncBatchNorm(*options, process_group, channel_last, fuse_relu)
+    for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+        setattr(new, name, getattr(old, name))
+    return new.train(old.training)
+
+
+def create_syncbn_process_group(group_size: int) -> Any:
+    """This rank's group of `group_size` consecutive ranks, or None for 0. All ranks must call."""
+    if group_size == 0:
+        return None
+    require_process_group("create_syncbn_process_group")
+    world_size = dist.get_world_size()
+    if group_size < 0 or world_size % group_size:
+        raise AssertionError(f"group_size must divide {world_size}, the ranks, got {group_size}")
+    starts = range(0, world_size, group_size)
+    groups = [dist.new_group(list(range(start, start + group_size))) for start in starts]
+    return groups[dist.get_rank() // group_size]

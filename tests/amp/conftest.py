@@ -1,0 +1,11 @@
+import pytest
+
+from tests.amp.loops import reset_amp
+
+
+@pytest.fixture(autouse=True)
+def fresh_amp(request):
+    """amp's state belongs to the process, and it has no kernels of its own."""
+    request.applymarker(pytest.mark.no_launch)
+    yield
+    reset_amp()

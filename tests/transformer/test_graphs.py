@@ -100,13 +100,26 @@ def train(function, args):
 def test_one_compiled_graph_serves_every_length(real_device, name):
     function, make = CASES[name]
     torch.compiler.reset()
-    backend = "inductor" if real_device.type == "cuda" else "aot_eager"
-    compiled = torch.compile(lambda *a: function(*a), fullgraph=True, backend=backend)
+    compiled = torch.compile(lambda *a: function(*a), fullgraph=True, backend="aot_eager")
     for n, stance in ((5, "default"), (7, "default"), (12, "fail_on_recompile")):
         args = make(n, real_device)
         with torch.compiler.set_stance(stance):
             found = train(compiled, args)
         torch.testing.assert_close(found, train(function, args))
+
+
+@needs_compile
+def test_inductor_compiles_them_all(cuda):
+    def run(*arguments):
+        return [function(*args) for (function, _), args in zip(CASES.values(), arguments)]
+
+    arguments = [make(8, cuda) for _, make in CASES.values()]
+    leaves = [arg for args in arguments for arg in args if arg.requires_grad]
+    torch.compiler.reset()
+    expected, found = run(*arguments), torch.compile(run, fullgraph=True)(*arguments)
+    dys = [torch.randn_like(y) for y in expected]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(ys, leaves, dys) for ys in (found, expected)))
 
 
 @needs_compile

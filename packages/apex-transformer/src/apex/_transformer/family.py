@@ -9,7 +9,7 @@ from apex._core.variant import ITEM_SIZES, Variant
 from apex._transformer import plans
 from apex._transformer.plans import Loss, Softmax
 
-_VOCABULARY = 50257  # Any large one has the same variants.
+_VOCABULARY = 50257  # Any large one has the same forward and backward.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 90: 227, 100: 227}  # For a block; 99 on the others.
 
 
@@ -18,7 +18,10 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
         yield plans.loss_forward(Loss(dtype, _VOCABULARY)).variant
         yield plans.loss_backward(Loss(dtype, _VOCABULARY)).variant
     half = "bf16" if arch >= 80 else "f16"
-    yield plans.loss_in_place(Loss(half, _VOCABULARY), _SHARED_KIB.get(arch, 99) * 1024)
+    shared_bytes = _SHARED_KIB.get(arch, 99) * 1024
+    yield from dict.fromkeys(
+        plans.loss_in_place(Loss(half, classes), shared_bytes) for classes in (32000, 128256)
+    )
     for source, target in ((half, half), (half, "f32"), ("f32", "f32")):
         yield plans.scale_gradient(source, target)
     for softmax in (

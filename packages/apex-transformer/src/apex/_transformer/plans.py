@@ -85,9 +85,13 @@ def loss_backward(loss: Loss) -> Plan:
 
 @cached
 def loss_in_place(loss: Loss, max_shared_bytes: int) -> Variant:
-    threads, stash = (128, 8) if loss.cols <= 1024 * vector_length(loss.dtype) else (512, 14)
-    # Two blocks share an SM, so that one computes while the other waits for its row.
-    stash = min(stash, (max_shared_bytes // 2 - 1024) // (16 * threads))
+    vectors = loss.cols // vector_length(loss.dtype)
+    # Two blocks on an SM take turns to wait, but a row that needs all its shared memory is better
+    # off with that: on an H100, 128256 classes take 1.06 times the floor in place of 1.32.
+    threads, blocks = (1024, 1) if 16 * vectors > 0.6 * max_shared_bytes else (512, 2)
+    stash = (max_shared_bytes // blocks - 1024) // (16 * threads)
+    if vectors <= 1024:
+        threads, stash = 128, 8
     return _loss_variant(
         "in_place",
         "PPPPPPP qq i f",
@@ -148,7 +152,7 @@ def rotary(dtype: str, table: str, angles: bool, vector: int) -> Variant:
     return Variant.of(
         KERNELS / "rotary.cu",
         "PPPPPPP 4q 4q Qq IIII iii",
-        threads=128,
+        threads=256,
         T=dtype,
         TABLE=table,
         ANGLES=angles,

@@ -55,21 +55,19 @@ struct Statistics {
   // Adds vectors first, first + STEP and so on, below `end`. `body` points at vector 0.
   template <int STEP>
   INLINE void add_vectors(const T* body, const RowSpan& span, int first, int end, const Target& target) {
-    for (; first + (BATCH - 1) * STEP < end; first += BATCH * STEP) add_batch<BATCH, STEP>(body, span, first, target);
-    _Pragma("unroll 1") for (; first < end; first += STEP) add_batch<1, STEP>(body, span, first, target);
-  }
-
-  template <int COUNT, int STEP>
-  INLINE void add_batch(const T* body, const RowSpan& span, int first, const Target& target) {
-    Vector x[COUNT];
-    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = load_packed<VEC>(body + first * VEC + i * STEP * VEC);
-    float highest = LOWEST;
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      UNROLL for (int j = 0; j < VEC; ++j) highest = fmaxf(highest, x[i][j]);
-    }
-    raise(highest);
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      UNROLL for (int j = 0; j < VEC; ++j) add(x[i][j], span.vector_col(first + i * STEP) + j, target);
+    for (; first < end; first += BATCH * STEP) {
+      const auto inside = [&](int i) { return i == 0 || first + i * STEP < end; };
+      Vector x[BATCH];
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        if (inside(i)) x[i] = load_packed<VEC>(body + first * VEC + i * STEP * VEC);
+      }
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        if (!inside(i)) break;
+        float highest = x[i][0];
+        UNROLL for (int j = 1; j < VEC; ++j) highest = fmaxf(highest, x[i][j]);
+        raise(highest);
+        UNROLL for (int j = 0; j < VEC; ++j) add(x[i][j], span.vector_col(first + i * STEP) + j, target);
+      }
     }
   }
 

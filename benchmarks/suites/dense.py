@@ -52,9 +52,9 @@ def run(bench: Bench) -> None:
     elementwise(bench)
     accumulation(bench)
     host_time(bench)
-    for dtype in (BF16, F16):
-        for width in (512, 1024, 1536, 2048, 3072):
-            paths(bench, width, dtype)
+    for width in (256, 768, 2048, 3072):
+        paths(bench, width, BF16)
+    paths(bench, 1024, F16)
     paths(bench, 512, F32)
 
 
@@ -233,4 +233,4 @@ def paths(bench: Bench, width: int, dtype: torch.dtype, rows: int = 8192) -> Non
         "epilogue forward": forced("epilogue", "plain"),
         "epilogues": forced("epilogue", "epilogue"),
     }
-    bench.compare(name, calls, versus="best", calls=2, rounds=3)
+    bench.compare(name, calls, versus="best", calls=3, rounds=2)

@@ -14,6 +14,7 @@ from tests.dense.oracle import (
     check,
     draw,
     every_block,
+    gelu,
     main_blocks,
     plain,
     results,
@@ -212,3 +213,23 @@ def test_nan_reaches_its_row_and_no_other(device, force, kind, path, dtype):
     x = torch.randn(4, 16, device=device, dtype=dtype)
     x[2, 5] = torch.nan
     assert module(x).isnan().sum(1).tolist() == [0, 0, 24, 0]
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize("path", ["auto", *PATHS])
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_gelu_over_its_whole_range(real_device, force, path, dtype):
+    """Identity weights leave GELU and its slope bare."""
+    force(path)
+    module = build("gelu", real_device, dtype, (768, 768, 768))
+    for parameter in module.parameters():
+        parameter.data.copy_(torch.eye(768) if parameter.dim() == 2 else torch.zeros(768))
+    far = torch.logspace(1, 4.7, 384)
+    x = torch.cat([torch.linspace(-8, 8, 7680), far, -far]).view(-1, 768)
+    x = x.to(real_device, dtype).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    found, exact = (
+        results(y, torch.ones_like(y), [z]) for y, z in ((module(x), x), (gelu(wide), wide))
+    )
+    bound = max(torch.finfo(dtype).eps, 1e-4 if path == "epilogue" else 1e-5)
+    torch.testing.assert_close(found, exact, rtol=bound, atol=min(bound, 1e-3), check_dtype=False)

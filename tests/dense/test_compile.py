@@ -8,6 +8,7 @@ from apex._dense import operators
 from apex._dense.settings import GELU_TANH, NONE, RELU, Settings
 from apex.fused_dense import FusedDenseGeluDenseFunc, silu_gate
 from apex.mlp import MlpFunction
+from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.dense.oracle import build, check, draw, every_block, main_blocks
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
@@ -93,6 +94,14 @@ def test_export_and_tracing_give_standard_operators(real_device, kind):
     traced = torch.jit.trace(module, x)
     assert "apex" not in str(program.graph) and "PythonOp" not in str(traced.inlined_graph)
     torch.testing.assert_close([program.module()(other), traced(other)], [module(other)] * 2)
+
+
+@pytest.mark.no_launch
+def test_accumulation(real_device):
+    x = torch.ones(257, 8, device=real_device, dtype=torch.bfloat16, requires_grad=True)
+    dweight = torch.ones(8, 8, device=real_device)
+    compiled(wgrad_gemm_accum_fp32, real_device)(x, x, dweight)
+    assert dweight.eq(258).all()
 
 
 @every_block

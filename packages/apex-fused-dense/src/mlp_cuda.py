@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._dense import chain, checks, mlp_arguments, passes
+from apex._dense import chain, checks, mlp_arguments, passes, steps
 
 __all__ = ["backward", "forward"]
 
@@ -24,7 +24,7 @@ def forward(use_bias: int, activation: int, inputs: Sequence[Tensor]) -> list[Te
     checks.check_block(x, parameters, settings)
     y, saved = passes.forward(x, parameters, settings, (True,) * (1 + len(parameters)), False)
     hidden = [tensor.view(-1) for tensor in saved if tensor is not None] or [x.new_empty(0)]
-    with torch.autocast("cpu", enabled=False):  # Its rule for `cat` refuses the other 16-bit type.
+    with steps.in_own_dtype(x):
         return [y, hidden[0] if len(hidden) == 1 else torch.cat(hidden)]
 
 

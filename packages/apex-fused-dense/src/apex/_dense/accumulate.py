@@ -28,7 +28,20 @@ def _by_pytorch(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
         dweight.addmm_(dy.t().to(dweight.dtype), x.to(dweight.dtype))
 
 
-_ACCUMULATE = Operation("weight_gradient_accumulation", _by_cublaslt, _by_pytorch)
+def _by_operator(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
+    with torch.no_grad():
+        torch.ops.apex.accumulate_weight_gradient(dy, x, dweight)
+
+
+_ACCUMULATE = Operation("weight_gradient_accumulation", _by_cublaslt, _by_pytorch, _by_operator)
+
+if compat.HAS_CUSTOM_OP:
+    torch.library.custom_op(
+        "apex::accumulate_weight_gradient",
+        lambda dy, x, dweight: _ACCUMULATE(dy, x, dweight),
+        mutates_args=("dweight",),
+        schema="(Tensor dy, Tensor x, Tensor(a!) dweight) -> ()",
+    ).register_fake(lambda dy, x, dweight: None)
 
 
 def accumulate(x: Tensor, dy: Tensor, dweight: Tensor, dtype: torch.dtype) -> None:

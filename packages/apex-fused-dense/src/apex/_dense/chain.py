@@ -71,9 +71,9 @@ def backward(
         at = 2 * layer + 1
         a, weight_type = saved[3 * layer + 2] if layer else x, wanted[at]
         recompute = a is None and weight_type is not None
-        # An activation's kernel has summed the bias gradient already.
-        bias_type = wanted[at + 1] if activations[layer] == NONE else None
-        if not recompute:  # First, while L2 still holds much of dz.
+        # An activation's kernel may have summed the bias gradient already.
+        bias_type = wanted[at + 1] if grads[at + 1] is None else None
+        if not recompute:
             grads[at], dbias = steps.parameter_gradients(dz, a, weight_type, bias_type)
         dz_below = dz
         if layer > lowest and activations[layer - 1] != NONE:

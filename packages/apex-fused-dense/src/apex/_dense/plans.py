@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apex._core.variant import Variant
-from apex._dense.settings import NONE
+from apex._dense.settings import GELUS, NONE
 
 KERNELS = Path(__file__).with_name("kernels")
 CAST_SLOTS, CAST_THREADS, CAST_BATCH = 6, 256, 2
@@ -22,7 +22,6 @@ class Tiling(NamedTuple):
     batch: int
     lanes: int = 32  # The most threads across a strip of 16-byte vectors.
     blocks_per_sm: int = 0  # If set, the grid is bounded and blocks loop over rows.
-    reverse: bool = True
 
     def grid(self, rows: int, cols: int, vec: int, sm_count: int) -> tuple[int, int, int]:
         """strips, groups and shift."""
@@ -41,8 +40,10 @@ class Plan(NamedTuple):
     tiling: Tiling
 
 
+# The fastest of a sweep on an H100. GELU's arithmetic needs more loads in flight to hide behind.
 FORWARD = Tiling(128, 2)
 BACKWARD = Tiling(256, 1, blocks_per_sm=4)
+GELU_BACKWARD = Tiling(512, 2, lanes=16, blocks_per_sm=16)
 COLUMN_SUMS = Tiling(256, 4, blocks_per_sm=4)
 GATE_FORWARD = Tiling(128, 2)
 GATE_BACKWARD = Tiling(128, 1)
@@ -56,7 +57,6 @@ def _tiled(name: str, parameters: str, tiling: Tiling, dtype: str, vec: int, **m
         T=dtype,
         VEC=vec,
         BATCH=tiling.batch,
-        REVERSE=tiling.reverse,
         **more,
     )
     return Plan(variant, tiling)
@@ -67,7 +67,9 @@ def activation_forward(dtype: str, vec: int, activation: int) -> Plan:
 
 
 def activation_backward(dtype: str, vec: int, activation: int) -> Plan:
-    tiling = COLUMN_SUMS if activation == NONE else BACKWARD
+    tiling = (
+        COLUMN_SUMS if activation == NONE else GELU_BACKWARD if activation in GELUS else BACKWARD
+    )
     return _tiled("bias_activation_backward", "PPPPPP", tiling, dtype, vec, KIND=activation)
 
 

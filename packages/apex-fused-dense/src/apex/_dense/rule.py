@@ -18,9 +18,9 @@ from apex._core import compat
 from apex._dense.settings import RELU
 
 _CHOICES = {"": None, "auto": None, "epilogue": True, "plain": False}
-# The product that applies GELU's gradient is a slower one. The pass that it saves outweighs that
-# only while the sums are short: up to this width of the block's output.
-_WIDEST_GELU_GRADIENT = {torch.bfloat16: 1024, torch.float16: 768}
+# The product that applies GELU's gradient saves a pass, but is a slower one. It wins between these
+# widths of the block's output: below, its epilogue dominates, and above, its slower main loop.
+_NARROWEST, _WIDEST = 640, 2048
 
 
 def _forced(name: str) -> bool | None:
@@ -53,8 +53,9 @@ def gelu_gradient_epilogue(weight: Tensor) -> bool:
     forced = _forced("APEX_DENSE_BACKWARD")
     if forced is not None:
         return forced
-    short = weight.shape[0] <= _WIDEST_GELU_GRADIENT.get(weight.dtype, 0)
-    return short and weight.is_cuda and _as_measured(weight.get_device())
+    if not weight.is_cuda or weight.element_size() != 2:
+        return False
+    return _NARROWEST <= weight.shape[0] <= _WIDEST and _as_measured(weight.get_device())
 
 
 def bias_gradient_epilogue() -> bool:

@@ -92,13 +92,6 @@ def linear_activation(
     return (a, z, lacking) if keep else (a, None, None)
 
 
-def bias_gradient(dz: Tensor, dtype: torch.dtype | None) -> Tensor | None:
-    """The column sums of `dz`, if they have a type."""
-    if dtype is None:
-        return None
-    return ACTIVATION_BACKWARD(dz, None, None, NONE, dtype, False, False)[1]
-
-
 def through_activation(
     dy: Tensor,
     weight: Tensor,
@@ -108,15 +101,17 @@ def through_activation(
     bias_type: torch.dtype | None,
     recompute: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Carry `dy` through `weight` and the activation below it, as `activation_backward` does."""
+    """Carry `dy` through `weight` and the activation below it, as `activation_backward` does.
+
+    The bias gradient may be left out, for `parameter_gradients` to make.
+    """
     if activation == GELU_TANH and lacking is None and rule.gelu_gradient_epilogue(weight):
         result = LT_GELU_GRADIENT(
             dy, weight, saved, bias_type if rule.bias_gradient_epilogue() else None
         )
         if result is not None:
-            dz, dbias = result
-            dbias = bias_gradient(dz, bias_type) if dbias is None else dbias
-            return dz, dbias, ACTIVATION(saved, None, activation, False) if recompute else None
+            a = ACTIVATION(saved, None, activation, False) if recompute else None
+            return result[0], result[1], a
     da = dy.mm(weight)
     return ACTIVATION_BACKWARD(da, saved, lacking, activation, bias_type, recompute, True)
 
@@ -129,11 +124,10 @@ def parameter_gradients(
         both = LT_PARAMETERS(dz, x, weight_type, bias_type)
         if both is not None:
             return both
-    dbias = bias_gradient(dz, bias_type)
-    if weight_type is None:
-        return None, dbias
-    assert x is not None
-    if weight_type is dz.dtype:
-        return dz.t().mm(x), dbias
-    direct = LT_PARAMETERS(dz, x, weight_type, None)
-    return dz.t().mm(x).to(weight_type) if direct is None else direct[0], dbias
+    dweight = dbias = None
+    if x is not None and weight_type is not None:
+        direct = None if weight_type is dz.dtype else LT_PARAMETERS(dz, x, weight_type, None)
+        dweight = dz.t().mm(x).to(weight_type) if direct is None else direct[0]
+    if bias_type is not None:  # After the product, which leaves the last rows of dz in L2.
+        dbias = ACTIVATION_BACKWARD(dz, None, None, NONE, bias_type, False, False)[1]
+    return dweight, dbias

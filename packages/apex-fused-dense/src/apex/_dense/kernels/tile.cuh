@@ -20,5 +20,5 @@ struct Tile {
   INLINE bool has(i64 start, int k) const { return start + k * down < rows; }
 
   // Last rows first: the product that came before left those in L2.
-  INLINE i64 row(i64 start, int k) const { return REVERSE ? rows - 1 - (start + k * down) : start + k * down; }
+  INLINE i64 row(i64 start, int k) const { return rows - 1 - (start + k * down); }
 };

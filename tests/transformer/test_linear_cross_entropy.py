@@ -9,10 +9,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from apex._core import compat
 from apex._transformer import linear_chunks
 from apex.contrib.xentropy import FusedLinearCrossEntropyLoss, fused_linear_cross_entropy
 from tests.support.numerics import LAYOUTS, assert_accurate
 from tests.transformer.oracle import BF16, F16, F32, exact, labels_for, leaf
+
+needs_fp16_products = pytest.mark.skipif(
+    compat.TORCH_VERSION < (2, 2), reason="PyTorch cannot multiply fp16 matrices on the CPU"
+)
 
 
 def layer(device, shape=(13,), width=16, classes=203, dtype=F32):
@@ -66,7 +71,13 @@ def test_options(device, reduction, smoothing, weighted):
 
 
 @pytest.mark.parametrize(
-    ("classes", "dtype"), [(1000, F16), (50257, BF16), (128256, BF16), (70001, F32)]
+    ("classes", "dtype"),
+    [
+        pytest.param(1000, F16, marks=needs_fp16_products),
+        (50257, BF16),
+        (128256, BF16),
+        (70001, F32),
+    ],
 )
 def test_large_vocabularies(device, classes, dtype):
     check(*layer(device, (5,), 8, classes, dtype))
@@ -99,17 +110,19 @@ def test_any_frozen_part(device, reduction):
         torch.testing.assert_close(ours, unfused(x, weight, labels, bias, reduction=reduction))
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=needs_fp16_products)])
 @pytest.mark.parametrize("narrow_input", [False, True])
 def test_autocast_with_an_fp32_weight(device, dtype, narrow_input):
     (x, weight, bias), labels = layer(device)
     check([leaf(x.to(dtype)) if narrow_input else x, weight, bias], labels, autocast=dtype)
 
 
+@needs_fp16_products
 def test_fp16_takes_a_loss_scale_beyond_its_range(device):
     check(*layer(device, (64,), dtype=F16), chunk_size=16, scale=70000.0)
 
 
+@needs_fp16_products
 def test_an_fp16_sum_over_tokens_does_not_overflow(device):
     x = torch.full((128, 8), 1000.0, device=device, dtype=F16)
     weight = leaf(torch.zeros(16, 8, device=device, dtype=F16))

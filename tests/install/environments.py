@@ -65,15 +65,21 @@ def fetched_layer(*requirements, python=THIS_PYTHON):
     return downloaded(" ".join([f"python{python}", *requirements]), fetch)
 
 
-def borrow(folder, *names):
+def borrow(folder, *requirements):
     """Link distributions of the running interpreter, and those that they need, into a layer."""
     folder.mkdir(exist_ok=True)
-    for distribution in map(metadata.distribution, names):
+    left, seen = set(map(Requirement, requirements)), set()
+    while left:
+        wanted = left.pop()
+        seen.add(wanted)
+        distribution = metadata.distribution(wanted.name)
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (folder / top).is_symlink():
                 (folder / top).symlink_to(distribution.locate_file(top))
-        needs = map(Requirement, distribution.requires or ())
-        borrow(folder, *(n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})))
+        extras = [{"extra": extra} for extra in ("", *wanted.extras)]
+        for needed in set(map(Requirement, distribution.requires or ())) - seen:
+            if needed.marker is None or any(map(needed.marker.evaluate, extras)):
+                left.add(needed)
     return folder
 
 

@@ -146,6 +146,15 @@ def test_guards_apply_again_at_run_time(bare):
     assert bare.doctor(fails=True)["families"]["alpha"]["why"] == reason
 
 
+def test_wheel_on_an_old_cublaslt_still_imports(bare):
+    write(bare.site / "torch/__init__.py")
+    write(bare.site / "torch/version.py", "__version__ = '1.12.1+cu113'\ncuda = '11.3'")
+    path = bare.site / "apex/_alpha/family.py"
+    path.write_text(path.read_text().replace("Guards()", "Guards(cublaslt_toolkit='11.4')"))
+    script = "import apex; print(apex.alpha and apex._alpha.family.FAMILY.guards.cublaslt_toolkit)"
+    assert bare.evaluate(script) == "11.4"
+
+
 def test_warmup_and_cache_need_neither_pytorch_nor_a_gpu(bare):
     def apex(*args, **options):
         return bare.python("-m", "apex", *args, APEX_NVRTC=find_nvrtc().path, **options)

@@ -1,9 +1,14 @@
 """The real families on old and new Pythons, PyTorches and CUDA toolkits."""
 
+import pickle
 import shutil
+import sys
 
 import pytest
 
+from apex._core.nvrtc import Nvrtc, Target
+from apex_build import kernels
+from apex_build.package import ROOT
 from tests.install.checkouts import FAMILIES, META_AND_CORE, append_to_kernels
 from tests.install.environments import REPOSITORY, downloaded, fetched_layer, run
 
@@ -43,8 +48,9 @@ def test_installs_beside_pytorch_and_passes_the_cpu_tests(environment, real, sta
     families = target.doctor(fails=bool(left_out))["families"]
     assert {name for name, family in families.items() if family["trouble"]} == left_out
 
-    options = ["-q", "-n", "auto", "-p", "no:cacheprovider", "--ignore", "tests/install"]
-    print(target.python("-m", "pytest", *options, "-m", "not gpu", cwd=REPOSITORY)[-200:])
+    options = "-q -n auto --tb=short --ignore tests/install -p tests.install.skip_guarded".split()
+    output = target.python("-m", "pytest", *options, cwd=REPOSITORY)
+    print(output.splitlines()[-1])
 
 
 @pytest.mark.parametrize("version", ["11.1.1", "11.3.1"])
@@ -55,6 +61,35 @@ def test_old_toolkit_leaves_out_fused_dense_alone(fresh, real, version):
     reason = f"it needs cuBLASLt from CUDA 11.4 or newer, and found {version[:4]}"
     assert reason in fresh.evaluate("import apex.fused_dense", fails=True)
     assert reason in fresh.doctor(fails=True)["families"]["fused-dense"]["why"]
+
+
+@pytest.fixture(scope="module")
+def used_variants(tmp_path_factory):
+    """Enough of those that the tests launch to have every type and switch of every kernel."""
+    folder = tmp_path_factory.mktemp("variants")
+    options = ["-q", "-n", "auto", "-m", "emulated", "-p", "tests.install.record_variants"]
+    run(sys.executable, "-m", "pytest", *options, cwd=REPOSITORY, VARIANTS_FOLDER=folder)
+    used = {variant for path in folder.iterdir() for variant in pickle.loads(path.read_bytes())}
+    first_with = {}
+    for variant in sorted(used, key=str):
+        choices = [pair for pair in variant.constants if isinstance(pair[1], (bool, str))]
+        for choice in [None, *choices]:
+            first_with.setdefault((variant.source, choice), variant)
+    return set(first_with.values())
+
+
+@pytest.mark.parametrize("version, arch", [("11.1.1", 70), ("11.3.1", 86)])
+def test_every_kernel_compiles_with_an_old_toolkit(used_variants, version, arch):
+    families = [family for family in ROOT.families() if family.family_name != "fused-dense"]
+    sources = {path for family in families for path in family.source.rglob("*.cu")}
+    assert sources <= {variant.source for variant in used_variants}
+    # Thread block clusters are chosen only where the compiler knows sm_90.
+    wanted = [
+        (variant, Target(arch))
+        for variant in used_variants
+        if variant.source in sources and dict(variant.constants).get("CLUSTER", 1) == 1
+    ]
+    kernels.compile_all(Nvrtc(str(conda_toolkit(version) / "lib" / "libnvrtc.so")), wanted)
 
 
 def test_syntax_error_in_a_kernel_costs_that_family_alone(fresh, real):

@@ -95,15 +95,15 @@ def _installed(
     name: str, facts: Facts, torch: dict[str, Any], result: dict[str, Any] | None
 ) -> Status:
     try:
-        from apex._core.guards import first_unmet  # Needs `packaging`, which may be missing too.
+        from apex._core import guards  # Needs `packaging`, which may be missing too.
 
         with imports.unguarded():
             family = entry_points()[name].load()
     except Exception as error:
         why = f"{type(error).__name__}: {error}"
         return Status("broken", why, installation.reinstall_command(), trouble=True)
-    unmet = first_unmet(family.guards, facts)
-    if unmet is not None and unmet.excludes:
+    unmet = guards.first_unmet(family.guards, facts)
+    if unmet is not None and guards.blocks_import(family.guards, facts):
         return Status("absent", unmet.reason, unmet.remedy, trouble=True)
     if result is None:
         return Status("broken", "PyTorch does not work", trouble=True)

@@ -10,7 +10,7 @@ from apex._core.facts import Facts
 from apex._core.family import Guards
 
 _NEWER_TORCH = "Install a PyTorch that was built with a newer CUDA."
-# For each guard: its name in messages, whether the family is absent without it, and the remedy.
+# For each guard: its name in messages, whether a build leaves the family out, and the remedy.
 _GUARDS = {
     "python": ("Python", True, "Use a newer Python."),
     "torch": ("PyTorch", True, "Run: pip install --upgrade torch"),
@@ -22,11 +22,16 @@ _GUARDS = {
 
 
 class Unmet(NamedTuple):
-    """A guard that failed. If it `excludes`, the family is absent; otherwise it falls back."""
+    """A guard that failed. If it `excludes`, a build leaves the family out."""
 
     reason: str
     remedy: str
     excludes: bool
+
+
+def blocks_import(guards: Guards, facts: Facts) -> Unmet | None:
+    """An installed family needs only its Python and PyTorch. It falls back on the other guards."""
+    return first_unmet(guards, Facts(python=facts.python, torch=facts.torch))
 
 
 def first_unmet(guards: Guards, facts: Facts) -> Unmet | None:

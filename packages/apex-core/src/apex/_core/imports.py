@@ -75,10 +75,10 @@ class _GuardedLoader(SourceFileLoader):
         if not _enforcing_guards:
             return
         from apex._core.facts import interpreter_facts
-        from apex._core.guards import first_unmet
+        from apex._core.guards import blocks_import
 
         family = importlib.import_module(f"{module.__name__}.family").FAMILY
-        unmet = first_unmet(family.guards, interpreter_facts())
+        unmet = blocks_import(family.guards, interpreter_facts())
         if unmet is not None:
             # Python takes a package for loaded while a module of it is.
             for name in [name for name in sys.modules if name.startswith(f"{module.__name__}.")]:

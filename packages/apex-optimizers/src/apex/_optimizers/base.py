@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 import functools
-from itertools import compress
-from operator import attrgetter, itemgetter
-from typing import Any, Callable, ClassVar, Dict, Iterable, NamedTuple, Optional, Sequence
+from typing import Any, Callable, ClassVar, Dict, Iterable, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._optimizers import checkpoints, rules, shards
+from apex._optimizers import checkpoints, rules
 from apex._optimizers.checkpoints import MASTER
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
+from apex._optimizers.gather import Gatherer, Part
 from apex._optimizers.layout import HALF_DTYPES, state_dtype
 from apex._optimizers.loss_scale import read_loss_scale
 
 Group = Dict[str, Any]
 Closure = Optional[Callable[[], Any]]
 
-_grad = attrgetter("grad")
-
-
-class Part(NamedTuple):
-    """Parameters of one group that one call of a rule updates."""
-
-    params: Sequence[Tensor]
-    batch: Batch
-    # Whether this is the first step of these parameters.
-    fresh: bool
+_DEFAULTS = Controls()
+_DEVICE_SCALARS = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -157,58 +148,26 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self, grad_scaler: Any) -> None:
-        created: list[tuple[Tensor, dict[str, Tensor]]] = []
-        work = []
+        gatherer, work = Gatherer(self), []
         for seed, group in enumerate(self.param_groups):
             if group["params"]:
                 self._check(group)
-                work.append((seed, group, self._gather(group["params"], created)))
+                work.append((seed, group, gatherer.parts(group["params"])))
         everything = [part for _, _, parts in work for part in parts]
-        capturing = _is_capturing(everything)
+        on_gpu = any(part.batch.layout.on_gpu for part in everything)
+        capturing = on_gpu and torch.cuda.is_current_stream_capturing()
         if capturing:
-            self._check_capture(bool(created))
+            self._check_capture(bool(gatherer.created))
         # All input has been checked. From here on things change.
-        for param, entries in created:
+        for param, entries in gatherer.created:
             self.state.setdefault(param, {}).update(entries)
             self._early_masters.pop(param, None)
-        shared = read_loss_scale(self, grad_scaler) if self.capturable else Controls()
+        shared = read_loss_scale(self, grad_scaler) if self.capturable else _DEFAULTS
         shared = self._inspect(everything, shared)
         for seed, group, parts in work:
             step = self._count(group, shared.skip, capturing)
             rounding = seed if self.stochastic_rounding else None
-            self._update(group, parts, shared._replace(lr=group["lr"], step=step, seed=rounding))
-
-    def _gather(self, params: Sequence[Tensor], created: list[Any]) -> list[Part]:
-        """Build the parts of one group. Missing state is made, but only noted in `created`."""
-        grads = list(map(_grad, params))
-        if set(map(type, grads)) != {Tensor}:
-            present = [grad is not None for grad in grads]
-            params = list(compress(params, present))
-            grads = list(map(shards.placed_like, compress(grads, present), params))
-        return [
-            part
-            for _, some in _partition(self._split(params), params, grads)
-            for part in self._with_state(*some, created)
-        ]
-
-    def _with_state(self, params: list[Tensor], grads: list[Tensor], created: list[Any]) -> Any:
-        mastered = self.master_weights and params[0].dtype in HALF_DTYPES
-        keys = (MASTER, *self._STATE) if mastered else self._STATE
-        states: list[Any] = list(map(self.state.get, params))
-        try:
-            return [_part(keys, params, grads, states, False)]
-        except (KeyError, TypeError):
-            pass
-        Batch([grads, params], ("grads", "params"))  # Refuses what no state can be made for.
-        fresh = []
-        for at, param in enumerate(params):
-            known = {key: value for key, value in (states[at] or {}).items() if value is not None}
-            new = {key: self._new_state(param, key) for key in keys if key not in known}
-            if new:
-                created.append((param, new))
-            states[at] = {**known, **new}
-            fresh.append(self._STATE[0] in new)
-        return [_part(keys, *some, new) for new, some in _partition(fresh, params, grads, states)]
+            self._update(group, parts, shared.for_group(group["lr"], step, rounding))
 
     def _new_state(self, param: Tensor, key: str) -> Tensor:
         if key != MASTER:
@@ -266,39 +225,7 @@ def gradient_norm(parts: Sequence[Part], scale: float | Tensor) -> Tensor:
     return rules.total_norm(Batch([grads], ("grads",)), scale)
 
 
-_DEVICE_SCALARS = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
-
-
 def _on_device(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().to(device, dtype, copy=True).reshape(shape)
     return torch.full(shape, value, dtype=dtype, device=device)
-
-
-def _partition(marks: list[bool] | None, *lists: Sequence[Any]) -> list[tuple[bool, Any]]:
-    """The marked entries of parallel lists, and the unmarked ones, where there are any."""
-    if not lists[0]:
-        return []
-    if marks is None or len(set(marks)) == 1:
-        return [(marks is not None and marks[0], lists)]
-    return [
-        (wanted, [[x for x, mark in zip(some, marks) if mark == wanted] for some in lists])
-        for wanted in (True, False)
-    ]
-
-
-def _part(
-    keys: Sequence[str], params: list[Tensor], grads: list[Tensor], states: list[Any], fresh: bool
-) -> Part:
-    columns = [list(map(itemgetter(key), states)) for key in keys]
-    if keys[0] == MASTER:
-        batch = Batch([grads, *columns, params], ("grads", *keys, "params"), model="u")
-    else:
-        batch = Batch([grads, params, *columns], ("grads", "params", *keys))
-    batch.require_writable("r" + "u" * (len(batch.lists) - 1))
-    return Part(params, batch, fresh)
-
-
-def _is_capturing(parts: Sequence[Part]) -> bool:
-    on_gpu = any(b.device.type == "cuda" for part in parts for b in part.batch.layout.buckets)
-    return on_gpu and torch.cuda.is_current_stream_capturing()

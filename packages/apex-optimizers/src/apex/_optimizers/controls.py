@@ -27,3 +27,6 @@ class Controls(NamedTuple):
     flag: Tensor | None = None
     # If given, bf16 weights are rounded stochastically.
     seed: int | None = None
+
+    def for_group(self, lr: float | Tensor, step: int | Tensor, seed: int | None) -> Controls:
+        return Controls(lr, step, *self[2:8], seed)

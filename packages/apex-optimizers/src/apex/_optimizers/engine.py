@@ -21,13 +21,20 @@ class Batch:
 
     For an update rule the lists are gradients, weights, then state. With `model`, one more list
     receives the new weights, rounded: `"w"` overwrites it, while `"u"` first takes over into the
-    weights any of its elements that were changed from outside.
+    weights any of its elements that were changed from outside. `state` has the positions of the
+    lists that an optimizer owns, and that autograd therefore has not saved.
+
+    A batch serves one step: no tensor may be moved while it is in use.
     """
 
-    def __init__(self, lists: Lists, names: Sequence[str], model: str = "") -> None:
+    def __init__(
+        self, lists: Lists, names: Sequence[str], model: str = "", state: range = range(0)
+    ) -> None:
         self.names = names
         self.model = model
+        self.state = state
         self.given = self.lists = lists
+        self.addresses: dict[int, bytes] = {}
         layout = known_layout(lists)
         if layout is None and any(map(shards.has_dtensor, lists)):
             self.lists = shards.local_lists(lists, names)
@@ -93,22 +100,24 @@ class Rule:
         if model and spec.roles[1] == "r":
             model = "r" if model == "u" else "-"
         roles = spec.roles + model
-        batch.require_writable(roles)
+        if batch.layout.expanded:
+            batch.require_writable(roles)
         rounds = controls.seed is not None and spec.roles[1] == "u"
         buckets = batch.layout.buckets
         for bucket in buckets:
-            lists = batch.lists
+            lists, addresses = batch.lists, batch.addresses
             if len(buckets) > 1:
                 lists = [list(map(tensors.__getitem__, bucket.indices)) for tensors in lists]
+                addresses = {}
             stochastic = rounds and bucket.dtypes[1] is torch.bfloat16
             norms = outputs[bucket.device, bucket.compute_dtype] if outputs else None
-            job = Job(spec, bucket, lists, model, stochastic, controls, arguments, norms)
+            job = Job(spec, bucket, lists, addresses, model, stochastic, controls, arguments, norms)
             if bucket.flat:
                 self._operation(*[tensors[0] for tensors in lists], job)
             else:
                 self._run_on_copies(job, roles)
-        for role, given, local in zip(roles, batch.given, batch.lists):
-            if role in "wu":
+        for at, (role, given, local) in enumerate(zip(roles, batch.given, batch.lists)):
+            if role in "wu" and at not in batch.state:
                 compat.mark_written(local if given is local else [*given, *local])
 
     def _run_on_copies(self, job: Job, roles: str) -> None:
@@ -121,7 +130,8 @@ class Rule:
             dense = [view.contiguous() for view in views]
             single = Bucket(job.bucket.device, job.bucket.dtypes, flat=True)
             single.indices, single.sizes = [index], [size]
-            self._operation(*dense, job._replace(bucket=single, lists=[[copy] for copy in dense]))
+            lists = [[copy] for copy in dense]
+            self._operation(*dense, job._replace(bucket=single, lists=lists, addresses={}))
             for role, view, copy in zip(roles, views, dense):
                 if role in "wu" and copy is not view:
                     view.copy_(copy)

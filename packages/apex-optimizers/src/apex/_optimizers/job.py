@@ -18,6 +18,8 @@ class Job(NamedTuple):
     bucket: Bucket
     # The bucket's tensors: dense, and at each position in the same memory order.
     lists: Lists
+    # The packed addresses of those lists that have been read in this step, by their position.
+    addresses: dict[int, bytes]
     # The role of the last list if it is the model's copy of master weights, else "".
     model: str
     stochastic: bool

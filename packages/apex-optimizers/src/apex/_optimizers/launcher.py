@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import struct
 from itertools import accumulate
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from apex._optimizers.controls import Controls
 from apex._optimizers.job import Job
 
 _NO_BLOCK = 2**31 - 1
-_address = Tensor.data_ptr
+# Telling that something is no tensor is slow.
+_NUMBERS = {float, int, bool}
 
 
 def launch(job: Job) -> None:
@@ -27,6 +29,16 @@ def launch(job: Job) -> None:
     launcher.launch(job)
 
 
+class _Table(NamedTuple):
+    """One launch. Each list gives the `addresses` slice of its own, then `padding`."""
+
+    blocks: int
+    addresses: slice
+    padding: bytes
+    rest: bytes
+    partials_offset: int
+
+
 class _Launcher:
     """The kernels of one rule on one bucket, and the parts of their tables that sizes decide."""
 
@@ -35,50 +47,54 @@ class _Launcher:
         plan, self.kernel, self.finish = _load(
             index, job.spec, bucket.dtypes, job.model, job.stochastic
         )
-        self.capacity = plan.capacity
+        capacity, count = plan.capacity, len(bucket.sizes)
         self.used = [role != "-" for role in job.spec.roles + job.model]
+        self.pack_addresses = struct.Struct(f"{count}P").pack
+        self.nowhere = bytes(8 * count)
         bounds = [0, *accumulate(ceil_div(size, plan.tile) for size in bucket.sizes)]
         self.blocks = bounds[-1]
         self.tables = []
-        for start in range(0, len(bucket.sizes), plan.capacity):
-            stop = min(start + plan.capacity, len(bucket.sizes))
-            first = bounds[start]
-            table = (
-                _padded(bucket.sizes[start:stop], plan.capacity)
-                + _padded([at - first for at in bounds[start:stop]], plan.capacity, _NO_BLOCK)
-                + _padded(bucket.indices[start:stop], plan.capacity)
+        for start in range(0, count, capacity):
+            stop, first = min(start + capacity, count), bounds[start]
+            self.tables.append(
+                _Table(
+                    blocks=bounds[stop] - first,
+                    addresses=slice(8 * start, 8 * stop),
+                    padding=bytes(8 * (start + capacity - stop)),
+                    rest=_packed("q", bucket.sizes[start:stop], capacity)
+                    + _packed("i", [at - first for at in bounds[start:stop]], capacity, _NO_BLOCK)
+                    + _packed("i", bucket.indices[start:stop], capacity),
+                    partials_offset=4 * job.spec.norms * first,
+                )
             )
-            self.tables.append((start, bounds[stop] - first, 4 * job.spec.norms * first, table))
-        self.padding = [0] * (-len(bucket.sizes) % plan.capacity)
         self.finish_tables = []
-        if self.finish is not None:
-            capacity = plans.FINISH_CAPACITY
-            for start in range(0, len(bucket.sizes), capacity):
-                indices = bucket.indices[start : start + capacity]
-                table = _padded(bounds[start : start + capacity + 1], capacity + 1)
-                self.finish_tables.append((len(indices), table + _padded(indices, capacity)))
+        capacity = plans.FINISH_CAPACITY
+        for start in range(0, count if self.finish else 0, capacity):
+            indices = bucket.indices[start : start + capacity]
+            table = _packed("i", bounds[start : start + capacity + 1], capacity + 1)
+            self.finish_tables.append((len(indices), table + _packed("i", indices, capacity)))
 
     def launch(self, job: Job) -> None:
-        device, capacity = job.bucket.device, self.capacity
-        scalars = _Scalars(device)
+        scalars = _Scalars(job.bucket.device)
         tail = scalars.controls(job.controls) + scalars.arguments(job.arguments)
         partials = 0
         if job.norms is not None:
             scratch = job.norms.new_empty(self.blocks * job.spec.norms)
             partials = scratch.data_ptr()
-        # A launch's addresses are read just before it, so that the GPU starts early.
-        for start, blocks, offset, table in self.tables:
-            values: list[float] = []
-            for used, tensors in zip(self.used, job.lists):
-                some = tensors[start : start + capacity]
-                values += map(_address, some) if used else [0] * len(some)
-                if len(some) < capacity:
-                    values += self.padding
-            self.kernel.launch(blocks, *values, *table, partials + offset, *tail)
+        columns = []
+        for at, used in enumerate(self.used):
+            if used and at not in job.addresses:
+                job.addresses[at] = self.pack_addresses(*map(Tensor.data_ptr, job.lists[at]))
+            columns.append(job.addresses[at] if used else self.nowhere)
+        launch: Any = self.kernel.launch
+        for blocks, addresses, padding, rest, offset in self.tables:
+            table = padding.join([*[column[addresses] for column in columns], rest])
+            launch(blocks, table, partials + offset, *tail)
         if self.finish is not None and job.norms is not None:
+            launch = self.finish.launch
             outputs = (job.norms.data_ptr(), pointer(job.controls.flag), job.norms.shape[1])
             for blocks, table in self.finish_tables:
-                self.finish.launch(blocks, *table, partials, *outputs)
+                launch(blocks, table, partials, *outputs)
 
 
 class _Scalars:
@@ -99,13 +115,15 @@ class _Scalars:
         return [*addresses, lr, int(step), scale, max_norm, clip_eps, (seed or 0) & 0xFFFFFFFF]
 
     def arguments(self, values: Sequence[Any]) -> list[float]:
+        if _NUMBERS.issuperset(map(type, values)):
+            return list(values)
         return [
             self._address(value, torch.float32) if isinstance(value, Tensor) else value
             for value in [0 if value is None else value for value in values]
         ]
 
     def _either(self, value: Any, dtype: torch.dtype) -> tuple[int, Any]:
-        if not isinstance(value, Tensor):
+        if type(value) in _NUMBERS or not isinstance(value, Tensor):
             return 0, value
         if value.device != self.device and value.device.type == "cpu":
             return 0, value.item()
@@ -128,5 +146,5 @@ def _load(
     return plan, gpu.load(plan.variant), finish
 
 
-def _padded(values: list[int], length: int, filler: int = 0) -> list[int]:
-    return values + [filler] * (length - len(values))
+def _packed(code: str, values: list[int], length: int, filler: int = 0) -> bytes:
+    return struct.pack(f"{length}{code}", *values, *[filler] * (length - len(values)))

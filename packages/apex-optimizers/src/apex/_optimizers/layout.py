@@ -55,10 +55,14 @@ class Layout:
             if not bucket.flat:
                 self.expanded.update((at, index) for at, t in enumerate(row) if _is_expanded(t))
         self.buckets = list(buckets.values())
+        self.on_gpu = any(bucket.device.type == "cuda" for bucket in self.buckets)
         self._guards = [compat.metadata_guard(tensors) for tensors in lists if tensors]
 
     def fits(self, lists: Lists) -> bool:
-        return all(guard(*tensors) for guard, tensors in zip(self._guards, lists))
+        for guard, tensors in zip(self._guards, lists):  # noqa: SIM110 (a generator is slower)
+            if not guard(*tensors):
+                return False
+        return True
 
 
 _layouts: dict[Hashable, list[Layout]] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -51,6 +53,22 @@ CLIP = Spec("clip_tensors", "u")
 UPDATE_SCALE = Variant.of(KERNELS / "update_scale.cu", "PPPP ddii", threads=1)
 
 
+@dataclass(frozen=True)
+class TableVariant(Variant):
+    """A variant whose leading parameters, of the codes `table`, are passed packed, as one bytes."""
+
+    table: str
+
+    @classmethod
+    def around(cls, table: str, rest: Variant) -> TableVariant:
+        packed = f"{struct.calcsize(table)}s {rest.parameters}"
+        return cls(rest.source, packed, rest.threads, rest.shared_bytes, rest.constants, table)
+
+    def text(self) -> str:
+        codes = f"{self.table} {self.parameters.partition(' ')[2]}"
+        return Variant(self.source, codes, self.threads, self.shared_bytes, self.constants).text()
+
+
 class Tiling(NamedTuple):
     """A block has `threads` threads, and each moves `groups` vectors of `vec` elements a list."""
 
@@ -79,11 +97,11 @@ def plan(spec: Spec, types: Sequence[str], model: str = "", stochastic: bool = F
     roles = spec.roles + model
     threads, vec, groups = choose_tiling(spec, types)
     capacity = _TABLE_BYTES // (8 * len(roles) + 16)
-    table = f"{len(roles) * capacity}P {capacity}q {capacity}i {capacity}i P"
+    table = f"{len(roles) * capacity}P {capacity}q {capacity}i {capacity}i"
     padded = [*types, *["f32"] * (MAX_LISTS - len(types))]
     variant = Variant.of(
         KERNELS / f"{spec.name}.cu",
-        f"{table} {_CONTROLS} {spec.parameters}",
+        f"P {_CONTROLS} {spec.parameters}",
         threads=threads,
         shared_bytes=0,
         VEC=vec,
@@ -98,15 +116,16 @@ def plan(spec: Spec, types: Sequence[str], model: str = "", stochastic: bool = F
         MAX_NORM=spec.max_norm,
         **{f"T{at}": name for at, name in enumerate(padded)},
     )
-    return Plan(variant, threads * vec * groups, capacity)
+    return Plan(TableVariant.around(table, variant), threads * vec * groups, capacity)
 
 
 def finish_variant(spec: Spec) -> Variant:
-    return Variant.of(
+    variant = Variant.of(
         KERNELS / "finish_norms.cu",
-        f"{FINISH_CAPACITY + 1}i {FINISH_CAPACITY}i PPP i",
+        "PPP i",
         threads=512,
         CAPACITY=FINISH_CAPACITY,
         NORMS=spec.norms,
         MAX_NORM=spec.max_norm,
     )
+    return TableVariant.around(f"{FINISH_CAPACITY + 1}i {FINISH_CAPACITY}i", variant)

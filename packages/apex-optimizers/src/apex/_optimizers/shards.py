@@ -84,4 +84,4 @@ def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:
 
 
 def _split(tensor: Any) -> tuple[Any, Any] | None:
-    return (tensor.device_mesh, tensor.placements) if compat.is_dtensor(tensor) else None
+    return (tensor.device_mesh, tensor.placements) if hasattr(tensor, "_local_tensor") else None

@@ -143,6 +143,8 @@ class FusedAdam(FusedOptimizer):
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
         rule = rules.ADAM_UNSCALING if isinstance(controls.scale, Tensor) else rules.ADAM
-        moments = Moments.of(group, bool(self.adam_w_mode))._replace(averaging=True)
+        moments = Moments.of(group, bool(self.adam_w_mode))
+        if not moments.averaging:  # A key of LAMB's, in a shared group.
+            moments = moments._replace(averaging=True)
         for part in parts:
             rule(part.batch, controls, *moments)

@@ -25,3 +25,10 @@ def nccl_rank(tmp_path_factory):
     ranks = Ranks(1, "nccl", tmp_path_factory)
     yield ranks
     ranks.stop()
+
+
+@pytest.fixture(scope="session")
+def gloo_rank(tmp_path_factory):
+    ranks = Ranks(1, "gloo", tmp_path_factory)
+    yield ranks
+    ranks.stop()

@@ -148,8 +148,14 @@ def on_loop(device, delay, run):
 @both_modes
 @pytest.mark.parametrize(
     "run",
-    [two_backwards, two_forwards, past_the_wrapper, gradient_penalty, checkpointed]
-    + [checkpointed_twice],
+    [
+        two_backwards,
+        two_forwards,
+        past_the_wrapper,
+        gradient_penalty,
+        checkpointed,
+        checkpointed_twice,
+    ],
 )
 def test_every_backward_is_reduced_once(two_ranks, real_device, delay, run):
     two_ranks(on_loop, real_device, delay, run)

@@ -139,7 +139,7 @@ def for_backward(loss: Tensor) -> Iterator[None]:
 
 
 def _python_nodes(loss: Tensor) -> list[Any]:
-    nodes = [] if loss.grad_fn is None else [loss.grad_fn]
+    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = {None, *nodes}
     for node in nodes:
         for source, _ in node.next_functions:

@@ -57,17 +57,15 @@ def apply_registered(handle: casting.Handle) -> None:
             handle._undo.callback(setattr, owner, name, vars(owner)[name])
         else:
             handle._undo.callback(delattr, owner, name)
-        function = getattr(owner, name)
-        wrapped = decorator(function)
-        # On a class, what was not a method to be bound must not become one.
-        static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-        if isinstance(owner, type) and (static or (inspect.isroutine(function) and _bound(function))):
+        wrapped = decorator(getattr(owner, name))
+        if isinstance(owner, type) and not _takes_self(owner, name):
             wrapped = staticmethod(wrapped)
         setattr(owner, name, wrapped)
 
 
-def _bound(function: Any) -> bool:
-    return inspect.ismethod(function) or inspect.isbuiltin(function)
+def _takes_self(owner: type, name: str) -> bool:
+    attribute = inspect.getattr_static(owner, name, None)
+    return hasattr(attribute, "__get__") and not isinstance(attribute, (staticmethod, classmethod))
 
 
 def _register(module: Any, name: str, decorator: Callable[[Any], Any]) -> None:

@@ -84,7 +84,7 @@ def initialize(
         if dtype:
             cast_weights(model, dtype, bool(chosen.keep_batchnorm_fp32))
         Forward(model, dtype, outputs, chosen.patch_torch_functions).install()
-    precise = {param: data for param, data in before.items() if data.dtype != param.dtype}
+    precise: dict[Any, Any] = {p: data for p, data in before.items() if data.dtype != p.dtype}
     for optimizer in optimizer_list:
         adapt(optimizer, bool(chosen.master_weights), precise)
     if chosen.patch_torch_functions:

@@ -59,7 +59,8 @@ class MasterWeights:
         self.half_groups, self.master_groups, self.plain_groups, self._frozen = [], [], [], []
         for group in self.optimizer.param_groups:
             params = group["params"]
-            halves, masters, plain = [], [], []
+            halves, masters = [], []
+            plain: list[Tensor] = []
             for index, param in enumerate(params):
                 if param.requires_grad and param.dtype in HALF_DTYPES:
                     params[index] = self._adopt(param)

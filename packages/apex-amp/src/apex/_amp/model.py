@@ -71,7 +71,8 @@ class Forward:
         self, model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype | None, o1: bool
     ) -> None:
         self.model = model
-        self.inner = model.forward.inner if isinstance(model.forward, Forward) else model.forward
+        forward: Any = model.forward
+        self.inner: Any = forward.inner if type(forward) is Forward else forward
         self.inputs, self.outputs, self.o1 = inputs, outputs, o1
         self.on_gpu = any(param.is_cuda for param in model.parameters())
         self.under_ddp = False

@@ -24,11 +24,12 @@ class DistributedDataParallel(nn.Module):
     With f as `gradient_predivide_factor`, each gradient becomes the sum over ranks of `grad / f`,
     times `f / world_size` if `gradient_average`. `allreduce_always_fp32` sums in fp32.
 
-    Reduction overlaps backward, in buckets of `message_size` elements, and the same parameters must
-    get gradients in every pass. `delay_allreduce` waits for the end of backward and lifts that rule.
-    `retain_allreduce_buffers` also waits, and leaves gradients as views of `allreduce_buffers`.
-    `broadcast_buffers` gives every rank the buffers of rank 0, now and before each training forward.
-    Inputs are not moved. The options for triggers, streams, communicators and `prof` have no effect.
+    Reduction overlaps backward, in buckets of `message_size` elements, and the same parameters
+    must get gradients in every pass. `delay_allreduce` waits for the end of backward and lifts that
+    rule. `retain_allreduce_buffers` also waits, and leaves gradients as views of
+    `allreduce_buffers`. `broadcast_buffers` gives every rank the buffers of rank 0, now and before
+    each training forward. Inputs are not moved. The options for triggers, streams, communicators
+    and `prof` have no effect.
     """
 
     def __init__(

@@ -41,6 +41,13 @@ def test_stray_nvcc_and_cuda_home_have_no_effect(fresh, toys, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_platform_without_nvrtc_compiles_nothing(environment, toys):
+    target = environment(fetched_layer("pip", "setuptools"))
+    (target.site / "musl.pth").write_text("import platform; platform.libc_ver = lambda: ('', '')")
+    target.install("--no-deps", toys / "packages" / "apex-alpha")
+    assert target.ours() == {"alpha"} and not target.prebuilt_targets("alpha")
+
+
 def test_local_git_url(fresh, environment, torch_layer, toys):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Start"]):

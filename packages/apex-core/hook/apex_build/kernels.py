@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Iterable, NamedTuple
 
+import apex
 from apex._core import cache
 from apex._core.images import cache_name
 from apex._core.nvrtc import Compiled, Nvrtc, Target
@@ -62,7 +63,7 @@ def _write_manifest(folder: Path, nvrtc: Nvrtc, outputs: list[Output]) -> None:
     for start in range(0, len(outputs), _VARIANTS_PER_PROCESS):
         batch = outputs[start : start + _VARIANTS_PER_PROCESS]
         job = [(output.variant, output.target, output.path, output.log_path) for output in batch]
-        (folder / f"{start}.job").write_bytes(pickle.dumps(job))
+        (folder / f"{start}.job").write_bytes(pickle.dumps(apex.__path__) + pickle.dumps(job))
         paths = " ".join(re.sub(r"([$ :])", r"$\1", str(output.path)) for output in batch)
         names = ", ".join(sorted({f"{output.variant.name} {output.target}" for output in batch}))
         lines += [f"build {paths}: nvrtc {start}.job", f"  description = {nvrtc}: {names}"]

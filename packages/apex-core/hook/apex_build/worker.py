@@ -8,14 +8,18 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "src"))
 
-from apex._core import cache
+import apex
+from apex._core import cache, imports
 from apex._core.errors import CompileError
 from apex._core.nvrtc import Nvrtc
 
 
 def main(library: str, job: str) -> None:
     nvrtc = Nvrtc(library)
-    for variant, target, path, log_path in pickle.loads(Path(job).read_bytes()):
+    with open(job, "rb") as file, imports.unguarded():
+        apex.__path__[:] = pickle.load(file)  # A family may have its own kind of variant.
+        batch = pickle.load(file)
+    for variant, target, path, log_path in batch:
         try:
             compiled = nvrtc.compile(variant, target)
         except CompileError as error:

@@ -97,6 +97,17 @@ def kernels(session: nox.Session, toolkit: str) -> None:
 
 
 @nox.session
+@nox.parametrize("transformers", ["4.57", "5.17"], ids=["transformers4", "transformers5"])
+def clients(session: nox.Session, transformers: str) -> None:
+    """Run other projects, unmodified, with us and without."""
+    install_for_tests(session)
+    projects = ["accelerate", "timm", "torchvision", "deepspeed", "megatron-core==0.16.*"]
+    session.install(f"transformers=={transformers}.*", *projects, env={"DS_BUILD_OPS": "0"})
+    session.install("--no-deps", "torchscale", "fairscale")  # Their pins are stale.
+    session.run("pytest", "--slow", "tests/clients", *session.posargs)
+
+
+@nox.session
 def installs(session: nox.Session) -> None:
     """Install in fresh environments, in every way that the manual promises."""
     install_for_tests(session)

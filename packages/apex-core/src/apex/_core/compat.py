@@ -34,12 +34,18 @@ current_stream: Callable[[int], int] = getattr(
 is_compiling: Callable[[], bool] = getattr(
     _compiler, "is_compiling", _dynamo_is_compiling if TORCH_VERSION >= (2, 0) else _never
 )
-# True under torch.export and the ONNX exporter that rests on it (told apart from PyTorch 2.7 on).
-is_exporting: Callable[[], bool] = getattr(_compiler, "is_exporting", _never)
 # True inside torch.func's vmap, grad and the like.
 in_function_transform: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", _never
 )
+
+
+def is_exporting() -> bool:
+    """True under torch.export and the ONNX exporter (told apart from PyTorch 2.7 on).
+
+    `torch.compiler.is_exporting()` will not do: PyTorch 2.11 traces it as True in torch.compile.
+    """
+    return getattr(_compiler, "_is_exporting_flag", False)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -179,3 +179,21 @@ def has_matmul_out_dtype(tensor: Tensor) -> bool:
     if TORCH_VERSION < (2, 9) or not tensor.is_cuda or torch.version.hip is not None:
         return False
     return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
+
+
+_optimizer_module: Any = sys.modules["torch.optim.optimizer"]
+
+
+def step_is_observed(optimizer: Any) -> bool:
+    """Whether a hook, a profiler or the compiler needs PyTorch's wrapper around `step`."""
+    try:
+        return bool(
+            is_compiling()
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _optimizer_module._global_optimizer_pre_hooks
+            or _optimizer_module._global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+    except AttributeError:
+        return True

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import timing
 from benchmarks.harness import PEERS, Bench
 
 SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
+WHOLE_STEPS = ("gpt", "llama")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,9 +37,10 @@ def main() -> None:
     bench = Bench(args.only, args.peers, args.warm_up, args.kernels)
     machine = f"PyTorch {torch.__version__}"
     if torch.cuda.is_available() and not args.warm_up:
-        machine += f", {torch.cuda.get_device_name()}, copy at {timing.copy_rate() / 1e6:.2f} TB/s"
+        machine += f", {torch.cuda.get_device_name()}"
     print(machine, flush=True)
-    for name in args.suites or SUITES:
+    # Once the profiler has run, every launch costs more host time, so whole steps go first.
+    for name in sorted(args.suites or SUITES, key=lambda name: name not in WHOLE_STEPS):
         suite = importlib.import_module(f"benchmarks.suites.{name}")
         if getattr(suite, "NEEDS_GPU", True) and not torch.cuda.is_available():
             print(f"{name}: skipped, since it needs an NVIDIA GPU")

@@ -51,8 +51,6 @@ def compare_steps(
         steps[name] = step
     if bench.warm_up_only or not steps:
         return
-    if bench.show_kernels:
-        Bench(show_kernels=True).compare(job, steps, calls=1)
     times = timing.wall_times(steps, calls=4, rounds=5)
     peers = [name for name in steps if name not in targets]
     for name, (peer, *limits) in targets.items():
@@ -62,3 +60,5 @@ def compare_steps(
             values = {OURS: figures[name], **{other: figures[other] for other in peers}}
             ratio = figures[name] / figures[peer] if peer in steps else None
             bench.record(f"{job}, {name}", unit, values, ratio=ratio, versus=peer, target=limit)
+    if bench.show_kernels:
+        Bench(show_kernels=True).compare(job, steps, calls=1)

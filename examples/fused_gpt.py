@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpt import GPT, Config, Parts
 from torch import Tensor
 
+import apex
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss, fused_linear_cross_entropy
-from apex.fused_dense import FusedDense, FusedDenseGeluDense
 from apex.normalization import FusedLayerNorm
 
 
@@ -15,7 +15,11 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 # `GPT(config, APEX_PARTS)` uses only names that NVIDIA Apex has too.
-APEX_PARTS = Parts(FusedLayerNorm, FusedDense, FusedDenseGeluDense, cross_entropy)
+APEX_PARTS = Parts(norm=FusedLayerNorm, cross_entropy=cross_entropy)
+if hasattr(apex, "fused_dense"):  # An install beside CUDA 11.3 or older leaves this family out.
+    APEX_PARTS = APEX_PARTS._replace(
+        linear=apex.fused_dense.FusedDense, mlp=apex.fused_dense.FusedDenseGeluDense
+    )
 
 
 class FusedGPT(GPT):

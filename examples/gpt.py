@@ -49,8 +49,8 @@ class Attention(nn.Module):
         self.out = parts.linear(config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        thirds = self.qkv(x).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in thirds)
+        thirds = self.qkv(x).view(*x.shape[:2], 3 * self.heads, -1).chunk(3, dim=2)
+        q, k, v = (part.transpose(1, 2) for part in thirds)
         if hasattr(F, "scaled_dot_product_attention"):
             y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:  # PyTorch 1.x

@@ -68,6 +68,8 @@ def test_any_encoding_reads_the_same(train_gpt, tmp_path, encoding):
 
 
 def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
+    attention = pytest.importorskip("torch.nn.attention")
+    backend = attention.SDPBackend.EFFICIENT_ATTENTION
     example = importlib.import_module("train_gpt")
     config = example.SIZES["tiny"]
     model, optimizer = example.build(config, cuda, fused=True)
@@ -75,7 +77,8 @@ def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
     kernels, memory = [], []
     for step in range(1, 1001):
         shape = (shapes.randint(1, 48), shapes.randint(2, config.context + 1))
-        with torch.autocast("cuda", torch.bfloat16):
+        # cuDNN's attention would itself compile for every new shape.
+        with torch.autocast("cuda", torch.bfloat16), attention.sdpa_kernel(backend):
             model(torch.randint(config.vocabulary, shape, device=cuda)).backward()
         optimizer.step()
         optimizer.zero_grad()

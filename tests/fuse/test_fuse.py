@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._core import fuse as fuse_module
+from apex._core.compat import TORCH_VERSION
 from tests.fuse import models
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
 
@@ -18,14 +19,21 @@ SWAPPED = {
     "plain_layer_norm": lambda: nn.LayerNorm(WIDTH, elementwise_affine=False),
     "llama_norm": lambda: models.LlamaNorm(WIDTH),
     "late_rounding_norm": lambda: models.LateRoundingNorm(WIDTH),
-    "gated_mlp": lambda: models.GatedMLP(WIDTH),
+    "gated_mlp": lambda: gated_mlp(nn.SiLU),
 }
 if hasattr(nn, "RMSNorm"):
     SWAPPED["rms_norm"] = lambda: nn.RMSNorm(WIDTH, eps=1e-2)
 
 
+def gated_mlp(activation):
+    pytest.importorskip("apex.fused_dense")
+    return models.GatedMLP(WIDTH, activation)
+
+
 def pair(make, device, dtype=torch.float32):
     original = make()
+    if dtype is torch.float16 and torch.device(device).type == "cpu" and TORCH_VERSION < (2, 2):
+        pytest.skip("this PyTorch has no fp16 layers on the CPU")
     for parameter in original.parameters():
         nn.init.normal_(parameter, std=0.3)
     original.to(device, dtype)
@@ -174,7 +182,7 @@ def parametrized():
         models.BranchingLayerNorm,
         models.RecordingLayerNorm,
         models.ClampingLayerNorm,
-        lambda width: models.GatedMLP(width, nn.GELU),
+        lambda width: gated_mlp(nn.GELU),
         lambda width: nn.GroupNorm(4, width),
         lambda width: patched(),
         lambda width: parametrized(),

@@ -88,7 +88,6 @@ class Weights(nn.Module):
 
     def __init__(self, device, value=1.0):
         super().__init__()
-        need_fp16(device)
         self.weight = nn.Parameter(torch.full((4,), value, device=device))
         self.norm = nn.BatchNorm1d(2).to(device)  # Stays fp32 at O2.
 
@@ -97,6 +96,8 @@ class Weights(nn.Module):
 
 
 def weights(device, level, value=1.0, **options):
+    if level == "O1":
+        need_fp16(device)
     model = Weights(device, value)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     return amp.initialize(model, optimizer, opt_level=level, **{"verbosity": 0, **options})

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex import fp16_utils
+from apex import amp, fp16_utils
 from apex._amp import self_test
 from apex.fp16_utils import DynamicLossScaler, FP16_Optimizer, LossScaler
 from tests.amp.loops import (
@@ -45,7 +45,6 @@ def train(model, optimizer, steps):
 
 
 def test_self_test(real_device):
-    network(real_device)
     self_test.run(real_device)
 
 
@@ -176,6 +175,15 @@ def test_optimizer_resumes_bit_exactly(real_device, model_first):
         part.load_state_dict(state)
     assert_same((train(model, optimizer, range(3, 6)), optimizer.fp32_from_fp16_groups), expected)
     assert optimizer.loss_scale == scale
+
+
+def test_a_scaler_loads_from_the_attributes_that_apex_pickles():
+    scaler = object.__new__(amp.scaler.LossScaler)
+    saved = {"dynamic": True, "_loss_scale": 8.0, "_unskipped": 1999, "_scale_seq_len": 2000}
+    limits = {"_min_loss_scale": None, "_max_loss_scale": 2.0**24}
+    scaler.__setstate__({**saved, **limits, "_has_overflow": False, "_overflow_buf": None})
+    assert not scaler.update_scale() and scaler.loss_scale() == 16
+    assert b"apex.amp.scaler" in pickle.dumps(scaler)
 
 
 def test_optimizer_attributes():

@@ -23,6 +23,7 @@ from tests.amp.loops import (
     backward,
     exact_losses,
     loss_of,
+    need_fp16,
     network,
     prepared,
     sgd,
@@ -185,6 +186,7 @@ def test_a_bf16_model_is_accepted(real_device, level):
 
 
 def test_o2_keeps_every_batch_norm_but_no_layer_norm(real_device):
+    need_fp16(real_device)
     model = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4, affine=False), nn.LayerNorm(4))
     amp.initialize(model.to(real_device), opt_level="O2", verbosity=0)
     found = model[0].weight, model[1].running_mean, model[2].weight, model[0].num_batches_tracked
@@ -194,7 +196,7 @@ def test_o2_keeps_every_batch_norm_but_no_layer_norm(real_device):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_recurrent_layers(real_device, level):
-    network(real_device)
+    need_fp16(real_device)
     # Under autocast, PyTorch's LSTM needs a CPU with fp16 instructions.
     model = (nn.LSTM if real_device.type == "cuda" else nn.GRU)(4, 4).to(real_device)
     x = torch.randn(5, 2, 4, device=real_device)
@@ -268,6 +270,40 @@ def test_a_copy_of_the_model_uses_its_own_weights(level, duplicate):
     assert not twin(x).any() and model(x).any()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_the_model_can_be_traced(real_device, level):
+    model, _ = prepared(real_device, level)
+    x = torch.randn(3, 8, device=real_device)
+    torch.testing.assert_close(torch.jit.trace(model.eval(), x)(2 * x), model(2 * x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_scripted_model(real_device, level):
+    model = torch.jit.script(network(real_device))
+    model, optimizer = amp.initialize(
+        model, sgd(model.parameters()), opt_level=level, loss_scale=128, verbosity=0
+    )
+    model.load_state_dict(model.state_dict())
+    assert model.state_dict()["0.weight"].dtype == F32
+    exact = exact_losses(real_device, sgd, range(4))
+    assert train(model, optimizer, range(4)) == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_transformers_model_keeps_its_output_type(cuda, level):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).to(cuda).eval()
+    tokens = torch.randint(32, (2, 8), device=cuda)
+    expected = model(tokens, labels=tokens)
+    amp.initialize(model, opt_level=level, cast_model_outputs=F32, verbosity=0)
+    found = model(tokens, labels=tokens)
+    assert type(found) is type(expected) and found.logits is found["logits"]
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=2e-3)
+
+
 def test_forward_keeps_its_signature():
     model = amp.initialize(Echo(), opt_level="O2", verbosity=0)
     assert list(inspect.signature(model.forward).parameters) == ["value", "extra"]
@@ -275,7 +311,7 @@ def test_forward_keeps_its_signature():
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_replica_in_another_thread_uses_its_own_weights(level):
-    network(CPU)
+    need_fp16(CPU)
     model = amp.initialize(nn.Linear(2, 2, bias=False), opt_level=level, verbosity=0)
     replica, results = model._replicate_for_data_parallel(), []
     replica.weight, replica.bias = torch.zeros_like(model.weight), None

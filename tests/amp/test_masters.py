@@ -17,6 +17,7 @@ from tests.amp.loops import (
     backward,
     distinct,
     loss_of,
+    need_fp16,
     network,
     prepared,
     train,
@@ -220,6 +221,7 @@ def test_a_closure_that_overflows_skips_its_step(level):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_lbfgs_evaluates_at_its_trial_points_and_survives_an_overflow(real_device, level):
+    need_fp16(real_device)
     model, calls = Weights(real_device), itertools.count()
     optimizer = torch.optim.LBFGS([model.weight])
     amp.initialize(model, optimizer, opt_level=level, max_loss_scale=256, verbosity=0)

@@ -11,7 +11,7 @@ from apex import amp
 from apex._amp import multi_tensor
 from apex._core import compat
 from apex.amp.scaler import LossScaler
-from tests.amp.loops import BF16, F16, F32, Weights, backward, distinct, grads, weights
+from tests.amp.loops import BF16, F16, F32, Weights, backward, distinct, grads, need_fp16, weights
 from tests.support.numerics import LAYOUTS
 
 CPU = torch.device("cpu")
@@ -123,6 +123,8 @@ def test_zero_grad_abandons_a_delayed_accumulation(level):
 
 
 def two_models(device, level, **options):
+    if level == "O1":
+        need_fp16(device)
     models = [Weights(device), Weights(device)]
     optimizers = [torch.optim.SGD(model.parameters(), lr=1.0) for model in models]
     return amp.initialize(models, optimizers, opt_level=level, verbosity=0, **options)
@@ -151,6 +153,7 @@ def test_delayed_gradients_keep_their_scale_when_another_optimizer_moves_it():
 
 @both_levels
 def test_a_parameter_of_two_optimizers_is_unscaled_once(level):
+    need_fp16(CPU)
     model = Weights(CPU)
     optimizers = [torch.optim.SGD(model.parameters(), lr=1.0) for _ in range(2)]
     amp.initialize(model, optimizers, opt_level=level, verbosity=0)
@@ -194,6 +197,7 @@ def test_gradients_stay_views_of_a_flat_buffer():
 
 @both_levels
 def test_sparse_gradients(real_device, level):
+    need_fp16(real_device)
     model = nn.Embedding.from_pretrained(torch.ones(4, 2), freeze=False, sparse=True)
     optimizer = torch.optim.SGD(model.to(real_device).parameters(), lr=1.0)
     amp.initialize(model, optimizer, opt_level=level, max_loss_scale=8, verbosity=0)
@@ -315,6 +319,7 @@ def test_state_dict_is_loaded_in_order(capsys):
 @pytest.mark.parametrize("scheduler_first", [False, True])
 @both_levels
 def test_schedulers_work_without_a_warning(level, scheduler_first, recwarn):
+    need_fp16(CPU)
     model = Weights(CPU)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     if not scheduler_first:

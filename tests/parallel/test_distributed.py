@@ -241,7 +241,8 @@ def on_16_bits(device, dtype, options):
     ],
 )
 def test_16_bit_gradients(two_ranks, real_device, delay, dtype, options, expected):
-    need_fp16(CPU)
+    if dtype == BF16 and compat.TORCH_VERSION < (2, 1):
+        pytest.skip("this PyTorch's gloo has no bf16")
     found = two_ranks(on_16_bits, real_device, dtype, {"delay_allreduce": delay, **options})
     assert found == [[{expected}] * 2] * 2
 
@@ -342,13 +343,15 @@ def on_amp(device, level, kind):
 @pytest.mark.parametrize("kind", ["apex", "pytorch"])
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_with_amp_ranks_skip_together_and_share_masters(two_ranks, real_device, level, kind):
-    need_fp16(CPU)
+    if level == "O1":
+        need_fp16(real_device)
+    if (level, kind) == ("O2", "pytorch") and compat.TORCH_VERSION < (2, 0):
+        pytest.skip("amp cannot tell that this PyTorch's DDP is running, and rounds the masters")
     expected = 0.75 + 2**-20, {"loss_scale": 16, "unskipped": 2}
     assert two_ranks(on_amp, real_device, level, kind) == [expected] * 2
 
 
 def test_amp_masters_agree_after_a_broadcast_by_hand(two_ranks):
-    need_fp16(CPU)
     assert [weight for weight, _ in two_ranks(on_amp, CPU, "O2", "by hand")] == [0.625] * 2
 
 

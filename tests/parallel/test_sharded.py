@@ -199,6 +199,8 @@ def on_amp():
     model = network(CPU, fused=False)
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     optimizer = make("FusedAdam", model.parameters())
+    with pytest.raises(RuntimeError, match="sharded"):
+        amp.initialize(model, optimizer, opt_level="O2")
     amp.initialize(model, optimizer, max_loss_scale=64, verbosity=0)
     for step in range(3):
         optimizer.zero_grad()

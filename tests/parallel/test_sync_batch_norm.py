@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import apex
+from apex._core import compat
 from apex._parallel import self_test
 from apex.parallel import (
     DistributedDataParallel,
@@ -117,7 +118,8 @@ def test_one_process(real_device, problem):
 @pytest.mark.parametrize("sizes", [[4, 4], [7, 1], [0, 8]], ids=str)
 @given(problem=PROBLEMS)
 def test_two_ranks_match_the_joined_batch(two_ranks, real_device, sizes, problem):
-    need_fp16(real_device)
+    if not compat.HAS_CPU_FP16_AUTOCAST:
+        problem["dtypes"] = (F32, F32)
     two_ranks(on_ranks, real_device, sizes, problem)
 
 

@@ -14,6 +14,7 @@ from apex._amp.model import Forward, cast_weights
 from apex._amp.optimizer import adapt
 from apex._amp.scaler import LossScaler
 from apex._amp.state import _amp_state, maybe_print, refuse
+from apex._core import compat
 
 
 def initialize(
@@ -70,6 +71,12 @@ def initialize(
     device = _main_device(model_list)
     if chosen.patch_torch_functions:
         casting.check_supported(device.type, half_dtype)
+    if chosen.cast_model_type in options.HALF_DTYPES and any(
+        compat.is_dtensor(param) for model in model_list for param in model.parameters()
+    ):
+        raise RuntimeError(
+            f"{opt_level} cannot cast a sharded model: use O1, or FSDP's MixedPrecisionPolicy"
+        )
 
     _start(chosen, verbosity)
     maybe_print(f"amp runs with these options:\n{chosen}", rank0=True)

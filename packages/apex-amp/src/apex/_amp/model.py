@@ -45,8 +45,9 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> 
     if dtype in HALF_DTYPES:
         for module in model.modules():
             if _widen_entries not in module._state_dict_hooks.values():
-                module._register_state_dict_hook(_widen_entries)
-                module._register_load_state_dict_pre_hook(_offer_entries, with_module=True)
+                # Through the base class: scripted modules run these hooks, but hide the methods.
+                nn.Module._register_state_dict_hook(module, _widen_entries)
+                nn.Module._register_load_state_dict_pre_hook(module, _offer_entries, True)
 
 
 def _widen_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -34,7 +34,7 @@ def add(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
 
 @torch.no_grad()
 def multiply(tensors: Sequence[Tensor], factor: float) -> None:
-    for (batch,) in _batches(tensors):
+    for (batch,) in _batches([t._values() if t.is_sparse else t for t in tensors]):
         torch._foreach_mul_(batch, factor)
 
 
@@ -60,6 +60,8 @@ def zero_grads(params: Iterable[Tensor], set_to_none: bool) -> None:
             param.grad = None
         elif grad.requires_grad:  # From a backward with create_graph.
             param.grad = torch.zeros_like(grad)
+        elif grad.is_sparse:
+            grad.zero_()
         else:
             grads.append(grad)
     for (batch,) in _batches(grads):

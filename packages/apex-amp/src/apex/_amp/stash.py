@@ -36,6 +36,8 @@ class Stash:
 
         `claimed` has the ids of the parameters that another optimizer sees to, and gains ours.
         """
+        if self.params_have_scaled_gradients:
+            return
         self.lazy_init()
         params = self._params() if self.weights is None else self.weights.plain
         if claimed is not None:
@@ -76,8 +78,8 @@ class Stash:
             new = param.grad
             if new is None:
                 param.grad = held
-            elif new.is_sparse:
-                param.grad = held + new
+            elif new.is_sparse or held.is_sparse:  # A dense term must come first.
+                param.grad = held + new if new.is_sparse else new + held
             else:
                 targets.append(new)
                 terms.append(held)

@@ -245,14 +245,16 @@ def linear_cross_entropy(
         return
     if "liger" in times:
         ratio = times[OURS] / times["liger"]
-        bench.record(name, "wall us", times, ratio=ratio, versus="liger", target=target)
+        bench.record(
+            f"{name}, against Liger", "wall us", times, ratio=ratio, versus="liger", target=target
+        )
     peaks = {
         peer: peak_mebibytes(call) + (x.nbytes + weight.nbytes) / 2**20
         for peer, call in steps.items()
     }
     share = peaks[OURS] / peaks["pytorch"] if "pytorch" in peaks else None
     bench.record(
-        f"{name} memory",
+        name,
         "peak MiB",
         peaks,
         ratio=share,

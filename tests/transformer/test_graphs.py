@@ -109,6 +109,21 @@ def test_one_compiled_graph_serves_every_length(real_device, name):
 
 
 @needs_compile
+@pytest.mark.parametrize("name", CASES)
+def test_a_compiled_graph_calls_our_operators(cuda, name):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph
+
+    function, make = CASES[name]
+    torch.compiler.reset()
+    torch.compile(lambda *a: function(*a), fullgraph=True, backend=backend)(*make(5, cuda))
+    assert "torch.ops.apex" in graphs[0]
+
+
+@needs_compile
 def test_inductor_compiles_them_all(cuda):
     def run(*arguments):
         return [function(*args) for (function, _), args in zip(CASES.values(), arguments)]

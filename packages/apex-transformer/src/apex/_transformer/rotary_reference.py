@@ -38,7 +38,8 @@ def rotate(
         sequence = torch.searchsorted(starts.contiguous(), tokens, right=True) - 1
         rows = (tokens - starts[sequence.clamp(min=0)]).long()
         outside = ((tokens < starts[0]) | (tokens >= starts[-1]))[:, None, None, None]
-        rows = rows.masked_fill(outside.flatten(), 0).clamp(max=cos.shape[0])
+        rows = rows.masked_fill(outside.flatten(), 0)
+        rows = rows.masked_fill(rows >= cos.shape[0], -1)
         unknown = cos.new_full((1, width), math.nan)
         cos, sin = torch.cat((cos, unknown))[rows], torch.cat((sin, unknown))[rows]
     parts = [_turn(wide[..., :width], cos[:, None, None], sin[:, None, None], transpose)]

@@ -32,7 +32,8 @@ def forward(
         y = softmax_or_zeros(scores.masked_fill(future(x), -math.inf)).masked_fill(future(x), 0)
     else:
         y = softmax_or_zeros(scores)
-    return y.to(x.dtype).contiguous()
+    # Inside a Function, PyTorch 2.11 compiles a zero gradient if the last step changes nothing.
+    return y.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def backward(

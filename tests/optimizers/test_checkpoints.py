@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 
+from apex._core import compat
 from apex.optimizers import FusedAdam
 from tests.optimizers.checking import checked_step
 from tests.optimizers.oracle import (
@@ -34,7 +35,8 @@ def through_a_file(checkpoint):
     file = io.BytesIO()
     torch.save(checkpoint, file)
     file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
+    plain = {"weights_only": True} if compat.TORCH_VERSION >= (2, 0) else {}
+    return torch.load(file, map_location="cpu", **plain)
 
 
 def grouped(params):

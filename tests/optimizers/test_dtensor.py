@@ -7,10 +7,15 @@ import datetime
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from apex._core import compat
 from apex.contrib.clip_grad import clip_grad_norm_
 from tests.optimizers.oracle import NAMES, build, give_grads, make_params
+
+if compat.TORCH_VERSION < (2, 5):
+    pytest.skip("DTensor is public from PyTorch 2.5 on", allow_module_level=True)
+
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 # The third has an empty shard on the second rank, and the last is a plain tensor.
 SHAPES = [(5,), (3, 70), (1, 4), (6,), (2,)]

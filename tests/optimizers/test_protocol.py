@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from apex import optimizers
+from apex._core import compat
 from tests.optimizers.checking import checked_step
 from tests.optimizers.oracle import (
     NAMES,
@@ -49,6 +50,10 @@ SIGNATURES = {
 }
 
 
+def needs_torch(*version):
+    return pytest.mark.skipif(version > compat.TORCH_VERSION, reason=f"needs PyTorch {version}")
+
+
 @pytest.mark.parametrize("path", SIGNATURES)
 def test_signatures_are_apex_s(path):
     module, name = path.split(".")
@@ -82,11 +87,48 @@ def test_bad_options_are_named(name, options, error):
         train(build(name, make_params("cpu", torch.float16), **options), [0])
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("lr", "1e-3"), ("lr", torch.ones(2)), ("eps", None), ("betas", 0.9), ("betas", (0.9,) * 3)],
+)
+def test_a_bad_value_in_a_later_group_changes_nothing(key, value):
+    params = make_params("cpu")
+    optimizer = build("FusedAdam", [{"params": params[:2]}, {"params": params[2:], key: value}])
+    with pytest.raises(TypeError, match=f"{key} must be"):
+        train(optimizer, [0])
+    assert_same(params, make_params("cpu"))
+    assert not optimizer.state and "step" not in optimizer.param_groups[0]
+
+
 def test_adam_refuses_the_arguments_of_its_old_step():
     with pytest.raises(RuntimeError, match="grads"):
         build("FusedAdam", make_params("cpu")).step(scale=2.0)
 
 
+@needs_torch(2, 0)
+@pytest.mark.parametrize("scope", ["own", "global"])
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_hook_that_is_added_later_runs(scope, when):
+    optimizer, calls = build("FusedAdam", make_params("cpu")), []
+    train(optimizer, [0])
+    if scope == "own":
+        register = getattr(optimizer, f"register_step_{when}_hook")
+    else:
+        module = importlib.import_module("torch.optim.optimizer")
+        register = getattr(module, f"register_optimizer_step_{when}_hook")
+    with register(lambda *_: calls.append(optimizer.param_groups[0]["step"])):
+        optimizer.step()
+    assert calls == [1 if when == "pre" else 2]
+
+
+def test_a_profiler_sees_the_step():
+    optimizer = build("FusedAdam", make_params("cpu"))
+    with torch.autograd.profiler.profile() as profiler:
+        optimizer.step()
+    assert "Optimizer.step#FusedAdam.step" in [event.name for event in profiler.function_events]
+
+
+@needs_torch(2, 1)
 @pytest.mark.parametrize("name", NAMES)
 def test_closures_and_hooks_run_once_and_in_order(name):
     (param,) = make_params("cpu", shapes=[(3,)])
@@ -158,6 +200,7 @@ def test_a_copy_works_and_keeps_its_options(name, duplicate):
     assert_same(twin.state_dict()["state"], original.state_dict()["state"])
 
 
+@needs_torch(2, 3)
 @pytest.mark.parametrize("unscale_first", [False, True])
 @pytest.mark.parametrize(("name", "options"), [("FusedAdam", {}), ("FusedSGD", {}), *CAPTURABLE])
 def test_grad_scaler_unscales_once_and_skips_cleanly(name, options, unscale_first, device):
@@ -250,6 +293,7 @@ def test_a_capture_that_would_go_wrong_raises(name, options, steps, message, cud
     assert_same(optimizer.state_dict(), before)
 
 
+@needs_torch(2, 1)
 def test_a_step_inside_torch_compile(real_device):
     params = make_params(real_device)
     oracle = Oracle(optimizer := build("FusedAdam", params, max_grad_norm=1.0))

@@ -86,6 +86,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update every parameter that has a gradient. Returns what `closure` returns, if given."""
         return self._run(closure, None)
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch wraps `step` with this. Its own wrapper takes longer than our launches do."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            return (observed if compat.step_is_observed(self) else func)(self, *args, **kwargs)
+
+        return step
+
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drop the gradients or fill them with zeros. By default `set_grad_none` decides."""
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -117,6 +128,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check(self, group: Group) -> None:
         """Raise if the rule cannot run with the group's values."""
+        for key in ("lr", "eps", "weight_decay", "momentum", "dampening"):
+            if key in self.defaults and not _is_number(group.get(key)):
+                raise TypeError(f"a group's {key} must be a number, got {group.get(key)!r}")
+        betas = group.get("betas")
+        if "betas" in self.defaults and not (
+            hasattr(betas, "__len__") and list(map(_is_number, group["betas"])) == [True, True]
+        ):
+            raise TypeError(f"a group's betas must be two numbers, got {betas!r}")
 
     def _split(self, params: Sequence[Tensor]) -> list[bool] | None:
         """Tell the parameters that must be in different parts apart, if any."""
@@ -133,6 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "use master_weights=True"
             )
         if self.capturable and group["params"]:
+            self._check(group)
             for key, (dtype, shape) in _DEVICE_SCALARS.items():
                 if key in group:
                     group[key] = _on_device(group[key], group["params"][0].device, dtype, shape)
@@ -223,6 +243,12 @@ def gradient_norm(parts: Sequence[Part], scale: float | Tensor) -> Tensor:
     """The L2 norm of the gradients of `parts`, of which there is at least one, times `scale`."""
     grads = [grad for part in parts for grad in part.batch.given[0]]
     return rules.total_norm(Batch([grads], ("grads",)), scale)
+
+
+def _is_number(value: Any) -> bool:
+    if type(value) is not float and isinstance(value, Tensor):
+        return value.numel() == 1
+    return hasattr(value, "__float__")
 
 
 def _on_device(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> Tensor:

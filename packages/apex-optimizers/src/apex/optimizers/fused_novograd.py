@@ -80,6 +80,7 @@ class FusedNovoGrad(FusedOptimizer):
         return [p.dtype in HALF_DTYPES for p in params]
 
     def _check(self, group: Group) -> None:
+        super()._check(group)
         if group["norm_type"] not in (0, 2) and not group["init_zero"]:
             raise RuntimeError(
                 f"norm_type must be 2, or 0 for the largest magnitude, got {group['norm_type']}"

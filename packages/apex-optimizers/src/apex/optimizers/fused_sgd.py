@@ -24,7 +24,7 @@ class FusedSGD(FusedOptimizer):
 
     `wd_after_momentum` adds the decay to the last line's direction instead. Gradients are first
     divided by the attribute `most_recent_scale`, which each step resets to 1.
-    `materialize_master_grads` is for `apex.amp`. `apex.optimizers` describes the other options.
+    `materialize_master_grads` has no effect. `apex.optimizers` describes the other options.
     """
 
     _STATE = ("momentum_buffer",)

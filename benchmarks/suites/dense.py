@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from apex._dense import steps
+from apex._dense import prepared, steps
 from apex._dense.settings import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
 from apex.mlp import MLP
@@ -225,7 +225,13 @@ def paths(bench: Bench, width: int, dtype: torch.dtype, rows: int = 8192) -> Non
 
     def forced(forward: str, backward: str) -> timing.Call:
         settings = {"APEX_DENSE_FORWARD": forward, "APEX_DENSE_BACKWARD": backward}
-        return mock.patch.dict(os.environ, settings)(lambda: call())
+
+        @mock.patch.dict(os.environ, settings)
+        def forced_call() -> object:
+            prepared.blocks.clear()  # A plan remembers the settings that it was made under.
+            return call()
+
+        return forced_call
 
     calls = {
         OURS: forced("auto", "auto"),
@@ -233,4 +239,4 @@ def paths(bench: Bench, width: int, dtype: torch.dtype, rows: int = 8192) -> Non
         "epilogue forward": forced("epilogue", "plain"),
         "epilogues": forced("epilogue", "epilogue"),
     }
-    bench.compare(name, calls, versus="best", calls=3, rounds=2)
+    bench.compare(name, calls, versus="best", calls=2, rounds=3)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 
 import pytest
 import torch
@@ -102,7 +103,9 @@ def assert_close_enough(actual, exact, peer, dtype):
 
     In a tensor of a few elements, the peer's worst error can be small by luck.
     """
-    assert_accurate(actual, exact, peer, ulps=16 + max(0, torch.finfo(dtype).eps * 2**23))
+    forced = {os.environ.get(f"APEX_DENSE_{way}") for way in ("FORWARD", "BACKWARD")}
+    ulps = 256 if actual.is_cuda and "epilogue" in forced else 16  # The library approximates tanh.
+    assert_accurate(actual, exact, peer, ulps=ulps + torch.finfo(dtype).eps * 2**23)
 
 
 def calls(name, path="kernel"):

@@ -26,7 +26,8 @@ PATHS = ["plain", "epilogue"]
 
 @every_block
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-def test_matches_fp64(device, kind, dtype):
+def test_matches_fp64(device, needs_products, kind, dtype):
+    needs_products(device, dtype)
     module = build(kind, device, dtype)
     check(module, draw(module, 3, 7))
 
@@ -218,8 +219,9 @@ def test_nan_reaches_its_row_and_no_other(device, force, kind, path, dtype):
 @pytest.mark.no_launch
 @pytest.mark.parametrize("path", ["auto", *PATHS])
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-def test_gelu_over_its_whole_range(real_device, force, path, dtype):
+def test_gelu_over_its_whole_range(real_device, needs_products, force, path, dtype):
     """Identity weights leave GELU and its slope bare."""
+    needs_products(real_device, dtype)
     force(path)
     module = build("gelu", real_device, dtype, (768, 768, 768))
     for parameter in module.parameters():

@@ -9,7 +9,8 @@ from apex._dense.settings import GELU_TANH, NONE, RELU, Settings
 from apex.fused_dense import FusedDenseGeluDenseFunc, silu_gate
 from apex.mlp import MlpFunction
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
-from tests.dense.oracle import build, check, draw, every_block, main_blocks
+from tests.conftest import launches
+from tests.dense.oracle import build, check, draw, every_block
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
 
@@ -21,12 +22,15 @@ def compiled(function, device, **options):
 
 
 @every_block
+@pytest.mark.no_launch
 def test_one_graph(real_device, kind):
-    module = build(kind, real_device)
+    module, before = build(kind, real_device), launches()
     check(module, draw(module, 2, 5), compiled(module, real_device))
+    # A single layer is left to the compiler.
+    assert (launches() > before) == (real_device.type == "cuda" and kind != "dense")
 
 
-@main_blocks
+@pytest.mark.parametrize("kind", ["gelu", "relu", "swiglu"])
 def test_autocast_with_any_number_of_rows(cuda, kind):
     module = build(kind, cuda)
     call = torch.autocast("cuda", torch.bfloat16)(compiled(module, cuda, dynamic=True))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from apex._core.compat import TORCH_VERSION
 from tests.dense.oracle import build, check, draw, every_block
 
 pytestmark = pytest.mark.no_launch
@@ -31,6 +32,7 @@ def test_every_subset_of_gradients(device, kind):
             check(module, x)
 
 
+@pytest.mark.skipif(TORCH_VERSION < (2, 0), reason="needs dispatch modes")
 @pytest.mark.parametrize(
     "kind, trained, products",
     [

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from apex import fused_dense
+from apex._core.compat import TORCH_VERSION
 from apex._dense import self_test
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
 from apex.mlp import MLP, MlpFunction, mlp_function
@@ -19,7 +20,8 @@ from tests.support import golden
 @pytest.mark.no_launch
 @pytest.mark.parametrize("path", ["plain", "epilogue"])
 @pytest.mark.parametrize("case", golden.cases("module", "apex.fused_dense", "apex.mlp"))
-def test_recorded_modules(device, force, case, path):
+def test_recorded_modules(device, needs_products, force, case, path):
+    needs_products(device, case["x"].dtype)
     force(path)
     case = golden.copy_to(case, device)
     x = case["x"].requires_grad_()
@@ -83,7 +85,8 @@ def test_copies_and_meta_tensors(kind):
     x = draw(module, 3)
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(twin(x), module(x))
-    assert build(kind, "meta")(x.to("meta")).shape == (3, 24)
+    if TORCH_VERSION >= (2, 0):  # Before that, ReLU refuses meta tensors.
+        assert build(kind, "meta")(x.to("meta")).shape == (3, 24)
 
 
 def test_mlp_uses_the_parameters_that_are_registered_now(device):

@@ -105,7 +105,9 @@ def check_accumulation(function, x, dy, dweight):
     product = dy.reshape(rows, dy.shape[-1]).double().t() @ x.reshape(rows, x.shape[-1]).double()
     exact = dweight.detach().double() + product
     function(x, dy, dweight)
-    assert_accurate(dweight, exact, ulps=16 + rows**0.5)
+    # For a 16-bit result, cuBLAS may round the product before it adds it.
+    peer = exact - product + product.to(dweight.dtype)
+    assert_accurate(dweight, exact, peer, ulps=16 + rows**0.5)
 
 
 @given(

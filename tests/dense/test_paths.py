@@ -52,6 +52,7 @@ def test_each_direction_can_be_forced(cuda, force):
 
 def test_the_choice_does_not_depend_on_the_rows(cuda):
     module = build("gelu", cuda, torch.bfloat16, (768, 3072, 768))
+    module.bias2.requires_grad_(False)  # A planned block does not count its steps.
     first, *others = [epilogues_of_a_step(module, rows) for rows in (4096, 1, 77)]
     assert first[0] == 1 and others == [first, first]
 
@@ -132,7 +133,9 @@ def test_an_old_library_is_reported_once(cuda, fresh, force, monkeypatch, multip
     before = calls("cublaslt_activation")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        exercise(cuda)
+        for path in ("auto", "epilogue"):
+            force(path)
+            exercise(cuda)
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert calls("cublaslt_activation") == before
 

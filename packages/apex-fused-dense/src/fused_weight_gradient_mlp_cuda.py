@@ -29,6 +29,6 @@ def wgrad_gemm_accum_fp32(input: Tensor, d_output: Tensor, d_weight: Tensor) -> 
 
 
 def wgrad_gemm_accum_fp16(input: Tensor, d_output: Tensor, d_weight: Tensor) -> None:
-    """Add to a `d_weight` of the inputs' dtype, fp16 or bf16. The sum is rounded once."""
+    """Add to a `d_weight` of the inputs' dtype, fp16 or bf16. The product accumulates in fp32."""
     _check_input(input, *_HALVES)
     accumulate.accumulate(input, d_output, d_weight, input.dtype)

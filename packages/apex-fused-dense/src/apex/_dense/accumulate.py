@@ -25,7 +25,11 @@ def _by_cublaslt(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
 
 def _by_pytorch(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
     with torch.no_grad():
-        dweight.addmm_(dy.t().to(dweight.dtype), x.to(dweight.dtype))
+        if dweight.dtype is torch.float32 or dweight.is_cuda:
+            dweight.addmm_(dy.t().to(dweight.dtype), x.to(dweight.dtype))
+        else:  # Not every CPU product of 16-bit factors accumulates in fp32.
+            with steps.in_own_dtype(wide := x.float()):
+                dweight.add_(dy.t().float().mm(wide))
 
 
 def _by_operator(dy: Tensor, x: Tensor, dweight: Tensor) -> None:

@@ -7,9 +7,10 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from apex._core import compat
 from apex._dense import chain, passes, reference, steps
 from apex._dense.settings import Settings
-from apex._dense.steps import Tensors
+from apex._dense.steps import Tensors, Wanted
 
 
 def record(
@@ -29,12 +30,21 @@ def differentiate(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     parameters, saved = rest[: len(wanted) - 1], rest[len(wanted) - 1 :]
     if not torch.is_grad_enabled():
         return passes.backward(dy, x, y, parameters[::2], saved, ctx.settings, wanted)
-    # For a second derivative. Aliases keep apart inputs that depend on each other.
-    inputs = [t if dtype is None else t.view_as(t) for t, dtype in zip((x, *parameters), wanted)]
-    leaves = [tensor for tensor, dtype in zip(inputs, wanted) if dtype is not None]
-    with steps.in_own_dtype(x):
-        y = reference.block(inputs[0], inputs[1:], ctx.settings)
-        grads = iter(torch.autograd.grad(y, leaves, dy, create_graph=True))
+    return from_inputs(dy, x, parameters, ctx.settings, wanted)
+
+
+def from_inputs(
+    dy: Tensor, x: Tensor, parameters: Tensors, settings: Settings, wanted: Wanted
+) -> list[Tensor | None]:
+    """The same by running the PyTorch statement again, which can be differentiated further."""
+    further = torch.is_grad_enabled()
+    with torch.enable_grad(), steps.in_own_dtype(x):
+        # Aliases keep apart inputs that depend on each other.
+        tensors: Any = (x, *parameters)
+        inputs = [t if dtype is None else t.view_as(t) for t, dtype in zip(tensors, wanted)]
+        leaves = [tensor for tensor, dtype in zip(inputs, wanted) if dtype is not None]
+        y = reference.block(inputs[0], inputs[1:], settings)
+        grads = iter(torch.autograd.grad(y, leaves, dy, create_graph=further))
     return [None if dtype is None else next(grads) for dtype in wanted]
 
 
@@ -48,11 +58,14 @@ class BlockFunction(torch.autograd.Function):
         return (None, *differentiate(ctx, dy))
 
 
+_apply_block = compat.bare_apply(BlockFunction)
+
+
 def block(x: Tensor, settings: Settings, *parameters: Tensor | None) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in (*parameters, x):
             if tensor is not None and tensor.requires_grad:
-                y: Tensor = BlockFunction.apply(settings, x, *parameters)
+                y: Tensor = _apply_block(settings, x, *parameters)
                 return y
     return passes.forward(x, parameters, settings, (False,) * (1 + len(parameters)), False)[0]
 

@@ -11,11 +11,12 @@ from torch.nn.functional import linear
 
 from apex._core import compat
 from apex._core.dispatch import Operation
-from apex._dense import autograd, checks, operators, reference
-from apex._dense.settings import NONE, Settings
+from apex._dense import autograd, checks, operators, prepared, reference
+from apex._dense.settings import NONE, ONE_LAYER, TANH_PAIR, Settings
 from apex._dense.steps import Tensors
 
 _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
+_PLANNED = (ONE_LAYER, TANH_PAIR)
 
 
 def _without_kernels(x: Tensor, settings: Settings, *parameters: Tensor | None) -> Tensor:
@@ -34,28 +35,37 @@ DENSE, GELU_PAIR, MLP, SWIGLU = (
 _GATE = Operation("silu_gate", autograd.gate, reference.gate_forward)
 
 
-def _prepare(x: Tensor, parameters: Tensors, settings: Settings) -> Tensor:
-    """Check the arguments, and return x in the dtype that the products will have."""
-    dtype = None
-    if isinstance(x, Tensor) and x.dtype is not torch.float64:
-        dtype = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type)
-    if not is_tracing():  # Where sizes are tensors.
-        checks.check_block(x, parameters, settings, dtype is not None)
-    return x if dtype is None or dtype is x.dtype else x.to(dtype)
+def _in_product_dtype(x: Tensor) -> tuple[Tensor, bool]:
+    """Apply autocast to x, and say whether the parameters follow."""
+    if not isinstance(x, Tensor) or x.dtype not in checks.CASTABLE:
+        return x, False
+    dtype = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type)
+    return x if dtype is None or dtype is x.dtype else x.to(dtype), dtype is not None
 
 
 def run(operation: Operation[Tensor], x: Tensor, settings: Settings, *parameters: Any) -> Tensor:
     """Apply a block under the autocast rule."""
-    return operation(_prepare(x, parameters, settings), settings, *parameters)
+    x, casting = _in_product_dtype(x)
+    traced = is_tracing()  # Sizes are then tensors, and cannot be checked.
+    training = not (compat.is_compiling() or traced) and torch.is_grad_enabled()
+    if training and settings in _PLANNED and not compat.in_function_transform():
+        y = prepared.run(x, settings, parameters, casting)
+        if y is not None:
+            operation.kernel_calls += 1
+            return y
+    if not traced:
+        checks.check_block(x, parameters, settings, casting)
+    if operation is DENSE:
+        # Otherwise PyTorch's own does the same and keeps less, and a compiler can see into it.
+        weight, bias = parameters
+        improves = weight.dtype is not x.dtype or (bias is not None and bias.requires_grad)
+        if not (training and improves and weight.requires_grad):
+            return linear(x, weight, bias)
+    return operation(x, settings, *parameters)
 
 
-def dense(x: Tensor, settings: Settings, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`run` for one layer. PyTorch's own serves where we would do the same: it keeps less."""
-    x = _prepare(x, (weight, bias), settings)
-    improves = weight.dtype is not x.dtype or (bias is not None and bias.requires_grad)
-    if improves and weight.requires_grad and torch.is_grad_enabled() and not is_tracing():
-        return DENSE(x, settings, weight, bias)
-    return linear(x, weight, bias)
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return run(DENSE, x, ONE_LAYER, weight, bias)
 
 
 def record(

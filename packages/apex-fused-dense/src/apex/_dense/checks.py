@@ -11,7 +11,7 @@ from apex._dense.settings import GELUS, Settings
 from apex._dense.steps import Tensors
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
-_CASTABLE = FLOATS[:3]
+CASTABLE = FLOATS[:3]
 
 
 def describe(value: object) -> str:
@@ -51,7 +51,7 @@ def _name(index: int, settings: Settings) -> str:
 def check_block(x: Tensor, parameters: Tensors, settings: Settings, casting: bool = False) -> int:
     """Check a block's arguments, and return the width of its output."""
     check_input("input", x)
-    dtypes, device = _CASTABLE if casting else (x.dtype,), x.device
+    dtypes, device = CASTABLE if casting else (x.dtype,), x.device
     width = features = x.shape[-1]
     for index, tensor in enumerate(parameters):
         is_up = settings.gated and index == 2  # It reads x, as the gate does.

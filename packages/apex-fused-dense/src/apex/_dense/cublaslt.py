@@ -20,6 +20,7 @@ from apex._core import compat, driver
 from apex._core.dispatch import report_fallback
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import get_gpu
+from apex._core.tensors import pointer
 from apex._dense import library
 
 # cublasLtEpilogue_t. BIAS and AUX combine with the activations, and BGRAD with DGELU.
@@ -143,16 +144,16 @@ class Plan:
         layout_b = self._create("MatrixLayout", source, *((m, k) if b[0] else (k, m)), b[1])
         layout_d = self._create("MatrixLayout", result, n, m, d[1])
         self._layouts = (layout_a, layout_b, layout_d, layout_d)
-        self.choice = self.choices(problem, 1)[0]
+        self.choice = self._choose(problem)
 
         # What changes from call to call: A, B, D, the workspace and the stream.
         self._slots = at_a, at_b, at_d, workspace, stream = [c_void_p() for _ in range(5)]
-        self._workspace_bytes = c_size_t(self.choice.workspace_bytes)
+        self.workspace_bytes: int = self.choice.workspace_bytes
         self._arguments = [
             (
                 self._handle, self._descriptor, _ONE, at_a, layout_a, at_b, layout_b, beta,
                 at_d, layout_d, at_d, layout_d, byref(self.choice), workspace,
-                self._workspace_bytes, stream,
+                c_size_t(self.workspace_bytes), stream,
             )
             for beta in (_ZERO, _ONE)
         ]  # fmt: skip
@@ -173,8 +174,8 @@ class Plan:
             size = ctypes.sizeof(value)
             _call(self._functions, f"{kind}SetAttribute", target, attribute, byref(value), size)
 
-    def choices(self, problem: Problem, count: int) -> list[_Choice]:
-        """The heuristic's algorithms, best first. None keeps a partial sum in 16 bits."""
+    def _choose(self, problem: Problem) -> _Choice:
+        """The heuristic's best algorithm among those that keep no partial sum in 16 bits."""
         preference = self._create("MatmulPreference")
         in_fp32 = problem.out_dtype is torch.float32
         attributes: dict[int, Any] = {
@@ -183,29 +184,35 @@ class Plan:
             **{_ALIGNMENT_A + matrix: c_uint32(problem.alignment) for matrix in range(4)},
         }
         self._set("MatmulPreference", preference, attributes)
-        choices, found = (_Choice * count)(), c_int()
+        choice, found = _Choice(), c_int()
         _call(
             self._functions, "MatmulAlgoGetHeuristic", self._handle, self._descriptor,
-            *self._layouts, preference, count, choices, byref(found),
+            *self._layouts, preference, 1, byref(choice), byref(found),
         )  # fmt: skip
         if not found.value:
             raise Declined
-        return choices[: found.value]
+        return choice
 
     def run(
-        self, left: int, right: int, out: Tensor, bias: Tensor | None, aux: Tensor | None, add: bool
+        self,
+        left: int,
+        right: int,
+        out: int,
+        scratch: int,
+        bias: int = 0,
+        aux: int = 0,
+        add: bool = False,
     ) -> None:
-        gpu, size = self._gpu, self._workspace_bytes.value
-        # From PyTorch's allocator, which knows about streams and graph capture.
-        scratch = out.new_empty(size, dtype=torch.uint8) if size else None
+        """Queue the product. All are addresses, and `scratch` has `workspace_bytes`."""
+        gpu = self._gpu
         a, b, d, workspace, stream = self._slots
         with self._lock:
-            a.value, b.value, d.value = right, left, out.data_ptr()
-            workspace.value = None if scratch is None else scratch.data_ptr()
+            a.value, b.value, d.value = right, left, out
+            workspace.value = scratch
             stream.value = compat.current_stream(gpu.index)
-            if bias is not None:
+            if bias:
                 self._point(_BIAS_POINTER, bias)
-            if aux is not None:
+            if aux:
                 self._point(_AUX_POINTER, aux)
             if not self._get_context() and self._context.value == gpu.context.value:
                 status = self._functions.cublasLtMatmul(*self._arguments[add])
@@ -215,8 +222,8 @@ class Plan:
         if status:
             _check("Matmul", status)
 
-    def _point(self, attribute: int, tensor: Tensor) -> None:
-        self._pointer.value = tensor.data_ptr()
+    def _point(self, attribute: int, address: int) -> None:
+        self._pointer.value = address
         status = self._set_attribute(self._descriptor, attribute, self._pointer_at, 8)
         if status:
             _check("MatmulDescSetAttribute", status)
@@ -266,4 +273,7 @@ def matmul(
     )  # fmt: skip
     if found is None:
         raise Declined
-    found.run(left_at, right_at, out, bias, aux, add)
+    # From PyTorch's allocator, which knows about streams and graph capture.
+    size = found.workspace_bytes
+    scratch = out.new_empty(size, dtype=torch.uint8) if size else None
+    found.run(left_at, right_at, out.data_ptr(), pointer(scratch), pointer(bias), pointer(aux), add)

@@ -19,12 +19,12 @@ from apex._dense.settings import NONE
 
 
 @functools.lru_cache(maxsize=None)
-def _load(make: Callable[[str], Variant], device: int, dtype: torch.dtype) -> Kernel:
+def load(make: Callable[[str], Variant], device: int, dtype: torch.dtype) -> Kernel:
     return get_gpu(device).load(make(type_name(dtype)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _tile(
+def tile(
     make: Callable[..., plans.Plan],
     device: int,
     dtype: torch.dtype,
@@ -43,7 +43,7 @@ def _tile(
 
 def activation_forward(z: Tensor, bias: Tensor | None, activation: int, overwrite: bool) -> Tensor:
     rows, cols = z.shape
-    kernel, blocks, grid = _tile(
+    kernel, blocks, grid = tile(
         plans.activation_forward, z.get_device(), z.dtype, rows, cols, cols, activation
     )
     z, bias = addressable(z), None if bias is None else addressable(bias)
@@ -63,7 +63,7 @@ def activation_backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     rows, cols = da.shape
     device = da.get_device()
-    kernel, blocks, grid = _tile(
+    kernel, blocks, grid = tile(
         plans.activation_backward, device, da.dtype, rows, cols, cols, activation
     )
     da = addressable(da)
@@ -74,7 +74,7 @@ def activation_backward(
     partials = dbias = None
     groups = grid[3]
     if bias_type is not None:
-        finish = _load(plans.bias_gradient, device, bias_type)
+        finish = load(plans.bias_gradient, device, bias_type)
         partials = da.new_empty(groups * cols, dtype=torch.float32)
         dbias = da.new_empty(cols, dtype=bias_type)
     kernel.launch(
@@ -99,7 +99,7 @@ def gate_forward(gate: Tensor, up: Tensor, overwrite: bool) -> Tensor:
     gate, up = _by_rows(gate), _by_rows(up)
     gate_stride, up_stride = gate.stride(0), up.stride(0)
     multiple = (cols | gate_stride | up_stride) & 7
-    kernel, blocks, grid = _tile(
+    kernel, blocks, grid = tile(
         plans.gate_forward, gate.get_device(), gate.dtype, rows, cols, multiple
     )
     h = gate if overwrite and gate_stride == cols else gate.new_empty(rows, cols)
@@ -116,7 +116,7 @@ def gate_backward(
     dh, gate, up = addressable(dh), _by_rows(gate), _by_rows(up)
     gate_stride, up_stride = gate.stride(0), up.stride(0)
     multiple = (cols | gate_stride | up_stride) & 7
-    kernel, blocks, grid = _tile(
+    kernel, blocks, grid = tile(
         plans.gate_backward, dh.get_device(), dh.dtype, rows, cols, multiple
     )
     dgate, dup = dh if overwrite else torch.empty_like(dh), torch.empty_like(dh)
@@ -129,7 +129,7 @@ def gate_backward(
 
 
 @functools.lru_cache(maxsize=1024)
-def _cast_grid(*sizes: int) -> tuple[int, tuple[int, ...]]:
+def cast_grid(*sizes: int) -> tuple[int, tuple[int, ...]]:
     """The blocks, then every slot's size and first block."""
     padded = (*sizes, *[0] * (plans.CAST_SLOTS - len(sizes)))
     starts = [0]
@@ -140,13 +140,13 @@ def _cast_grid(*sizes: int) -> tuple[int, tuple[int, ...]]:
 
 def cast_parameters(x: Tensor, *parameters: Tensor) -> list[Tensor]:
     dtype, slots = x.dtype, plans.CAST_SLOTS
-    kernel = _load(plans.cast_parameters, x.get_device(), dtype)
+    kernel = load(plans.cast_parameters, x.get_device(), dtype)
     sources = list(map(addressable, parameters))
     targets = [torch.empty_like(source, dtype=dtype) for source in sources]
     for start in range(0, len(sources), slots):
         some = sources[start : start + slots]
         unused = [0] * (slots - len(some))
-        blocks, table = _cast_grid(*map(Tensor.numel, some))
+        blocks, table = cast_grid(*map(Tensor.numel, some))
         kernel.launch(
             blocks, *map(Tensor.data_ptr, some), *unused,
             *map(Tensor.data_ptr, targets[start : start + slots]), *unused, *table,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apex._core.variant import Variant
-from apex._dense.settings import GELUS, NONE
+from apex._dense.settings import NONE
 
 KERNELS = Path(__file__).with_name("kernels")
 CAST_SLOTS, CAST_THREADS, CAST_BATCH = 6, 256, 2
@@ -40,10 +40,9 @@ class Plan(NamedTuple):
     tiling: Tiling
 
 
-# The fastest of a sweep on an H100. GELU's arithmetic needs more loads in flight to hide behind.
+# The fastest of a sweep on an H100.
 FORWARD = Tiling(128, 2)
-BACKWARD = Tiling(256, 1, blocks_per_sm=4)
-GELU_BACKWARD = Tiling(512, 2, lanes=16, blocks_per_sm=16)
+BACKWARD = Tiling(512, 2, lanes=16, blocks_per_sm=16)
 COLUMN_SUMS = Tiling(256, 4, blocks_per_sm=4)
 GATE_FORWARD = Tiling(128, 2)
 GATE_BACKWARD = Tiling(128, 1)
@@ -67,9 +66,7 @@ def activation_forward(dtype: str, vec: int, activation: int) -> Plan:
 
 
 def activation_backward(dtype: str, vec: int, activation: int) -> Plan:
-    tiling = (
-        COLUMN_SUMS if activation == NONE else GELU_BACKWARD if activation in GELUS else BACKWARD
-    )
+    tiling = COLUMN_SUMS if activation == NONE else BACKWARD
     return _tiled("bias_activation_backward", "PPPPPP", tiling, dtype, vec, KIND=activation)
 
 

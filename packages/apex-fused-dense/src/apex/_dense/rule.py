@@ -33,6 +33,10 @@ def _forced(name: str) -> bool | None:
         raise ValueError(f"{name} must be auto, epilogue or plain, got {value!r}") from None
 
 
+def is_forced() -> bool:
+    return any(_forced(f"APEX_DENSE_{way}") is not None for way in ("FORWARD", "BACKWARD"))
+
+
 @functools.lru_cache(maxsize=None)
 def _as_measured(device: int) -> bool:
     toolkit = int((torch.version.cuda or "0").split(".")[0])

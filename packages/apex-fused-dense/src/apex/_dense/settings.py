@@ -17,5 +17,5 @@ class Settings(NamedTuple):
     recompute: bool = False
 
 
-DENSE = Settings((NONE,))
-GELU_PAIR = Settings((GELU_TANH, NONE))
+ONE_LAYER = Settings((NONE,))
+TANH_PAIR = Settings((GELU_TANH, NONE))

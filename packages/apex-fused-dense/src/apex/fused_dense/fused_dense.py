@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._dense import autograd, blocks
-from apex._dense.settings import DENSE, GELU_ERF, GELU_PAIR, GELU_TANH, NONE, Settings
+from apex._dense.settings import GELU_ERF, GELU_TANH, NONE, ONE_LAYER, TANH_PAIR, Settings
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -33,7 +33,7 @@ class FusedDenseFunc(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return blocks.record(ctx, input, (weight, bias), DENSE, ctx.needs_input_grad)
+        return blocks.record(ctx, input, (weight, bias), ONE_LAYER, ctx.needs_input_grad)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -45,7 +45,7 @@ class DenseNoBiasFunc(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
-        return blocks.record(ctx, input, (weight, None), DENSE, (*ctx.needs_input_grad, False))
+        return blocks.record(ctx, input, (weight, None), ONE_LAYER, (*ctx.needs_input_grad, False))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -65,7 +65,7 @@ class FusedDenseGeluDenseFunc(torch.autograd.Function):
         bias2: Tensor | None,
     ) -> Tensor:
         parameters = (weight1, bias1, weight2, bias2)
-        return blocks.record(ctx, input, parameters, GELU_PAIR, ctx.needs_input_grad)
+        return blocks.record(ctx, input, parameters, TANH_PAIR, ctx.needs_input_grad)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -74,12 +74,12 @@ class FusedDenseGeluDenseFunc(torch.autograd.Function):
 
 def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    return blocks.dense(input, DENSE, weight, bias)
+    return blocks.dense(input, weight, bias)
 
 
 def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
     """`input @ weight.T`."""
-    return blocks.dense(input, DENSE, weight, None)
+    return blocks.dense(input, weight, None)
 
 
 def _gelu_code(approximate: str) -> int:
@@ -150,7 +150,7 @@ class FusedDense(nn.Module):
         _reset_layer(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return blocks.dense(input, DENSE, self.weight, self.bias)
+        return blocks.dense(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return (

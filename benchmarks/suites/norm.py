@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from apex.contrib.group_norm import GroupNorm
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from benchmarks import timing
 from benchmarks.harness import OURS, Bench
@@ -44,12 +45,27 @@ BETWEEN = [
     Case(16384, 768, dtype=F32, autocast=True),
     Case(16384, 768, residual=F32, autocast=True),
 ]
+# Samples, channels and side in Stable Diffusion: its U-Net at batch 2 and 16, then its decoder.
+DIFFUSION = [
+    (2, 320, 64),
+    (2, 640, 32),
+    (2, 1920, 32),
+    (2, 1280, 16),
+    (2, 1280, 8),
+    (16, 320, 64),
+    (16, 640, 32),
+    (16, 1280, 16),
+    (1, 512, 128),
+    (1, 128, 512),
+]
 
 
 def run(bench: Bench) -> None:
     for case in MAIN + BETWEEN:
         for kind in ("LayerNorm", "RMSNorm"):
             row_norm(bench, kind, case)
+    for shape in DIFFUSION:
+        group_norm(bench, shape)
     host_time(bench)
 
 
@@ -161,6 +177,27 @@ def row_norm(bench: Bench, kind: str, case: Case) -> None:
         bench, name, modules, make_inputs, (case.forward_target, backward_target)
     )
     record_total(bench, name, totals, "best", 1.0)
+
+
+def group_norm(bench: Bench, shape: tuple[int, int, int]) -> None:
+    samples, channels, side = shape
+    name = f"GroupNorm+SiLU {samples}x{channels}x{side}x{side} bf16"
+    if not bench.wants(name):
+        return
+    modules: dict[str, Any] = {OURS: GroupNorm(32, channels, act="silu")}
+    for peer in filter(bench.has_peer, ("pytorch", "compile")):
+        plain = nn.Sequential(nn.GroupNorm(32, channels), nn.SiLU())
+        modules[peer] = compiled(plain) if peer == "compile" else plain
+    for module in modules.values():
+        module.to("cuda", BF16)
+
+    def make_inputs() -> list[Tensor]:
+        x = torch.randn(samples, side, side, channels, device="cuda", dtype=BF16)
+        return [x.permute(0, 3, 1, 2).requires_grad_()]
+
+    totals = time_both_ways(bench, name, modules, make_inputs, (None, None))
+    record_total(bench, name, totals, "pytorch", 0.5)
+    record_total(bench, name, totals, "compile", 1.0)
 
 
 def host_time(bench: Bench, layers: int = 20) -> None:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from apex._norm import direct
+from tests.norm.oracle import doubled, exact_norm
 from tests.support import golden
 
 
@@ -20,8 +22,26 @@ def test_recorded_case(device, case):
     found = {"y": y, "dx": x.grad, **{k: v.grad for k, v in module.named_parameters()}}
     recorded = {"y": case["y"], "dx": case["dx"], **case["grads"]}
     assert found.keys() == recorded.keys()
-    # Apex rounds y twice, and `memory_efficient` magnifies that where the weight is small.
-    tolerance = max((8 if module.memory_efficient else 2) * torch.finfo(y.dtype).eps, 2e-5)
-    for name, expected in recorded.items():
-        slack = tolerance * expected.abs().max().item()
-        torch.testing.assert_close(found[name], expected, rtol=0, atol=slack)
+    tolerance = max(2 * torch.finfo(y.dtype).eps, 2e-5)  # Apex rounds y twice.
+
+    def compare(name, value, slack=0.0):
+        slack += tolerance * recorded[name].abs().max().item()
+        torch.testing.assert_close(value, recorded[name], rtol=0, atol=slack)
+
+    # Gradients recovered from a 16-bit y carry its rounding, magnified by small weights. They are
+    # allowed the recording's own error, and must match closely when taken from the recorded y.
+    slack = {}
+    if module.memory_efficient:
+        parameters = module.weight, getattr(module, "bias", None)
+        centered, shape = parameters[1] is not None, module.normalized_shape
+        exact = [doubled(tensor) for tensor in (x, *parameters)]
+        exact_norm(*exact, len(shape), module.eps, centered).backward(case["dy"].double())
+        rstd = direct.forward(x, *parameters, shape, module.eps, centered)[-1]
+        recovered = direct.backward(
+            case["dy"], None, rstd, case["y"], *parameters, shape, module.eps, centered, True
+        )
+        for name, value, leaf in zip(("dx", "weight", "bias"), recovered, exact):
+            compare(name, value)
+            slack[name] = (recorded[name] - leaf.grad).abs().max().item()
+    for name, value in found.items():
+        compare(name, value, slack.get(name, 0.0))

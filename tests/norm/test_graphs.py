@@ -12,6 +12,7 @@ from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm
 from apex.normalization import fused_layer_norm as api
+from tests.conftest import launches
 from tests.norm.oracle import BF16, F32, check_module, randomized
 
 needs_operators = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs custom operators")
@@ -55,7 +56,7 @@ def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monke
     graphs, model = [], Model(real_device)
 
     def backend(graph, inputs):
-        graphs.append(graph.print_readable(print_output=False))
+        graphs.append("".join(getattr(part, "code", "") for part in graph.modules()))
         name = "inductor" if real_device.type == "cuda" else "aot_eager"
         return torch._dynamo.lookup_backend(name)(graph, inputs)
 
@@ -65,14 +66,19 @@ def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monke
         x = sample(real_device, samples)
         torch._dynamo.mark_dynamic(x, 0)
         with torch.autocast(real_device.type, BF16, enabled=autocast):
-            found, expected = results(compiled, model, x), results(model, model, x)
+            before = launches()
+            found = results(compiled, model, x)
+            inside = launches() - before
+            expected = results(model, model, x)
+        # Each of the six norms launches at least one kernel each way.
+        assert inside >= 12 or real_device.type == "cpu"
         assert found[0].dtype == (BF16 if autocast else F32)
         for ours, eager in zip(found, expected):
             slack = tolerance * eager.abs().max().item()
             torch.testing.assert_close(ours, eager, rtol=0, atol=slack)
     assert len(graphs) == 1
-    assert graphs[0].count("= torch.ops.apex.norm_forward") == 5 * by_operators
-    assert graphs[0].count("= torch.ops.apex.group_norm_nhwc_fprop") == by_operators
+    assert graphs[0].count("= torch.ops.apex.norm_forward(") == 5 * by_operators
+    assert graphs[0].count("= torch.ops.apex.group_norm_nhwc_fprop(") == by_operators
 
 
 @needs_operators

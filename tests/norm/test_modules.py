@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import apex
+from apex._core import compat
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.normalization import (
     FusedLayerNorm,
@@ -75,7 +76,8 @@ def test_pickles_name_only_public_modules(kind):
 def test_pytorch_keywords_are_honoured(kind):
     module = kind(8, device="meta", dtype=BF16)
     assert {(p.device.type, p.dtype) for p in module.parameters()} == {("meta", BF16)}
-    assert module(torch.empty(3, 8, device="meta", dtype=BF16)).shape == (3, 8)
+    if compat.TORCH_VERSION >= (2, 0):  # Earlier ones have few operators for meta tensors.
+        assert module(torch.empty(3, 8, device="meta", dtype=BF16)).shape == (3, 8)
     if "RMS" not in kind.__name__:
         assert list(kind(8, bias=False).state_dict()) == ["weight"]
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
+from apex._core import compat
 from apex._core.dispatch import Operation
 from apex._norm import launch, reference
-from apex._norm.launch import Gradients
+from apex._norm.checks import check_like
+from apex._norm.launch import Gradients, GradientTypes
 from apex._norm.settings import Settings
 
-# Indexed by `Settings.centered`.
-NAMES = ("rms_norm", "layer_norm")
-FORWARD = tuple(Operation(name, launch.forward, reference.forward) for name in NAMES)
-BACKWARD = tuple(
-    Operation(f"{name}_backward", launch.backward, reference.backward) for name in NAMES
-)
+# Operations are named, and looked up, by `Settings.centered`.
+NAMES = {False: "rms_norm", True: "layer_norm"}
 
 
 def save(
@@ -25,62 +23,79 @@ def save(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
     settings: Settings,
     outputs: launch.Outputs,
 ) -> None:
-    y, stream, mean, rstd = outputs
+    """Save what was normalized (or y), the weight, the bias if needed, and the statistics."""
+    y, stream, statistics = outputs
     if settings.memory_efficient:
-        ctx.save_for_backward(y, weight, bias, None, rstd)
+        ctx.save_for_backward(y, weight, bias, statistics)
     else:
-        ctx.save_for_backward(x if stream is None else stream, weight, None, mean, rstd)
-    ctx.call = (
-        settings,
-        x.dtype,
-        None if bias is None else bias.dtype,
-        None if residual is None else residual.dtype,
-    )
-    if residual is not None or settings.memory_efficient:
+        ctx.save_for_backward(x if stream is None else stream, weight, None, statistics)
+    if stream is not None or settings.memory_efficient:
         ctx.set_materialize_grads(False)
 
 
-def differentiate(
-    ctx: Any,
-    backward: Callable[..., Gradients] | None,
-    dy: Tensor | None,
-    dstream: Tensor | None,
-    drstd: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of x, weight, bias and residual, from what `save` kept."""
-    saved, weight, bias, mean, rstd = ctx.saved_tensors
-    settings, x_type, bias_type, residual_type = ctx.call
-    needs = ctx.needs_input_grad
-    needs_residual = residual_type is not None and needs[3]
-    wanted = (
-        x_type,
-        residual_type if needs_residual and residual_type is not x_type else None,
-        weight.dtype if weight is not None and needs[1] else None,
-        bias_type if bias_type is not None and needs[2] else None,
+def wanted_types(types: Sequence[Any], needs: Sequence[bool]) -> GradientTypes:
+    """Both arguments are by x, weight, bias and residual. A residual of x's dtype shares dx."""
+    x, weight, bias, residual = types
+    return (
+        x,
+        residual if residual not in (None, x) and needs[3] else None,
+        weight if weight is not None and needs[1] else None,
+        bias if bias is not None and needs[2] else None,
     )
-    if dy is None:
-        dy = torch.zeros_like(saved, dtype=settings.dtype)
-    if drstd is not None or torch.is_grad_enabled():
-        # For a second derivative, the statistics must be functions of the input.
-        rstd = rstd if settings.memory_efficient else None
-        dx, dresidual, dweight, dbias = reference.backward(
-            saved, dy, dstream, weight, bias, None, rstd, settings, wanted, drstd
-        )
-    else:
-        dx, dresidual, dweight, dbias = (backward or BACKWARD[settings.centered])(
-            saved, dy, dstream, weight, bias, mean, rstd, settings, wanted
-        )
-    return dx, dweight, dbias, dx if needs_residual and dresidual is None else dresidual
+
+
+def _by_kernels(
+    saved: Tensor,
+    dy: Tensor,
+    dstream: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+    forward: launch.Forward,
+    needs: tuple[bool, ...],
+) -> Gradients:
+    # Autograd has checked the gradients, but a saved tensor's `data` may have been replaced.
+    key = (
+        needs, dstream is None, saved.dtype, saved.shape,
+        None if weight is None else (weight.dtype, weight.shape, weight.device),
+        None if bias is None else (bias.dtype, bias.shape, bias.device),
+    )  # fmt: skip
+    prepared = forward.backwards.get(key)
+    if prepared is None:
+        check_like("the saved tensor", saved, dy.shape, dy)
+        for name, parameter in (("weight", weight), ("bias", bias)):
+            if parameter is not None:
+                check_like(name, parameter, forward.settings.shape, dy)
+        wanted = wanted_types(forward.types, needs)
+        prepared = launch.Backward(saved, dy, dstream, weight, bias, forward.settings, wanted)
+        forward.backwards[key] = prepared
+    return prepared.run(saved, dy, dstream, weight, bias, statistics)
+
+
+def _by_pytorch(*args: Any, dstatistics: Tensor | None = None) -> Gradients:
+    saved, dy, dstream, weight, bias, statistics, forward, needs = args
+    settings, wanted = forward.settings, wanted_types(forward.types, needs)
+    # For a second derivative, the statistics must be functions of the input.
+    statistics = statistics if settings.memory_efficient else None
+    return reference.backward(
+        saved, dy, dstream, weight, bias, statistics, settings, wanted, dstatistics
+    )
+
+
+_BACKWARD = {
+    centered: Operation(f"{name}_backward", _by_kernels, _by_pytorch)
+    for centered, name in NAMES.items()
+}
 
 
 class NormFunction(torch.autograd.Function):
-    """Returns y alone, or else (y, x + residual, rstd) with None for what is not needed.
+    """Returns y alone, or else (y, x + residual, statistics) with None for what is not needed.
 
-    `memory_efficient` makes rstd an output, since its second derivative passes through it.
+    `memory_efficient` makes the statistics an output, since its second derivative passes through
+    rstd.
     """
 
     @staticmethod
@@ -90,36 +105,32 @@ class NormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        settings: Settings,
+        prepared: launch.Forward,
     ) -> Any:
-        outputs = launch.forward(x, weight, bias, residual, settings)
-        save(ctx, x, weight, bias, residual, settings, outputs)
-        y, stream, _, rstd = outputs
+        ctx.prepared, settings = prepared, prepared.settings
+        y, stream, _ = outputs = prepared.run(x, weight, bias, residual, True)
+        save(ctx, x, weight, bias, settings, outputs)
         if settings.memory_efficient:
-            return y, stream, rstd
+            return outputs
         return y if stream is None else (y, stream, None)
 
     @staticmethod
     def backward(  # type: ignore[override]
-        ctx: Any, dy: Tensor | None, dstream: Tensor | None = None, drstd: Tensor | None = None
+        ctx: Any,
+        dy: Tensor | None,
+        dstream: Tensor | None = None,
+        dstatistics: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
-        return (*differentiate(ctx, None, dy, dstream, drstd), None)
+        saved, weight, bias, statistics = ctx.saved_tensors
+        forward, needs = ctx.prepared, ctx.needs_input_grad
+        if dy is None:
+            dy = torch.zeros_like(saved, dtype=forward.settings.dtype)
+        args = (saved, dy, dstream, weight, bias, statistics, forward, needs)
+        if dstatistics is not None or torch.is_grad_enabled():
+            dx, dresidual, dweight, dbias = _by_pytorch(*args, dstatistics=dstatistics)
+        else:
+            dx, dresidual, dweight, dbias = _BACKWARD[forward.settings.centered](*args)
+        return dx, dweight, dbias, dx if needs[3] and dresidual is None else dresidual, None
 
 
-def norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    settings: Settings,
-) -> tuple[Tensor, Tensor | None]:
-    """Return y and x + residual, by kernels."""
-    if torch.is_grad_enabled() and (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-        or (residual is not None and residual.requires_grad)
-    ):
-        result = NormFunction.apply(x, weight, bias, residual, settings)
-        return result[:2] if type(result) is tuple else (result, None)
-    return launch.forward(x, weight, bias, residual, settings, False)[:2]
+apply = compat.bare_apply(NormFunction)

@@ -59,10 +59,10 @@ def check_arguments(
 
 
 def check_statistic(name: str, tensor: Tensor | None, rows: int, x: Tensor) -> Tensor:
-    """Require what forward returned for the `rows` of `x`. Returns it, contiguous."""
+    """Require what forward returned for the `rows` of `x`. Returns it in fp32, or fp64."""
     dtypes = (torch.float64,) if x.dtype is torch.float64 else (torch.float32, torch.float64)
     if tensor is None or tensor.dtype not in dtypes:
         found = None if tensor is None else tensor.dtype
         raise RuntimeError(f"{name} must be the {dtypes[0]} tensor that forward gave, got {found}")
     check_like(name, tensor, (rows,), x)
-    return tensor.to(dtypes[0]).contiguous()
+    return tensor.to(dtypes[0])

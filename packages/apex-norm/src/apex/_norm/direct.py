@@ -8,20 +8,17 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._core.dispatch import Operation
-from apex._norm import autograd, launch, operators, reference
+from apex._norm import launch, operators
 from apex._norm.checks import as_shape, check_arguments, check_like, check_statistic
 from apex._norm.rows import normalize, output_dtype
 from apex._norm.settings import Settings
 
-# Indexed by `Settings.centered`.
-_FORWARD = tuple(
-    Operation(name, launch.forward, reference.forward, operators.forward) for name in autograd.NAMES
-)
-_BACKWARD = tuple(
-    Operation(f"{name}_backward", launch.backward, reference.backward, operators.backward)
-    for name in autograd.NAMES
-)
+
+def unpacked(outputs: launch.Outputs) -> list[Tensor]:
+    """In Apex's order: y, the mean if there is one, and rstd."""
+    y, _, statistics = outputs
+    assert statistics is not None
+    return [y, *statistics.unbind()[::-1]]
 
 
 def forward_settings(
@@ -55,7 +52,7 @@ def forward(
     """Return y, the mean if `centered`, and rstd. Autograd does not record it."""
     settings = forward_settings(x, weight, bias, normalized_shape, eps, centered, mixed)
     with torch.no_grad():
-        return operators.present(_FORWARD[centered](x, weight, bias, None, settings))
+        return unpacked(operators.FORWARD[centered](x, weight, bias, None, settings))
 
 
 def backward(
@@ -78,7 +75,7 @@ def backward(
     if parameter_types is not None:
         arguments = (*arguments[:-1], (saved.dtype, None, *parameter_types))
     with torch.no_grad():
-        return operators.present(_BACKWARD[centered](*arguments))
+        return operators.present(operators.BACKWARD[centered](*arguments))
 
 
 def backward_arguments(
@@ -99,12 +96,11 @@ def backward_arguments(
     )
     check_like("the output's gradient", dy, saved.shape, saved)
     rows = saved.numel() // settings.cols
-    rstd = check_statistic("invvar", rstd, rows, saved)
-    needs_mean = centered and not memory_efficient
-    mean = check_statistic("mean", mean, rows, saved) if needs_mean else None
-    parameter_types = [None if tensor is None else tensor.dtype for tensor in (weight, bias)]
-    wanted = (saved.dtype, None, *parameter_types)
-    return saved, dy, None, weight, bias, mean, rstd, settings, wanted
+    statistics = check_statistic("invvar", rstd, rows, saved)[None]
+    if centered and not memory_efficient:
+        statistics = torch.cat([statistics, check_statistic("mean", mean, rows, saved)[None]])
+    wanted = (saved.dtype, None, *launch.dtypes_of(weight, bias))
+    return saved, dy, None, weight, bias, statistics, settings, wanted
 
 
 class PublicFunction(torch.autograd.Function):
@@ -140,20 +136,18 @@ def function_forward(
     settings = forward_settings(
         x, weight, bias, normalized_shape, eps, centered, mixed, memory_efficient
     )
-    y, _, mean, rstd = _FORWARD[centered](x, weight, bias, None, settings)
-    ctx.save_for_backward(y if memory_efficient else x, weight, bias, mean, rstd)
-    parameter_types = [None if tensor is None else tensor.dtype for tensor in (weight, bias)]
-    ctx.settings, ctx.wanted = tuple(settings), (x.dtype, None, *parameter_types)
+    y, _, statistics = operators.FORWARD[centered](x, weight, bias, None, settings)
+    ctx.save_for_backward(y if memory_efficient else x, weight, bias, statistics)
+    ctx.settings, ctx.wanted = tuple(settings), (x.dtype, None, *launch.dtypes_of(weight, bias))
     return y
 
 
 def function_backward(ctx: Any, dy: Tensor, tensors: int) -> tuple[Tensor | None, ...]:
     """Return a gradient for each argument, of which the first `tensors` are x and parameters."""
-    saved, weight, bias, mean, rstd = ctx.saved_tensors
+    saved, weight, bias, statistics = ctx.saved_tensors
     settings = Settings(*ctx.settings)
-    mean = None if settings.memory_efficient else mean
     with torch.no_grad():
-        dx, _, dweight, dbias = _BACKWARD[settings.centered](
-            saved, dy, None, weight, bias, mean, rstd, settings, ctx.wanted
+        dx, _, dweight, dbias = operators.BACKWARD[settings.centered](
+            saved, dy, None, weight, bias, statistics, settings, ctx.wanted
         )
     return (*(dx, dweight, dbias)[:tensors], *[None] * (len(ctx.needs_input_grad) - tensors))

@@ -8,21 +8,27 @@ from typing import Iterator
 from apex._core.family import Family
 from apex._core.variant import ITEM_SIZES, Variant
 from apex._norm import plans
+from apex._norm.group import plans as group_plans
 from apex._norm.plans import Backward, Forward
+
+
+def _both_ways(cols: int, centered: bool, x: str, y: str) -> Iterator[Forward | Backward]:
+    """With parameters of the input's dtype."""
+    bias = x if centered else None
+    yield Forward(cols, centered, x, y, x, bias)
+    yield Backward(cols, centered, x, y, x, x, x, bias)
 
 
 def _problems() -> Iterator[Forward | Backward]:
     for centered, cols, dtype in itertools.product((True, False), (768, 1024, 4096), ITEM_SIZES):
-        bias = dtype if centered else None
-        yield Forward(cols, centered, dtype, dtype, dtype, bias)
-        yield Backward(cols, centered, dtype, dtype, dtype, dtype, dtype, bias)
-    # GPT-2 under bf16 autocast: fp32 weights and residual stream, bf16 branches.
-    forward = Forward(768, True, "f32", "bf16", "f32", "f32")
-    backward = Backward(768, True, "f32", "bf16", "f32", "f32", "f32", "f32")
-    yield from (forward, backward)
-    yield forward._replace(x="bf16", residual="f32", stream="f32")
+        if dtype != "f32" or cols < 4096:
+            yield from _both_ways(cols, centered, dtype, dtype)
+    # GPT-2 under autocast: fp32 weights and residual stream, 16-bit branches.
+    for cols, dtype in ((768, "bf16"), (768, "f16"), (1024, "bf16")):
+        yield from _both_ways(cols, True, "f32", dtype)
+    yield Forward(768, True, "bf16", "bf16", "f32", "f32", residual="f32", stream="f32")
     for dstream in ("f32", None):  # The last layer's stream goes nowhere.
-        yield backward._replace(dx="bf16", dresidual="f32", dstream=dstream)
+        yield Backward(768, True, "f32", "bf16", "bf16", "f32", "f32", "f32", dstream, "f32")
 
 
 def _prebuilt(arch: int) -> Iterator[Variant]:
@@ -34,6 +40,9 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
             yield from plans.backward_plan(problem, chip).variants
     for dtype in ITEM_SIZES:
         yield plans.parameter_grads_variant(dtype, dtype)
+        for backward in (False, True):
+            vec = group_plans.vector(320, dtype, dtype)
+            yield group_plans.variant(backward, vec, dtype, dtype, dtype)
 
 
 FAMILY = Family(

@@ -86,7 +86,7 @@ class FusedLayerNorm(nn.Module):
         """
         if torch.jit.is_scripting():
             return scripted_norm(
-                input, self.weight, self.bias, residual, self.normalized_shape, self.eps,
+                input, self.weight, self.bias, residual, list(self.normalized_shape), self.eps,
                 True, self._mixed, self.zero_centered_gamma,
             )  # fmt: skip
         return normalize_with_autocast(
@@ -140,7 +140,7 @@ class FusedRMSNorm(nn.Module):
         """Return y; or, given a `residual`, the norm of `input + residual` and that sum."""
         if torch.jit.is_scripting():
             return scripted_norm(
-                input, self.weight, None, residual, self.normalized_shape, self.eps,
+                input, self.weight, None, residual, list(self.normalized_shape), self.eps,
                 False, self._mixed, self.zero_centered_gamma,
             )  # fmt: skip
         return normalize_with_autocast(

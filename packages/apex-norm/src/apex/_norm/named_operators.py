@@ -29,19 +29,18 @@ def _pair(parameters: tuple[Tensor, ...]) -> tuple[Any, ...]:
 
 def _forward(centered: bool, count: int, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     weight, bias = _pair(args[:count])
-    shape, eps, memory_efficient = (*args[count:], False)[:3]  # A default is not passed on.
-    settings = direct.forward_settings(
-        x, weight, bias, shape, eps, centered, False, memory_efficient
-    )
-    return tuple(operators.present(operators.forward(x, weight, bias, None, settings)))
+    shape, eps, *flag = args[count:]  # A default is not passed on.
+    settings = direct.forward_settings(x, weight, bias, shape, eps, centered, False, any(flag))
+    return tuple(direct.unpacked(operators.forward(x, weight, bias, None, settings)))
 
 
 def _backward(centered: bool, count: int, dy: Tensor, *args: Any) -> Any:
-    mean, rstd, saved, shape, *rest = args if centered else (None, *args)
+    mean = args[0] if centered else None
+    rstd, saved, shape, *rest = args[int(centered) :]
     weight, bias = _pair(tuple(rest[:count]))
-    eps, memory_efficient = (*rest[count:], False)[:2]
+    eps, *flag = rest[count:]
     arguments = direct.backward_arguments(
-        dy, mean, rstd, saved, weight, bias, shape, eps, centered, memory_efficient
+        dy, mean, rstd, saved, weight, bias, shape, eps, centered, any(flag)
     )
     gradients = operators.present(operators.backward(*arguments))
     return tuple(gradients) if count else gradients[0]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._norm import autograd, reference
+from apex._core.dispatch import Operation
+from apex._norm import autograd, launch, reference
 from apex._norm.launch import Gradients, GradientTypes, Outputs
 from apex._norm.settings import Settings
 
@@ -38,16 +39,6 @@ def _spread(tensors: Sequence[Tensor], *exists: bool) -> Any:
     return tuple(tensors[sum(exists[:at])] if there else None for at, there in enumerate(exists))
 
 
-def norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    settings: Settings,
-) -> tuple[Tensor, Tensor | None]:
-    return forward(x, weight, bias, residual, settings)[:2]
-
-
 def forward(
     x: Tensor,
     weight: Tensor | None,
@@ -57,12 +48,12 @@ def forward(
 ) -> Outputs:
     """`launch.forward`, as an operator."""
     outputs = torch.ops.apex.norm_forward(x, weight, bias, residual, *_flatten(settings))
-    return _spread(outputs, True, residual is not None, settings.centered, True)
+    return _spread(outputs, True, residual is not None, True)
 
 
 def _forward(*args: Any) -> list[Tensor]:
     settings = _unflatten(*args[4:])
-    return present(autograd.FORWARD[settings.centered](*args[:4], settings))
+    return present(FORWARD[settings.centered](*args[:4], settings))
 
 
 def _fake_forward(
@@ -74,16 +65,16 @@ def _fake_forward(
         outputs.append(x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype)))
     rows = x.numel() // settings.cols
     dtype = reference.compute_type(x if residual is None else outputs[-1])
-    return outputs + [x.new_empty(rows, dtype=dtype) for _ in range(1 + settings.centered)]
+    return [*outputs, x.new_empty((2 if settings.centered else 1, rows), dtype=dtype)]
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    settings = _unflatten(*args[7:-4])
-    return present(autograd.BACKWARD[settings.centered](*args[:7], settings, args[-4:]))
+    settings = _unflatten(*args[6:-4])
+    return present(BACKWARD[settings.centered](*args[:6], settings, args[-4:]))
 
 
 def _fake_backward(saved: Tensor, *args: Any) -> list[Tensor]:
-    shapes = (saved.shape, saved.shape, args[6], args[6])
+    shapes = (saved.shape, saved.shape, args[5], args[5])
     wanted = zip(shapes, args[-4:])
     return [saved.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
 
@@ -91,7 +82,7 @@ def _fake_backward(saved: Tensor, *args: Any) -> list[Tensor]:
 def backward(*args: Any) -> Gradients:
     """`launch.backward`, as an operator."""
     wanted: GradientTypes = args[-1]
-    gradients = torch.ops.apex.norm_backward(*args[:7], *_flatten(args[7]), *wanted)
+    gradients = torch.ops.apex.norm_backward(*args[:6], *_flatten(args[6]), *wanted)
     result: Gradients = _spread(gradients, *(dtype is not None for dtype in wanted))
     return result
 
@@ -99,15 +90,34 @@ def backward(*args: Any) -> Gradients:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weight, bias, residual = inputs[:4]
     settings = _unflatten(*inputs[4:])
-    outputs: Outputs = _spread(output, True, residual is not None, settings.centered, True)
-    autograd.save(ctx, x, weight, bias, residual, settings, outputs)
-    ctx.mark_non_differentiable(*present(outputs[2:]))
-    ctx.has_residual = residual is not None
+    outputs: Outputs = _spread(output, True, residual is not None, True)
+    autograd.save(ctx, x, weight, bias, settings, outputs)
+    ctx.mark_non_differentiable(output[-1])
+    ctx.settings, ctx.types = settings, launch.dtypes_of(x, weight, bias, residual)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    dstream = grads[1] if ctx.has_residual else None
-    return (*autograd.differentiate(ctx, backward, grads[0], dstream, None), *[None] * 6)
+    saved, weight, bias, statistics = ctx.saved_tensors
+    has_residual = ctx.types[3] is not None
+    dy = torch.zeros_like(saved, dtype=ctx.settings.dtype) if grads[0] is None else grads[0]
+    dstream = grads[1] if has_residual else None
+    wanted = autograd.wanted_types(ctx.types, ctx.needs_input_grad)
+    dx, dresidual, dweight, dbias = backward(
+        saved, dy, dstream, weight, bias, statistics, ctx.settings, wanted
+    )
+    dresidual = dx if has_residual and dresidual is None else dresidual
+    return (dx, dweight, dbias, dresidual, *[None] * 6)
+
+
+# `launch.forward` and `launch.backward` for any tensors, by `Settings.centered`.
+FORWARD = {
+    centered: Operation(name, launch.forward, reference.forward, forward)
+    for centered, name in autograd.NAMES.items()
+}
+BACKWARD = {
+    centered: Operation(f"{name}_backward", launch.backward, reference.backward, backward)
+    for centered, name in autograd.NAMES.items()
+}
 
 
 def define(name: str, schema: str, run: Any, fake: Any) -> Any:
@@ -126,9 +136,9 @@ if compat.HAS_CUSTOM_OP:
     ).register_autograd(_differentiate, setup_context=_save)
     define(
         "norm_backward",
-        "(Tensor saved, Tensor dy, Tensor? dstream, Tensor? weight, Tensor? bias, Tensor? mean, "
-        f"Tensor rstd, {_SETTINGS}, ScalarType dx, ScalarType? dresidual, ScalarType? dweight, "
-        "ScalarType? dbias) -> Tensor[]",
+        "(Tensor saved, Tensor dy, Tensor? dstream, Tensor? weight, Tensor? bias, "
+        f"Tensor statistics, {_SETTINGS}, ScalarType dx, ScalarType? dresidual, "
+        "ScalarType? dweight, ScalarType? dbias) -> Tensor[]",
         _backward,
         _fake_backward,
     )

@@ -17,7 +17,10 @@ KERNELS = Path(__file__).with_name("kernels")
 WHOLE, GATHER, FINISH = range(3)
 MAX_PARTS = 65535  # Of a grid's second dimension.
 MAX_CLUSTER = 8
-GRAD_COLUMNS = 32  # That a block of norm_parameter_grads sums.
+STATIC_BYTES = 4096  # Of shared memory, left to the reductions.
+GRAD_COLUMNS = 16  # That a block of norm_parameter_grads sums.
+# The bytes that backward keeps under way on each SM. On an H100, 20 KiB or 64 KiB cost up to 10%.
+FETCH_BYTES = 28 * 1024
 
 
 class Chip(NamedTuple):
@@ -76,16 +79,22 @@ class Layout(NamedTuple):
     cluster: int = 1
     blocks_per_sm: int = 1  # That the compiler leaves registers for.
     split: bool = False
+    knobs: tuple = (False,)
 
     @property
     def threads(self) -> int:
         return self.row_threads * self.groups
 
 
+# For a row too long for the chip.
+SPLIT = Layout(256, 2, stages=2, split=True)
+
+
 class Plan(NamedTuple):
     variants: tuple[Variant, ...]  # To launch in turn, with the same arguments.
     layout: Layout
     parts: int  # The grid's second dimension.
+    per_sm: int  # The most blocks to run on an SM, which then visit several rows. Or 0: no limit.
     block_multiple: int  # Of blocks or clusters, where they visit several rows.
 
 
@@ -93,7 +102,7 @@ def forward_plan(problem: Forward, chip: Chip, layout: Layout | None = None) -> 
     layout = layout or _forward_layout(problem, chip)
     return _plan(
         "norm_forward",
-        "P" * 9 + "q i f",
+        "P" * 8 + "q i f",
         problem,
         layout,
         layout.stages * _forward_stage_bytes(problem, layout),
@@ -109,7 +118,7 @@ def backward_plan(problem: Backward, chip: Chip, layout: Layout | None = None) -
     layout = layout or _backward_layout(problem, chip)
     return _plan(
         "norm_backward",
-        "P" * 11 + "q i f",
+        "P" * 10 + "q i f",
         problem,
         layout,
         layout.stages * _backward_stage_bytes(problem, layout),
@@ -130,7 +139,9 @@ def parameter_grads_variant(dweight: str | None, dbias: str | None) -> Variant:
     first, second = dweight or dbias, dbias or dweight
     assert first and second
     source = KERNELS / "norm_parameter_grads.cu"
-    return Variant.of(source, "PPP ii", threads=256, FIRST=first, SECOND=second)
+    return Variant.of(
+        source, "PPP ii", threads=256, FIRST=first, SECOND=second, COLUMNS=GRAD_COLUMNS
+    )
 
 
 def _plan(
@@ -162,6 +173,7 @@ def _plan(
             CLUSTER=layout.cluster,
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PASS=which,
+            EARLY=layout.knobs[0],
             FULL=problem.cols == span * vec * layout.cluster,
             RAGGED=ragged,
             CENTERED=problem.centered,
@@ -174,7 +186,8 @@ def _plan(
         )
         for which in ((GATHER, FINISH) if layout.split else (WHOLE,))
     )
-    return Plan(variants, layout, parts, vec // math.gcd(vec, problem.cols * layout.groups))
+    per_sm = 1 if isinstance(problem, Backward) and not layout.split else 32 * (layout.stages > 0)
+    return Plan(variants, layout, parts, per_sm, vec // math.gcd(vec, problem.cols * layout.groups))
 
 
 def _size(*types: str | None) -> int:
@@ -201,8 +214,8 @@ def _backward_stage_bytes(problem: Backward, layout: Layout) -> int:
     return layout.threads * (row + 8)
 
 
-def _spread(vectors: int, most_vecs: int, block_threads: int) -> Layout:
-    """Share a row among few threads with few idle slots, and fill a block with such rows."""
+def _spread(vectors: int, most_vecs: int) -> Layout:
+    """Share a row among few threads with few idle slots."""
     least = -(-vectors // most_vecs)
     if least <= 32:
         # At least eight lanes where the row allows, so that a request covers 128 bytes.
@@ -211,39 +224,72 @@ def _spread(vectors: int, most_vecs: int, block_threads: int) -> Layout:
         fewest = -(-least // 32) * 32
         choices = range(fewest, min(512, fewest * 3 // 2) + 1, 32)
         row_threads = min(choices, key=lambda threads: -vectors % threads)
-    return Layout(row_threads, -(-vectors // row_threads), max(1, block_threads // row_threads))
+    return Layout(row_threads, -(-vectors // row_threads))
 
 
-def _cut(vectors: int, block_vectors: int, chip: Chip) -> int | None:
-    """The blocks that share a row on chip, or None if it takes two passes."""
-    blocks = 1 << (-(-vectors // block_vectors) - 1).bit_length()
-    return blocks if blocks <= (MAX_CLUSTER if chip.clusters else 1) else None
+def _cut(vectors: int, threads: int, most_vecs: int, chip: Chip) -> Layout | None:
+    """Share a row among blocks of up to `threads`, or None if that takes too many."""
+    blocks = 1 << (-(-vectors // (threads * most_vecs)) - 1).bit_length()
+    if blocks > (MAX_CLUSTER if chip.clusters else 1):
+        return None
+    return _spread(-(-vectors // blocks), most_vecs)._replace(cluster=blocks)
 
 
 def _forward_layout(problem: Forward, chip: Chip) -> Layout:
-    vec, vectors = problem.vec, _vectors(problem)
-    most_vecs = 32 // vec
-    ragged = problem.cols % vec != 0
-    cluster = _cut(vectors, 512 * most_vecs, chip)
-    if cluster == 1 and not ragged:
-        return _spread(vectors, most_vecs, 128)
-    if cluster is not None:
-        layout = _spread(-(-vectors // cluster), most_vecs, 128)._replace(cluster=cluster)
-        stages = min(2, (chip.shared_bytes - 4096) // _forward_stage_bytes(problem, layout))
-        if stages:
-            return layout._replace(stages=stages)
-    return Layout(256, 2, stages=2, split=True)
+    vectors, most_vecs = _vectors(problem), 32 // problem.vec
+    ragged = problem.cols % problem.vec != 0
+    if vectors <= 512 * most_vecs:
+        # One warp needs no barrier. Beyond that, short threads do best while blocks stay small.
+        vecs = 4 if vectors <= 128 or ragged else 2 if vectors <= 512 else 4
+        layout = _spread(vectors, vecs if vectors <= 512 * vecs else most_vecs)
+        threads = 256 if layout.row_threads < 32 else 64
+        layout = layout._replace(groups=max(1, threads // layout.row_threads), stages=2 * ragged)
+    else:
+        halves = _cut(vectors, 256, most_vecs, chip)
+        shared = halves or _cut(vectors, 512, most_vecs, chip)
+        if shared is None:
+            return SPLIT
+        layout = shared._replace(stages=1, blocks_per_sm=2 if halves and _light(problem) else 1)
+    stage_bytes = _forward_stage_bytes(problem, layout)
+    return layout if layout.stages * stage_bytes <= chip.shared_bytes - STATIC_BYTES else SPLIT
+
+
+def _light(problem: Forward | Backward) -> bool:
+    """Whether it needs no more registers than a plain norm of one dtype."""
+    extras = problem.residual if isinstance(problem, Forward) else problem.dstream or problem.bias
+    return (
+        not extras and _size(problem.weight) * problem.vec <= 16 and not problem.cols % problem.vec
+    )
 
 
 def _backward_layout(problem: Backward, chip: Chip) -> Layout:
     vec, vectors = problem.vec, _vectors(problem)
-    for elements in (16, 32):
-        most_vecs = elements // vec
-        cluster = _cut(vectors, 512 * most_vecs, chip)
-        if cluster is None:
-            continue
-        layout = _spread(-(-vectors // cluster), most_vecs, 512)._replace(cluster=cluster)
-        stages = min(3, (chip.shared_bytes - 4096) // _backward_stage_bytes(problem, layout))
-        if stages:
+    # A thread holds two column sums for each of its elements, and its share of the weight.
+    layouts = [_cut(vectors, 512, elements // vec, chip) for elements in (16, 32)]
+    if 16 * 32 < vectors * vec <= 40 * 32:  # One warp needs no barrier.
+        layouts.insert(0, Layout(32, -(-vectors // 32)))
+    room = chip.shared_bytes - STATIC_BYTES
+    for layout in filter(None, layouts):
+        if layout.cluster > 1 and layout.vecs * vec <= 16 and _light(problem):
+            return layout  # Rows wait in registers, which suits a cluster better.
+        row_bytes = problem.cols * _size(problem.saved, problem.dy, problem.dstream)
+        row_bytes //= layout.cluster
+        if layout.cluster == 1:
+            layout = layout._replace(groups=_groups(problem, layout, row_bytes))
+        while layout.groups > 1 and 2 * _backward_stage_bytes(problem, layout) > room:
+            layout = layout._replace(groups=layout.groups // 2)
+        ahead = min(3, -(-FETCH_BYTES // (row_bytes * layout.groups)))
+        stages = min(ahead + 1, room // _backward_stage_bytes(problem, layout))
+        if stages > 1:
             return layout._replace(stages=stages)
-    return Layout(256, 2, stages=2, split=True)
+    return SPLIT
+
+
+def _groups(problem: Backward, layout: Layout, row_bytes: int) -> int:
+    """The rows that make up `FETCH_BYTES`, in eight or more warps, as far as registers allow."""
+    threads = max(256, -(-FETCH_BYTES // row_bytes) * layout.row_threads)
+    if layout.row_threads <= 32:
+        threads += -threads % 128  # As many warps for each scheduler.
+    elements = layout.vecs * problem.vec
+    most = 512 if elements <= 16 else 384 if elements <= 24 else 256
+    return max(1, min(threads, most) // layout.row_threads)

@@ -60,7 +60,7 @@ def forward(
     y, stream = norm(x, weight, bias, residual, settings)
     h = x if stream is None else stream
     mean, rstd = _statistics(h.to(compute_type(h)), settings)
-    return y, stream, None if mean is None else mean.flatten(), rstd.flatten()
+    return y, stream, torch.stack([rstd] if mean is None else [rstd, mean]).flatten(1)
 
 
 def backward(
@@ -69,21 +69,22 @@ def backward(
     dstream: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    mean: Tensor | None,
-    rstd: Tensor | None,
+    statistics: Tensor | None,
     settings: Settings,
     wanted: GradientTypes,
-    drstd: Tensor | None = None,
+    dstatistics: Tensor | None = None,
 ) -> Gradients:
-    """Differentiable. Without `rstd`, the statistics are taken from `saved` again."""
+    """Differentiable. Without `statistics`, they are taken from `saved` again."""
     dims = _dims(settings)
-    dtype = compute_type(saved) if rstd is None else rstd.dtype
+    dtype = compute_type(saved) if statistics is None else statistics.dtype
     per_row = (*saved.shape[: -len(dims)], *[1] * len(dims))
     normalized, dy = saved.to(dtype), dy.to(dtype)
     gain = None if weight is None else _gain(weight, dtype, settings)
-    if rstd is None:
+    if statistics is None:
         mean, rstd = _statistics(normalized, settings)
-    rstd = rstd.reshape(per_row)
+    else:
+        rstd = statistics[0].reshape(per_row)
+        mean = statistics[1].reshape(per_row) if len(statistics) > 1 else None
     if settings.memory_efficient:
         if bias is not None:
             normalized = normalized - bias.to(dtype)
@@ -93,12 +94,12 @@ def backward(
         if bias is not None:
             normalized = normalized.clamp(-(settings.cols**0.5), settings.cols**0.5)
     else:
-        normalized = (normalized if mean is None else normalized - mean.reshape(per_row)) * rstd
+        normalized = (normalized if mean is None else normalized - mean) * rstd
 
     g = dy if gain is None else dy * gain
     slope = (g * normalized).mean(dims, keepdim=True)
-    if drstd is not None:
-        slope = slope + drstd.reshape(per_row) * rstd / settings.cols
+    if dstatistics is not None:
+        slope = slope + dstatistics[0].reshape(per_row) * rstd / settings.cols
     if settings.centered:
         g = g - g.mean(dims, keepdim=True)
     dx = rstd * (g - normalized * slope)

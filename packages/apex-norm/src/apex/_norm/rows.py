@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Tuple
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
 from apex._core.dispatch import Operation
-from apex._norm import autograd, operators, reference
+from apex._norm import autograd, launch, operators, reference
 from apex._norm.checks import check_arguments
 from apex._norm.settings import Settings
 from apex._norm.sharded import normalize_sharded
 
-_NORM = tuple(
-    Operation(name, autograd.norm, reference.norm, operators.norm) for name in autograd.NAMES
-)
+# A call's arguments as they came, in a plain tuple, which is quick to make and to look up: shape,
+# eps, centered, dtype, zero_centered, memory_efficient; then mixed and the autocast dtype, which
+# decide the dtype where that is None.
+Options = Tuple[Any, ...]
+
+# Calls that have passed the checks, by all that the checks and the launch depend on.
+_prepared: dict[tuple[Any, ...], launch.Forward] = {}
+_MOST_PREPARED = 4096
 
 
 def output_dtype(x: Tensor, weight: Tensor | None, mixed: bool = False) -> torch.dtype:
@@ -46,12 +51,11 @@ def normalize_with_autocast(
     memory_efficient: bool,
 ) -> Any:
     """`normalize` into the autocast dtype, or else `output_dtype`. Autocast leaves fp64 alone."""
-    dtype = output_dtype(x, weight, mixed)
-    if dtype is not torch.float64:
-        dtype = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type) or dtype
-    return normalize(
-        x, weight, bias, residual, shape, eps, centered, dtype, zero_centered, memory_efficient
-    )
+    autocast = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type)
+    options = (shape, eps, centered, None, zero_centered, memory_efficient, mixed, autocast)
+    if type(x) is not Tensor and compat.is_dtensor(x):
+        return normalize_sharded(_NORM[centered], x, weight, bias, residual, options)
+    return _NORM[centered](x, weight, bias, residual, options)
 
 
 def normalize(
@@ -70,15 +74,72 @@ def normalize(
 
     Returns y in `dtype`; with a `residual`, y of x + residual, and that sum.
     """
+    options = (shape, eps, centered, dtype, zero_centered, memory_efficient, False, None)
     if type(x) is not Tensor and compat.is_dtensor(x):
-        options = (eps, centered, dtype, zero_centered, memory_efficient)
-        return normalize_sharded(normalize, x, weight, bias, residual, shape, *options)
-    if torch.jit.is_tracing():  # Where sizes are tensors.
-        cols = 0
-    else:
+        return normalize_sharded(_NORM[centered], x, weight, bias, residual, options)
+    return _NORM[centered](x, weight, bias, residual, options)
+
+
+def _checked(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: Options
+) -> Settings:
+    shape, eps, centered, dtype, zero_centered, memory_efficient, mixed, autocast = options
+    if not torch.jit.is_tracing():  # Where sizes are tensors.
         check_arguments(x, weight, bias, residual, shape, eps)
-        cols = math.prod(shape)
+    if dtype is None:
+        dtype = output_dtype(x, weight, mixed)
+        dtype = dtype if autocast is None or dtype is torch.float64 else autocast
     zero_centered = zero_centered and weight is not None
-    settings = Settings(shape, cols, eps, centered, dtype, zero_centered, memory_efficient)
-    result = (_NORM[centered] if cols else reference.norm)(x, weight, bias, residual, settings)
-    return result[0] if residual is None else result
+    return Settings(shape, math.prod(shape), eps, centered, dtype, zero_centered, memory_efficient)
+
+
+def _by_pytorch(*args: Any) -> Any:
+    x, weight, bias, residual, _ = args
+    y, stream = reference.norm(x, weight, bias, residual, _checked(*args))
+    return y if stream is None else (y, stream)
+
+
+def _by_operator(*args: Any) -> Any:
+    (x, weight, bias, residual, _), settings = args, _checked(*args)
+    if not settings.cols:
+        return _by_pytorch(*args)
+    y, stream, _ = operators.forward(x, weight, bias, residual, settings)
+    return y if stream is None else (y, stream)
+
+
+def _by_kernels(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: Options
+) -> Any:
+    key = (
+        options, x.shape, x.dtype, x.device,
+        None if weight is None else (weight.shape, weight.dtype, weight.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        None if residual is None else (residual.shape, residual.dtype, residual.device),
+    )  # fmt: skip
+    prepared = _prepared.get(key)
+    if prepared is None:
+        settings = _checked(x, weight, bias, residual, options)
+        if not settings.cols:
+            return _by_pytorch(x, weight, bias, residual, options)
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        prepared = _prepared[key] = launch.Forward(x, weight, bias, residual, settings)
+
+    if torch.is_grad_enabled() and (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    ):
+        outputs = autograd.apply(x, weight, bias, residual, prepared)
+        if type(outputs) is not tuple:
+            return outputs
+    else:
+        outputs = prepared.run(x, weight, bias, residual, False)
+    return outputs[0] if residual is None else outputs[:2]
+
+
+_NORM = {
+    centered: Operation(name, _by_kernels, _by_pytorch, _by_operator)
+    for centered, name in autograd.NAMES.items()
+}

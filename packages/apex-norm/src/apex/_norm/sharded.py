@@ -17,11 +17,10 @@ def normalize_sharded(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    shape: tuple[int, ...],
-    eps: float,
-    *options: Any,
+    options: tuple[Any, ...],
 ) -> Any:
     """Rows that are split or partial are gathered first. Plain tensors count as replicated."""
+    shape, eps = options[:2]
     check_arguments(x, weight, bias, residual, shape, eps)
     api = compat.dtensor_api()
     mesh, leading = x.device_mesh, x.dim() - len(shape)
@@ -47,9 +46,7 @@ def normalize_sharded(
         local(weight, whole, summed),
         local(bias, whole, summed),
         local(residual, rows, rows),
-        shape,
-        eps,
-        *options,
+        options,
     )
     stride = torch.empty(x.shape, device="meta").stride()
     outputs = tuple(

@@ -31,7 +31,7 @@ class _GroupNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *others = ctx.saved_tensors
-        backward = reference.backward if torch.is_grad_enabled() else _BACKWARD
+        backward: Any = reference.backward if torch.is_grad_enabled() else _BACKWARD
         parameter_grads = any(ctx.needs_input_grad[1:3])
         return (*backward(x, grads[0], *others, *ctx.options, parameter_grads), *[None] * 4)
 

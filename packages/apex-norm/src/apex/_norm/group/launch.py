@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from apex._core.gpu import Kernel, get_gpu
-from apex._core.tensors import pointer, type_name
+from apex._core.tensors import addressable, pointer, type_name
 from apex._norm.group import plans
 from apex._norm.group.reference import empty_channels_last, is_channels_last
-from apex._norm.launch import addressable
 from apex._norm.plans import FINISH, GATHER, GRAD_COLUMNS, WHOLE, parameter_grads_variant
 
 # dx, dweight, dbias

@@ -12,9 +12,8 @@ from apex._norm.plans import KERNELS
 THREADS = 256
 MAX_SLAB_GROUPS = 64
 MAX_PIXELS = 2**30
-SLAB_BYTES = 128
-WHOLE_STEPS = 8
-TUNING = {False: (4, 3), True: (4, 2)}
+LEAST_STEPS = 4
+WHOLE_STEPS = 8  # Up to so many pixels a thread, one launch is faster than two.
 
 
 class Cut(NamedTuple):
@@ -30,7 +29,6 @@ def vector(channels: int, x: str, y: str) -> int:
 
 
 def variant(backward: bool, vec: int, x: str, y: str, weight: str) -> Variant:
-    batch, blocks = TUNING[backward]
     return Variant.of(
         KERNELS / f"group_norm_{'backward' if backward else 'forward'}.cu",
         "P" * 8 + "i" * 9 if backward else "P" * 6 + "i" * 6 + "f ii",
@@ -39,8 +37,8 @@ def variant(backward: bool, vec: int, x: str, y: str, weight: str) -> Variant:
         Y=y,
         W=weight,
         VEC=vec,
-        BATCH=batch,
-        BLOCKS_PER_SM=blocks,
+        BATCH=3 if backward else 6,
+        BLOCKS_PER_SM=2,
     )
 
 
@@ -59,21 +57,22 @@ def cut(samples: int, pixels: int, channels: int, groups: int, vec: int, residen
         )
 
     def steps(count: int) -> int:
+        """The pixels that a thread visits, if one block takes all of such a slab."""
         return -(-pixels // (THREADS * vec // (count * size)))
 
-    # A small map is done in one launch, by as many blocks as there can be.
-    narrow = next((count for count in fitting if count * size >= 2 * vec), fitting[-1])
-    wide = next(
-        (
-            count
-            for count in fitting
-            if count * size * 16 >= SLAB_BYTES * vec and count * size % (2 * vec) == 0
-        ),
-        fitting[-1],
-    )
-    if steps(narrow) <= WHOLE_STEPS:
-        crowded = samples * groups // wide >= resident // 2
-        return Cut(wide if crowded else narrow, pixels, 1)
-    chunks = max(1, min(resident // (samples * groups // wide), steps(wide) // 4))
+    def narrowest(lanes: int) -> int:
+        """Of the slabs of at least so many vectors. An even number keeps sectors whole."""
+        wide = (n for n in fitting if n * size >= lanes * vec and n * size % (2 * vec) == 0)
+        return next(wide, fitting[-1])
+
+    # A small map takes one launch, with as many blocks as there can be.
+    slab = next((count for count in fitting if count * size >= 2 * vec), fitting[-1])
+    if steps(slab) <= WHOLE_STEPS:
+        crowded = samples * groups // narrowest(8) >= resident // 2
+        return Cut(narrowest(8) if crowded else slab, pixels, 1)
+    # Wider slabs suit memory, but leave each block more sums to merge.
+    long = samples * pixels * channels >= 32 * resident * THREADS * vec
+    slab = narrowest(32 if long else 8)
+    chunks = max(1, min(resident // (samples * groups // slab), steps(slab) // LEAST_STEPS))
     chunk_pixels = -(-pixels // chunks)
-    return Cut(wide, chunk_pixels, -(-pixels // chunk_pixels))
+    return Cut(slab, chunk_pixels, -(-pixels // chunk_pixels))

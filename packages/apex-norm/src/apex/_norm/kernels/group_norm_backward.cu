@@ -41,7 +41,7 @@ group_norm_backward(const Y* __restrict__ dy, const X* __restrict__ x, const W* 
 
   if (pass != FINISH) {
     Pair sums[VEC] = {};
-    tile.walk<false>(fetch, [&](i64, const Inputs& inputs) {
+    tile.walk<false>(fetch, [] {}, [&](i64, const Inputs& inputs) {
       Vector n, dz;
       decode(inputs, n, dz);
       UNROLL for (int i = 0; i < VEC; ++i) sums[i][0] += dz[i] * n[i], sums[i][1] += dz[i];
@@ -54,20 +54,25 @@ group_norm_backward(const Y* __restrict__ dy, const X* __restrict__ x, const W* 
     });
   }
 
-  each_group(tile, [&](int group, bool leads) {
+  const auto sum_group = [&](int group, bool leads) {
     Pair* own = parts + (tile.first_group + group) * chunks;
     const Pair sum = pass == FINISH
                          ? team_sum(chunks, [&](int i) { return own[i]; })
                          : team_sum(group_size, [&](int i) { return channel_sums.of_channel(group * group_size + i); });
     if (leads) (pass == GATHER ? own[tile.chunk] : of_group[group]) = sum;
-  });
-  if (pass == GATHER) return;
-  __syncthreads();
+  };
+  if (pass == GATHER) return each_group(tile, sum_group);
 
-  const float share = fast_reciprocal(float(pixels) * group_size);
   Vector slope, offset;
-  tile.each_channel([&](int i, int group) { slope[i] = of_group[group][0] * share, offset[i] = of_group[group][1] * share; });
-  tile.walk<true>(fetch, [&](i64 at, const Inputs& inputs) {
+  const auto prepare = [&] {
+    each_group(tile, sum_group);
+    __syncthreads();
+    const float share = fast_reciprocal(float(pixels) * group_size);
+    tile.each_channel([&](int i, int group) {
+      slope[i] = of_group[group][0] * share, offset[i] = of_group[group][1] * share;
+    });
+  };
+  tile.walk<true>(fetch, prepare, [&](i64 at, const Inputs& inputs) {
     Vector n, dz, out;
     decode(inputs, n, dz);
     UNROLL for (int i = 0; i < VEC; ++i) out[i] = rstd[i] * (dz[i] * gain[i] - offset[i] - n[i] * slope[i]);

@@ -47,18 +47,25 @@ struct Tile {
     }
   }
 
-  // Calls use(offset, fetch(offset)) for this thread's pixels, with BATCH fetches under way. The
-  // second visit goes BACKWARDS, to start with what the cache still holds.
-  template <bool BACKWARDS, class Fetch, class Use> INLINE void walk(Fetch fetch, Use use) const {
+  // Calls use(offset, fetch(offset)) for this thread's pixels, with BATCH fetches under way. All
+  // threads call prepare() during the first of them. The second visit goes BACKWARDS, to start
+  // with what the cache still holds.
+  template <bool BACKWARDS, class Fetch, class Prepare, class Use>
+  INLINE void walk(Fetch fetch, Prepare prepare, Use use) const {
     const i64 step = i64(BACKWARDS ? -depth : depth) * channels;
     i64 at = offset(BACKWARDS ? count - 1 - level : level);
-    for (int left = level < depth ? count - level : 0; left > 0; left -= BATCH * depth, at += BATCH * step) {
-      decltype(fetch(at)) batch[BATCH] = {};
-      UNROLL for (int k = 0; k < BATCH; ++k) {
-        if (k * depth < left) batch[k] = fetch(at + k * step);
-      }
+    int left = level < depth ? count - level : 0;
+    decltype(fetch(at)) batch[BATCH] = {};
+    UNROLL for (int k = 0; k < BATCH; ++k) {
+      if (k * depth < left) batch[k] = fetch(at + k * step);
+    }
+    prepare();
+    for (; left > 0; left -= BATCH * depth, at += BATCH * step) {
       UNROLL for (int k = 0; k < BATCH; ++k) {
         if (k * depth < left) use(at + k * step, batch[k]);
+      }
+      UNROLL for (int k = 0; k < BATCH; ++k) {
+        if ((BATCH + k) * depth < left) batch[k] = fetch(at + (BATCH + k) * step);
       }
     }
   }

@@ -4,13 +4,16 @@
 // Traffic   One read of the saved tensor, dy and dstream; one write of dx, and a second as
 //           dresidual if that has another type. Each block writes one row of partial sums.
 // Mapping   See row_tile.cuh. Blocks walk down the matrix with the column sums in registers. Rows
-//           wait in a ring of STAGES in shared memory, and are read from there twice.
+//           wait in a ring of STAGES in shared memory, or with STAGES = 0 in registers.
 // Numerics  fp32, rounded once, in a fixed order. FROM_OUTPUT recovers n from y, dividing by a gain
 //           of at least `least_gain`.
 // Requires  Contiguous matrices; all but the statistics aligned to 16 bytes. `partials` is
 //           [WEIGHT_GRAD + BIAS_GRAD, blocks of rows, cols rounded up to 4].
 
 #include "row_tile.cuh"
+
+static_assert(STAGES != 1, "");
+constexpr int AHEAD = STAGES == 0 ? 1 : STAGES - 1;  // Rows under way while one is worked on.
 
 // Adds up the block's groups, and writes the result to its row of partial sums.
 INLINE void write_partials(const Vector (&sums)[VECS], const Tile& tile, float* partials, int which) {
@@ -39,26 +42,33 @@ INLINE void write_partials(const Vector (&sums)[VECS], const Tile& tile, float* 
 }
 
 INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, const W* weight, const B* bias,
-                               const float* means, const float* rstds, X* dx, R* dresidual, float* partials,
-                               Floats<2>* parts, i64 rows, int cols, float least_gain) {
+                               const float* rstds, X* dx, R* dresidual, float* partials, Floats<2>* parts,
+                               i64 rows, int cols, float least_gain) {
   constexpr bool HAS_MEAN = CENTERED && !FROM_OUTPUT;
+  const float* means = rstds + rows;
   const Tile tile(cols);
   u8* shared = dynamic_shared<u8>();
-  const Ring<S> saved_ring(saved, shared);
-  const Ring<Y> dy_ring(dy, shared);
-  const Ring<H> dstream_ring(dstream, shared, HAS_DSTREAM);
+  Rows<S> saved_rows(saved, shared);
+  Rows<Y> dy_rows(dy, shared);
+  Rows<H> dstream_rows(dstream, shared, HAS_DSTREAM);
   float* statistics = reinterpret_cast<float*>(shared) + threadIdx.x;  // [2][STAGES][THREADS]
+  float next_rstd = 0.0f, next_mean = 0.0f;                            // Or these, if STAGES = 0.
   const auto fetch = [&](int stage, i64 row) {
     if (row < rows) {
-      saved_ring.fetch(tile, stage, row, rows);
-      dy_ring.fetch(tile, stage, row, rows);
-      if (HAS_DSTREAM && PASS != GATHER) dstream_ring.fetch(tile, stage, row, rows);
-      copy_async<1>(statistics + stage * THREADS, rstds + row);
-      if (HAS_MEAN) copy_async<1>(statistics + (STAGES + stage) * THREADS, means + row);
+      saved_rows.fetch(tile, stage, row, rows);
+      dy_rows.fetch(tile, stage, row, rows);
+      if (HAS_DSTREAM && PASS != GATHER) dstream_rows.fetch(tile, stage, row, rows);
+      if (STAGES == 0) {
+        next_rstd = rstds[row];
+        if (HAS_MEAN) next_mean = means[row];
+      } else {
+        copy_async<1>(statistics + stage * THREADS, rstds + row);
+        if (HAS_MEAN) copy_async<1>(statistics + (STAGES + stage) * THREADS, means + row);
+      }
     }
-    commit_copies();
+    if (STAGES > 0) commit_copies();
   };
-  UNROLL for (int s = 0; s < STAGES; ++s) fetch(s, tile.lead_row + tile.group() + s * tile.row_step);
+  UNROLL for (int s = 0; s < AHEAD; ++s) fetch(s, tile.lead_row + tile.group() + s * tile.row_step);
 
   Packed<W, VEC> weights[VECS] = {};
   Packed<B, VEC> biases[VECS] = {};
@@ -74,12 +84,14 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
   for (i64 lead = tile.lead_row; lead < rows; lead += tile.row_step) {
     const i64 row = lead + tile.group();
     const bool live = GROUPS == 1 || row < rows;
-    wait_copies<STAGES - 1>();
-    const float rstd = statistics[stage * THREADS];
-    const float mean = HAS_MEAN ? statistics[(STAGES + stage) * THREADS] : 0.0f;
+    if (STAGES > 0) wait_copies<AHEAD - 1>();
+    saved_rows.advance(), dy_rows.advance(), dstream_rows.advance();
+    const float rstd = STAGES == 0 ? next_rstd : statistics[stage * THREADS];
+    const float mean = !HAS_MEAN ? 0.0f : STAGES == 0 ? next_mean : statistics[(STAGES + stage) * THREADS];
+    fetch(stage > 0 ? stage - 1 : AHEAD, row + AHEAD * tile.row_step);
     const auto read = [&](int v, Vector& n, Vector& d, Vector& g) {
-      n = unpack(saved_ring.read(stage, v));
-      d = tile.masked(v, unpack(dy_ring.read(stage, v)));
+      n = unpack(saved_rows.read(stage, v));
+      d = tile.masked(v, unpack(dy_rows.read(stage, v)));
       const Vector w = HAS_WEIGHT ? unpack_held(weights[v]) : Vector{};
       const Vector b = HAS_BIAS ? unpack_held(biases[v]) : Vector{};
       UNROLL for (int i = 0; i < VEC; ++i) {
@@ -114,7 +126,7 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
       for (int p = tile.lane; p < gridDim.y; p += ROW_THREADS) sums = Sum()(sums, parts[row * gridDim.y + p]);
     }
     sums = CENTERED ? row_sum.sum(sums) : Floats<2>{{row_sum.sum(sums[0]), 0.0f}};
-    asm volatile("" ::: "memory");  // Reading the row again costs less than registers to hold it.
+    if (STAGES > 0) asm volatile("" ::: "memory");  // Reading the row again costs less than registers to hold it.
 
     if (PASS == GATHER) {
       if (tile.lane == 0) parts[row * gridDim.y + blockIdx.y] = sums;
@@ -125,22 +137,21 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
         Vector n, d, g, out;
         read(v, n, d, g);
         UNROLL for (int i = 0; i < VEC; ++i) out[i] = rstd * ((CENTERED ? g[i] - offset : g[i]) - n[i] * slope);
-        if (HAS_DSTREAM) out = Sum()(out, unpack(dstream_ring.read(stage, v)));
+        if (HAS_DSTREAM) out = Sum()(out, unpack(dstream_rows.read(stage, v)));
         tile.write(dx, row, v, out);
         if (HAS_DRESIDUAL) tile.write(dresidual, row, v, out);
       }
     }
-    fetch(stage, row + STAGES * tile.row_step);
     stage = stage + 1 < STAGES ? stage + 1 : 0;
   }
   if (WEIGHT_GRAD && PASS != GATHER) write_partials(dweight, tile, partials, 0);
   if (BIAS_GRAD && PASS != GATHER) write_partials(dbias, tile, partials, WEIGHT_GRAD);
 }
 
-#define NORM_BACKWARD(name)                                                                           \
-  name(const Y* dy, const S* saved, const H* dstream, const W* weight, const B* bias,                 \
-       const float* means, const float* rstds, X* dx, R* dresidual, float* partials,                  \
-       Floats<2>* parts, i64 rows, int cols, float least_gain) {                                      \
-    differentiate_rows(dy, saved, dstream, weight, bias, means, rstds, dx, dresidual, partials,       \
-                       parts, rows, cols, least_gain);                                                \
+#define NORM_BACKWARD(name)                                                                      \
+  name(const Y* dy, const S* saved, const H* dstream, const W* weight, const B* bias,            \
+       const float* statistics, X* dx, R* dresidual, float* partials, Floats<2>* parts,          \
+       i64 rows, int cols, float least_gain) {                                                   \
+    differentiate_rows(dy, saved, dstream, weight, bias, statistics, dx, dresidual, partials,    \
+                       parts, rows, cols, least_gain);                                           \
   }

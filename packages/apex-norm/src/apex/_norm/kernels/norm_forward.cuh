@@ -5,11 +5,10 @@
 //           Otherwise it walks down the matrix, holds the parameters, and fetches STAGES rows ahead.
 // Numerics  fp32, rounded once. Statistics are those of h as stored, which backward will read.
 //           The variance sums centred values. The summation order is fixed.
-// Requires  Contiguous matrices; all pointers aligned to 16 bytes. `means` and `rstds` may be null.
+// Requires  Contiguous matrices; all pointers aligned to 16 bytes. `statistics` is null, or
+//           [1 + CENTERED, rows]: rstd, then the mean.
 
 #include "row_tile.cuh"
-
-static_assert(STAGES > 0 || !RAGGED, "");
 
 struct Moments {
   float mean, squares;  // The sum of squares is taken about the mean.
@@ -54,8 +53,8 @@ INLINE Moments merged(const Floats<4>* parts, const Tile& tile, RowSum<CLUSTER>&
 }
 
 INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residual, const W* __restrict__ weight,
-                           const B* __restrict__ bias, Y* __restrict__ y, H* __restrict__ stream, float* means,
-                           float* rstds, Floats<4>* parts, i64 rows, int cols, float eps) {
+                           const B* __restrict__ bias, Y* __restrict__ y, H* __restrict__ stream, float* statistics,
+                           Floats<4>* parts, i64 rows, int cols, float eps) {
   const Tile tile(cols);
   u8* shared = dynamic_shared<u8>();
   const Ring<X> x_ring(x, shared);
@@ -93,6 +92,7 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
       xs[v] = STAGES > 0 ? x_ring.read(stage, v) : load_packed<VEC>(x + at);
       if (HAS_RESIDUAL) residuals[v] = STAGES > 0 ? residual_ring.read(stage, v) : load_packed<VEC>(residual + at);
     }
+    UNROLL for (int v = 0; v < VECS; ++v) if (STAGES == 0 && EARLY) load_parameters(v);
     Vector h[VECS];
     UNROLL for (int v = 0; v < VECS; ++v) {
       h[v] = unpack(xs[v]);
@@ -118,13 +118,13 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
                                            : moments_of(h, tile, tile.cols, row_sum);
     const float rstd = rsqrtf(moments.squares * fast_reciprocal(tile.cols) + eps);
     if (!live) continue;
-    if (rstds != nullptr && tile.leads_row()) {
-      rstds[row] = rstd;
-      if (CENTERED) means[row] = moments.mean;
+    if (statistics != nullptr && tile.leads_row()) {
+      statistics[row] = rstd;
+      if (CENTERED) statistics[rows + row] = moments.mean;
     }
     UNROLL for (int v = 0; v < VECS; ++v) {
       if (!tile.touches(v)) continue;
-      if (STAGES == 0) load_parameters(v);
+      if (STAGES == 0 && !EARLY) load_parameters(v);
       const Vector w = HAS_WEIGHT ? unpack_held(weights[v]) : Vector{};
       const Vector b = HAS_BIAS ? unpack_held(biases[v]) : Vector{};
       Vector out;
@@ -137,8 +137,8 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
   } while (STAGES > 0 && (lead += tile.row_step) < rows);
 }
 
-#define NORM_FORWARD(name)                                                                             \
-  name(const X* x, const R* residual, const W* weight, const B* bias, Y* y, H* stream, float* means,   \
-       float* rstds, Floats<4>* parts, i64 rows, int cols, float eps) {                                \
-    normalize_rows(x, residual, weight, bias, y, stream, means, rstds, parts, rows, cols, eps);        \
+#define NORM_FORWARD(name)                                                                     \
+  name(const X* x, const R* residual, const W* weight, const B* bias, Y* y, H* stream,         \
+       float* statistics, Floats<4>* parts, i64 rows, int cols, float eps) {                   \
+    normalize_rows(x, residual, weight, bias, y, stream, statistics, parts, rows, cols, eps);  \
   }

@@ -89,6 +89,7 @@ template <class T> struct Ring {
   }
 
   INLINE T* slot(int stage, int v) const { return slots + (stage * VECS + v) * THREADS * VEC; }
+  INLINE void advance() {}
   INLINE Packed<T, VEC> read(int stage, int v) const { return load_packed<VEC>(slot(stage, v)); }
 
   INLINE void fetch(const Tile& tile, int stage, i64 row, i64 rows) const {
@@ -106,3 +107,27 @@ template <class T> struct Ring {
     }
   }
 };
+
+// The same in registers, for STAGES = 0: the row in use, and the next.
+template <class T> struct Held {
+  const T* matrix;
+  Packed<T, VEC> current[VECS] = {}, next[VECS] = {};
+
+  INLINE Held(const T* source, u8*&, bool = true) : matrix(source) {}
+
+  INLINE void advance() {
+    UNROLL for (int v = 0; v < VECS; ++v) current[v] = next[v];
+  }
+  INLINE Packed<T, VEC> read(int, int v) const { return current[v]; }
+
+  INLINE void fetch(const Tile& tile, int, i64 row, i64) {
+    UNROLL for (int v = 0; v < VECS; ++v) {
+      if (tile.touches(v)) next[v] = load_packed<VEC>(matrix + row * tile.cols + tile.first + v * ROW_THREADS * VEC);
+    }
+  }
+};
+
+template <class T, bool IN_REGISTERS = STAGES == 0> struct Rows : Ring<T> { using Ring<T>::Ring; };
+template <class T> struct Rows<T, true> : Held<T> { using Held<T>::Held; };
+
+static_assert(STAGES > 0 || !RAGGED, "");

@@ -241,7 +241,7 @@ def on_16_bits(device, dtype, options):
     ],
 )
 def test_16_bit_gradients(two_ranks, real_device, delay, dtype, options, expected):
-    if dtype == BF16 and compat.TORCH_VERSION < (2, 1):
+    if dtype == BF16 and compat.TORCH_VERSION < (2, 2):
         pytest.skip("this PyTorch's gloo has no bf16")
     found = two_ranks(on_16_bits, real_device, dtype, {"delay_allreduce": delay, **options})
     assert found == [[{expected}] * 2] * 2

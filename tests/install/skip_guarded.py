@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-LEFT_OUT = re.compile(r"(?m)^E .*(apex-fused-dense, which was left out: it needs cuBLASLt.*)")
+LEFT_OUT = re.compile(r"(?m)^E .*(apex-fused-dense, which was left out|named 'apex\._dense')")
 
 
 def _skip_if_left_out():

@@ -87,9 +87,11 @@ class Block:
             weight = x.new_empty(parameters[2].shape[0], 0)
             self.slope_in_product = rule.gelu_gradient_epilogue(weight)
             slope = NONE if self.slope_in_product else GELU_TANH
-            self.first = self._layer(*parameters[:2], GELU | AUX, PLAIN, slope, scratch)
+            self.first = self._layer(
+                parameters[0], parameters[1], GELU | AUX, PLAIN, slope, scratch
+            )
         backward = DGELU if self.slope_in_product else PLAIN
-        self.last = self._layer(*parameters[-2:], 0, backward, NONE, scratch)
+        self.last = self._layer(parameters[-2], parameters[-1], 0, backward, NONE, scratch)
 
         layers = (self.first, self.last) if self.pair else (self.last,)
         self.forward_workspace = max(layer.forward.workspace_bytes for layer in layers)

@@ -74,7 +74,7 @@ def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
     config = example.SIZES["tiny"]
     model, optimizer = example.build(config, cuda, fused=True)
     shapes = random.Random(0)
-    kernels, memory = [], []
+    kernels, memory, objects = [], [], []
     for step in range(1, 1001):
         shape = (shapes.randint(1, 48), shapes.randint(2, config.context + 1))
         # cuDNN's attention would itself compile for every new shape.
@@ -84,7 +84,9 @@ def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
         optimizer.zero_grad()
         if step % 100 == 0:
             kernels.append(len(gpu.get_gpu(cuda.index).kernels))
-            memory.append((torch.cuda.memory_allocated(), len(gc.get_objects())))
-    print(kernels, memory)
+            memory.append(torch.cuda.memory_allocated())
+            objects.append(len(gc.get_objects()))
     assert kernels[0] == kernels[-1] > 0
-    assert memory[-1][0] <= memory[0][0] and memory[-1][1] < memory[0][1] + 500
+    assert max(memory) == memory[0]
+    # Launch plans are kept for each shape, in caches of bounded size.
+    assert objects[-1] - objects[-4] < (objects[3] - objects[0]) / 4 + 500

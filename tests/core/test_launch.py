@@ -34,7 +34,7 @@ def test_a_thread_without_a_context_can_load_and_launch(cuda, variant):
     def launch():
         assert current_context() is None
         get_gpu(0).load(variant).launch(1, x.data_ptr(), y.data_ptr(), 2.0, 0.0, 128)
-        assert current_context() is None
+        assert current_context() == get_gpu(0).context.value
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(launch).result()

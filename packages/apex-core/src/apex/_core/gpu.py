@@ -10,6 +10,8 @@ import threading
 from ctypes import byref, c_size_t, c_void_p
 from typing import Iterator
 
+import torch
+
 from apex._core import compat, driver
 from apex._core.errors import DriverError, KernelUnavailable
 from apex._core.images import images
@@ -63,8 +65,11 @@ class Kernel:
             raise driver.failure("cuCtxGetCurrent", status)
         if context.value != gpu.context.value:
             # Another GPU is current, or none: an autograd thread starts without a context.
-            with gpu.current():
-                return self.launch(blocks, *args, blocks_y=blocks_y)
+            if context.value is not None or torch.cuda.current_device() != gpu.index:
+                with gpu.current():
+                    return self.launch(blocks, *args, blocks_y=blocks_y)
+            # Bind it for good, as the CUDA runtime would. Else cuBLAS may come next, and warn.
+            driver.call("cuCtxSetCurrent", gpu.context)
         self._pack(buffer, _SIZE_OFFSET, self._size, *args)
         stream.value = compat.current_stream(gpu.index)
         status = self._launch(

@@ -178,6 +178,13 @@ def test_zero_grad(set_grad_none, set_to_none):
         assert not any(param.grad.any() for param in params)
 
 
+def test_zero_grad_cuts_a_gradient_s_own_graph():
+    (param,) = make_params("cpu", shapes=[(3,)])
+    param.grad = param * 2
+    build("FusedSGD", [param]).zero_grad()
+    assert not param.grad.requires_grad and not param.grad.any()
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_copy_works_and_keeps_its_options(name, duplicate):

@@ -99,7 +99,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drop the gradients or fill them with zeros. By default `set_grad_none` decides."""
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+        params = [param for group in self.param_groups for param in group["params"]]
+        if self.set_grad_none if set_to_none is None else set_to_none:
+            for param in params:
+                param.grad = None
+            return
+        grads = [param.grad for param in params if param.grad is not None]
+        if grads and all(type(g) is Tensor and not (g.requires_grad or g.is_sparse) for g in grads):
+            torch._foreach_zero_(grads)  # PyTorch's method would launch a kernel for each.
+        else:
+            super().zero_grad(False)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -89,7 +89,8 @@ def choose_tiling(spec: Spec, types: Sequence[str]) -> Tiling:
     vec = 4 if "f32" in types else 8
     if spec.name == "tensor_norms":
         return Tiling(256, vec, 4)
-    if len(types) > len(spec.roles):  # With master weights, 0.5% faster on an H100.
+    with_masters = len(types) > len(spec.roles)
+    if with_masters or (spec in (ADAM, SGD) and set(types) == {"f32"}):  # 0.5% faster on an H100.
         return Tiling(1024, vec, 1)
     return Tiling(256, vec, 2)
 

@@ -119,6 +119,17 @@ def test_reinstall_takes_an_edited_kernel(fresh, toys):
     assert len(after) == len(kernels) and not after & kernels
 
 
+def test_doctor_spots_a_family_that_a_reinstall_left_behind(fresh, toys):
+    fresh.install(toys)
+    append_to_kernels(toys, "alpha", "nonsense")
+    fresh.install(toys)
+    (problem,) = fresh.doctor(fails=True)["problems"]
+    assert "apex-alpha is from an earlier install" in problem["what"]
+    write_toy(toys, "alpha")
+    fresh.install(toys / "packages" / "apex-alpha")
+    assert fresh.doctor()["ok"]
+
+
 def test_guard_sees_pytorch_through_isolation(fresh, toys):
     write_toy(toys, "beta", 'torch="99.0"')
     reason = "it needs PyTorch 99.0 or newer, and found"

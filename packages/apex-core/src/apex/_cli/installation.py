@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from apex._core.family import entry_points, how_to_install
-from apex._core.report import CORE_NAME, META_NAME
+from apex._core.report import CORE_NAME, META_NAME, installed_report
 
 
 class Problem(NamedTuple):
@@ -36,7 +36,7 @@ def reinstall_command() -> str:
 
 
 def problems() -> list[Problem]:
-    return [*_strangers(), *_changed_files(), *_skew(), *_megatron()]
+    return [*_strangers(), *_changed_files(), *_skew(), *_leftovers(), *_megatron()]
 
 
 def _strangers() -> Iterator[Problem]:
@@ -93,6 +93,23 @@ def _skew() -> Iterator[Problem]:
                 f"version skew: {name} was built for {CORE_NAME} {wanted}, but {core} is installed",
                 reinstall_command(),
             )
+
+
+def _leftovers() -> Iterator[Problem]:
+    """pip keeps the old version of a family that no longer builds."""
+    installed = our_distributions()
+    for name, outcome in installed_report().families.items():
+        failed = outcome.version is None and outcome.selected and name in installed
+        if failed and _install_time(installed[name]) < _install_time(installed[META_NAME]):
+            yield Problem(
+                f"{name} is from an earlier install. The last one left it out: {outcome.detail}",
+                outcome.remedy,
+            )
+
+
+def _install_time(distribution: metadata.Distribution) -> float:
+    records = [file for file in distribution.files or () if file.name == "RECORD"]
+    return max((os.path.getmtime(file.locate()) for file in records), default=0.0)
 
 
 def _megatron() -> Iterator[Problem]:

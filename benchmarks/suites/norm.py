@@ -61,12 +61,12 @@ DIFFUSION = [
 
 
 def run(bench: Bench) -> None:
+    host_time(bench)  # First, since every launch costs more once the profiler has run.
     for case in MAIN + BETWEEN:
         for kind in ("LayerNorm", "RMSNorm"):
             row_norm(bench, kind, case)
     for shape in DIFFUSION:
         group_norm(bench, shape)
-    host_time(bench)
 
 
 def short(dtype: torch.dtype) -> str:

@@ -5,11 +5,16 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import apex
+from apex._core import compat
+from apex._norm import launch
+from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
-from tests.norm.oracle import BF16, F16, F32, F64, doubled, exact_norm, randomized
+from tests.norm.oracle import BF16, F16, F32, F64, check_module, doubled, exact_norm, randomized
 from tests.support.numerics import assert_accurate
 
 both_norms = pytest.mark.parametrize("kind", [FusedLayerNorm, FusedRMSNorm])
@@ -31,6 +36,12 @@ def test_a_large_offset_does_no_harm(device, cols):
     module = FusedLayerNorm(cols, device=device)
     expected = exact_norm(x.double(), None, None, 1, 1e-5, True)
     torch.testing.assert_close(module(x + 8192).double(), expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("cols", [24, 768, 1024])
+def test_rows_whose_mean_is_near_their_spread(device, cols):
+    means = torch.linspace(-3, 3, 61, device=device)[:, None]
+    check_module(FusedLayerNorm(cols, device=device), torch.randn(61, cols, device=device) + means)
 
 
 @both_norms
@@ -157,6 +168,42 @@ def test_activation_checkpointing(device, reentrant, memory_efficient):
     expected = results(module, x, dy)[1:]
     checkpoint(module, x, use_reentrant=reentrant).backward(dy)
     assert all(map(torch.equal, (x.grad, module.weight.grad, module.bias.grad), expected))
+
+
+def test_a_repeated_call_is_prepared_once_and_counted(kernel_device, monkeypatch):
+    module, x = FusedLayerNorm(24, device=kernel_device), draw(kernel_device, 5, 24)
+    expected, before = results(module, x, torch.ones_like(x)), apex.paths()
+    monkeypatch.delattr(launch, "Forward")
+    monkeypatch.delattr(launch, "Backward")
+    assert all(map(torch.equal, results(module, x, torch.ones_like(x)), expected))
+    for name in ("layer_norm", "layer_norm_backward"):
+        assert apex.paths()[name]["kernel"] == before[name]["kernel"] + 1
+
+
+def test_a_weight_replaced_before_backward_is_refused(kernel_device):
+    module, x = FusedLayerNorm(24, device=kernel_device), draw(kernel_device, 5, 24)
+    results(module, x, torch.ones_like(x))
+    y = module(x)
+    module.weight.data = torch.ones(8, device=kernel_device)
+    with pytest.raises(RuntimeError, match="weight must be"):
+        y.backward(torch.ones_like(x))
+
+
+@pytest.mark.filterwarnings("ignore::apex.FallbackWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 0), reason="needs torch.func")
+@pytest.mark.parametrize("group", [False, True])
+def test_other_ways_to_differentiate_fall_back(kernel_device, monkeypatch, group):
+    monkeypatch.setenv("APEX_STRICT", "0")
+    module = GroupNorm(1, 24, device=kernel_device) if group else FusedLayerNorm(24)
+    module.to(kernel_device).requires_grad_(False)
+    x, tangent = torch.randn(2, 2, 24, device=kernel_device)
+    module(x)
+    expected = torch.autograd.functional.jacobian(module, x)
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(module(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(found, (expected * tangent).sum((2, 3)))
+    batched = torch.autograd.functional.jacobian(module, x, vectorize=True)
+    torch.testing.assert_close([batched, torch.func.jacrev(module)(x)], [expected] * 2)
 
 
 def test_inference_mode_then_training(device):

@@ -12,10 +12,13 @@ from apex._core.dispatch import Operation
 from apex._norm import launch, reference
 from apex._norm.checks import check_like
 from apex._norm.launch import Gradients, GradientTypes
+from apex._norm.repeats import Repeats, require_kernels
 from apex._norm.settings import Settings
 
 # Operations are named, and looked up, by `Settings.centered`.
 NAMES = {False: "rms_norm", True: "layer_norm"}
+
+_repeats: Repeats[launch.Backward] = Repeats()
 
 
 def save(
@@ -58,20 +61,14 @@ def _by_kernels(
     needs: tuple[bool, ...],
 ) -> Gradients:
     # Autograd has checked the gradients, but a saved tensor's `data` may have been replaced.
-    key = (
-        needs, dstream is None, saved.dtype, saved.shape,
-        None if weight is None else (weight.dtype, weight.shape, weight.device),
-        None if bias is None else (bias.dtype, bias.shape, bias.device),
-    )  # fmt: skip
-    prepared = forward.backwards.get(key)
-    if prepared is None:
-        check_like("the saved tensor", saved, dy.shape, dy)
-        for name, parameter in (("weight", weight), ("bias", bias)):
-            if parameter is not None:
-                check_like(name, parameter, forward.settings.shape, dy)
-        wanted = wanted_types(forward.types, needs)
-        prepared = launch.Backward(saved, dy, dstream, weight, bias, forward.settings, wanted)
-        forward.backwards[key] = prepared
+    check_like("the saved tensor", saved, dy.shape, dy)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            check_like(name, parameter, forward.settings.shape, dy)
+    require_kernels(dy, dstream)
+    wanted = wanted_types(forward.types, needs)
+    prepared = launch.Backward(saved, dy, dstream, weight, bias, forward.settings, wanted)
+    _repeats.add(prepared, (forward, needs), saved, dy, dstream, weight, bias)
     return prepared.run(saved, dy, dstream, weight, bias, statistics)
 
 
@@ -125,11 +122,16 @@ class NormFunction(torch.autograd.Function):
         forward, needs = ctx.prepared, ctx.needs_input_grad
         if dy is None:
             dy = torch.zeros_like(saved, dtype=forward.settings.dtype)
-        args = (saved, dy, dstream, weight, bias, statistics, forward, needs)
+        operation = _BACKWARD[forward.settings.centered]
+        tensors = (saved, dy, dstream, weight, bias)
         if dstatistics is not None or torch.is_grad_enabled():
-            dx, dresidual, dweight, dbias = _by_pytorch(*args, dstatistics=dstatistics)
+            gradients = _by_pytorch(*tensors, statistics, forward, needs, dstatistics=dstatistics)
+        elif not compat.is_compiling() and (prepared := _repeats.find((forward, needs), *tensors)):
+            operation.kernel_calls += 1
+            gradients = prepared.run(*tensors, statistics)
         else:
-            dx, dresidual, dweight, dbias = _BACKWARD[forward.settings.centered](*args)
+            gradients = operation(*tensors, statistics, forward, needs)
+        dx, dresidual, dweight, dbias = gradients
         return dx, dweight, dbias, dx if needs[3] and dresidual is None else dresidual, None
 
 

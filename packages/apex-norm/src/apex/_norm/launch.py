@@ -102,7 +102,6 @@ class Forward:
         self.blocks = min(-(-rows // loaded.groups), loaded.most_blocks) * loaded.cluster
         self.scratch = rows * loaded.parts * 4 if loaded.split else 0
         self.types, self.statistics_shape = (x.dtype, *others), (1 + centered, rows)
-        self.backwards: dict[tuple[Any, ...], Backward] = {}  # For autograd to fill.
         self.y_type = None if dtype is x.dtype else dtype
         self.stream_type = (
             None if residual is None else torch.promote_types(x.dtype, residual.dtype)

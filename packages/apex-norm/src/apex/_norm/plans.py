@@ -79,7 +79,6 @@ class Layout(NamedTuple):
     cluster: int = 1
     blocks_per_sm: int = 1  # That the compiler leaves registers for.
     split: bool = False
-    knobs: tuple = (False,)
 
     @property
     def threads(self) -> int:
@@ -173,7 +172,6 @@ def _plan(
             CLUSTER=layout.cluster,
             BLOCKS_PER_SM=layout.blocks_per_sm,
             PASS=which,
-            EARLY=layout.knobs[0],
             FULL=problem.cols == span * vec * layout.cluster,
             RAGGED=ragged,
             CENTERED=problem.centered,
@@ -239,17 +237,18 @@ def _forward_layout(problem: Forward, chip: Chip) -> Layout:
     vectors, most_vecs = _vectors(problem), 32 // problem.vec
     ragged = problem.cols % problem.vec != 0
     if vectors <= 512 * most_vecs:
-        # One warp needs no barrier. Beyond that, short threads do best while blocks stay small.
-        vecs = 4 if vectors <= 128 or ragged else 2 if vectors <= 512 else 4
-        layout = _spread(vectors, vecs if vectors <= 512 * vecs else most_vecs)
+        # The most vectors for a thread, by the longest row that an H100 does best so.
+        best = {64: 4, 96: 1, 128: 4, 512: 2, 2048: 4}
+        vecs = next((best[limit] for limit in best if vectors <= limit), most_vecs)
+        layout = _spread(vectors, max(vecs, 4) if ragged else vecs)
         threads = 256 if layout.row_threads < 32 else 64
         layout = layout._replace(groups=max(1, threads // layout.row_threads), stages=2 * ragged)
     else:
-        halves = _cut(vectors, 256, most_vecs, chip)
-        shared = halves or _cut(vectors, 512, most_vecs, chip)
+        small = _cut(vectors, 256, most_vecs, chip)
+        shared = small or _cut(vectors, 512, most_vecs, chip)
         if shared is None:
             return SPLIT
-        layout = shared._replace(stages=1, blocks_per_sm=2 if halves and _light(problem) else 1)
+        layout = shared._replace(stages=1, blocks_per_sm=2 if small and _light(problem) else 1)
     stage_bytes = _forward_stage_bytes(problem, layout)
     return layout if layout.stages * stage_bytes <= chip.shared_bytes - STATIC_BYTES else SPLIT
 
@@ -265,31 +264,36 @@ def _light(problem: Forward | Backward) -> bool:
 def _backward_layout(problem: Backward, chip: Chip) -> Layout:
     vec, vectors = problem.vec, _vectors(problem)
     # A thread holds two column sums for each of its elements, and its share of the weight.
-    layouts = [_cut(vectors, 512, elements // vec, chip) for elements in (16, 32)]
+    cuts = [_cut(vectors, 512, elements // vec, chip) for elements in (16, 24, 32)]
     if 16 * 32 < vectors * vec <= 40 * 32:  # One warp needs no barrier.
-        layouts.insert(0, Layout(32, -(-vectors // 32)))
-    room = chip.shared_bytes - STATIC_BYTES
-    for layout in filter(None, layouts):
-        if layout.cluster > 1 and layout.vecs * vec <= 16 and _light(problem):
-            return layout  # Rows wait in registers, which suits a cluster better.
-        row_bytes = problem.cols * _size(problem.saved, problem.dy, problem.dstream)
-        row_bytes //= layout.cluster
-        if layout.cluster == 1:
-            layout = layout._replace(groups=_groups(problem, layout, row_bytes))
-        while layout.groups > 1 and 2 * _backward_stage_bytes(problem, layout) > room:
-            layout = layout._replace(groups=layout.groups // 2)
-        ahead = min(3, -(-FETCH_BYTES // (row_bytes * layout.groups)))
-        stages = min(ahead + 1, room // _backward_stage_bytes(problem, layout))
-        if stages > 1:
-            return layout._replace(stages=stages)
-    return SPLIT
+        cuts.insert(0, Layout(32, -(-vectors // 32)))
+    layouts = [_staged(problem, cut, chip) for cut in cuts if cut is not None]
+    fitting = [layout for layout in layouts if layout is not None]
+    if not fitting:
+        return SPLIT
+    # Rather more rows side by side than more stages, which hide no arithmetic.
+    enough = (layout for layout in fitting if layout.stages <= 2)
+    return next(enough, fitting[0]) if fitting[0].row_threads > 32 else fitting[0]
 
 
-def _groups(problem: Backward, layout: Layout, row_bytes: int) -> int:
-    """The rows that make up `FETCH_BYTES`, in eight or more warps, as far as registers allow."""
-    threads = max(256, -(-FETCH_BYTES // row_bytes) * layout.row_threads)
-    if layout.row_threads <= 32:
-        threads += -threads % 128  # As many warps for each scheduler.
+def _staged(problem: Backward, layout: Layout, chip: Chip) -> Layout | None:
+    """Add the groups and stages that make up `FETCH_BYTES`. None if two stages do not fit."""
     elements = layout.vecs * problem.vec
-    most = 512 if elements <= 16 else 384 if elements <= 24 else 256
-    return max(1, min(threads, most) // layout.row_threads)
+    row_bytes = problem.cols * _size(problem.saved, problem.dy, problem.dstream) // layout.cluster
+    if layout.cluster > 1 and elements <= 16 and row_bytes >= 24 * 1024 and _light(problem):
+        return layout  # One row ahead is enough, and a cluster is faster with it in registers.
+    if layout.cluster == 1:
+        threads = -(-FETCH_BYTES // row_bytes) * layout.row_threads
+        if layout.row_threads <= 32:
+            threads += -threads % 128  # As many warps for each scheduler.
+        # As far as registers allow.
+        most = (
+            512 if elements <= 16 else 384 if elements <= (32 if _light(problem) else 24) else 256
+        )
+        layout = layout._replace(groups=max(1, min(threads, most) // layout.row_threads))
+    room = chip.shared_bytes - STATIC_BYTES
+    while layout.groups > 1 and 2 * _backward_stage_bytes(problem, layout) > room:
+        layout = layout._replace(groups=layout.groups // 2)
+    ahead = min(3, -(-FETCH_BYTES // (row_bytes * layout.groups)))
+    stages = min(ahead + 1, room // _backward_stage_bytes(problem, layout))
+    return layout._replace(stages=stages) if stages > 1 else None

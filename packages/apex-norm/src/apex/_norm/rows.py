@@ -12,6 +12,7 @@ from apex._core import compat
 from apex._core.dispatch import Operation
 from apex._norm import autograd, launch, operators, reference
 from apex._norm.checks import check_arguments
+from apex._norm.repeats import Repeats, require_kernels
 from apex._norm.settings import Settings
 from apex._norm.sharded import normalize_sharded
 
@@ -20,9 +21,7 @@ from apex._norm.sharded import normalize_sharded
 # decide the dtype where that is None.
 Options = Tuple[Any, ...]
 
-# Calls that have passed the checks, by all that the checks and the launch depend on.
-_prepared: dict[tuple[Any, ...], launch.Forward] = {}
-_MOST_PREPARED = 4096
+_repeats: Repeats[launch.Forward] = Repeats()
 
 
 def output_dtype(x: Tensor, weight: Tensor | None, mixed: bool = False) -> torch.dtype:
@@ -53,9 +52,7 @@ def normalize_with_autocast(
     """`normalize` into the autocast dtype, or else `output_dtype`. Autocast leaves fp64 alone."""
     autocast = compat.autocast_dtype("cuda" if x.is_cuda else x.device.type)
     options = (shape, eps, centered, None, zero_centered, memory_efficient, mixed, autocast)
-    if type(x) is not Tensor and compat.is_dtensor(x):
-        return normalize_sharded(_NORM[centered], x, weight, bias, residual, options)
-    return _NORM[centered](x, weight, bias, residual, options)
+    return _normalize(x, weight, bias, residual, options)
 
 
 def normalize(
@@ -75,9 +72,22 @@ def normalize(
     Returns y in `dtype`; with a `residual`, y of x + residual, and that sum.
     """
     options = (shape, eps, centered, dtype, zero_centered, memory_efficient, False, None)
+    return _normalize(x, weight, bias, residual, options)
+
+
+def _normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: Options
+) -> Any:
+    operation = _NORM[options[2]]
+    prepared = (
+        None if compat.is_compiling() else _repeats.find(options, x, weight, bias, residual, None)
+    )
+    if prepared is not None:
+        operation.kernel_calls += 1
+        return _run(prepared, x, weight, bias, residual)
     if type(x) is not Tensor and compat.is_dtensor(x):
-        return normalize_sharded(_NORM[centered], x, weight, bias, residual, options)
-    return _NORM[centered](x, weight, bias, residual, options)
+        return normalize_sharded(_normalize, x, weight, bias, residual, options)
+    return operation(x, weight, bias, residual, options)
 
 
 def _checked(
@@ -110,21 +120,22 @@ def _by_operator(*args: Any) -> Any:
 def _by_kernels(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, options: Options
 ) -> Any:
-    key = (
-        options, x.shape, x.dtype, x.device,
-        None if weight is None else (weight.shape, weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        None if residual is None else (residual.shape, residual.dtype, residual.device),
-    )  # fmt: skip
-    prepared = _prepared.get(key)
-    if prepared is None:
-        settings = _checked(x, weight, bias, residual, options)
-        if not settings.cols:
-            return _by_pytorch(x, weight, bias, residual, options)
-        if len(_prepared) >= _MOST_PREPARED:
-            _prepared.clear()
-        prepared = _prepared[key] = launch.Forward(x, weight, bias, residual, settings)
+    settings = _checked(x, weight, bias, residual, options)
+    if not settings.cols:
+        return _by_pytorch(x, weight, bias, residual, options)
+    require_kernels(x)
+    prepared = launch.Forward(x, weight, bias, residual, settings)
+    _repeats.add(prepared, options, x, weight, bias, residual, None)
+    return _run(prepared, x, weight, bias, residual)
 
+
+def _run(
+    prepared: launch.Forward,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+) -> Any:
     if torch.is_grad_enabled() and (
         x.requires_grad
         or (weight is not None and weight.requires_grad)

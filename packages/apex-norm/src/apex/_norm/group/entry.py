@@ -13,6 +13,7 @@ from apex._norm.checks import check_like
 from apex._norm.group import launch, reference
 from apex._norm.group.checks import check_arguments, wants_silu
 from apex._norm.operators import define
+from apex._norm.repeats import require_kernels
 
 _FORWARD = Operation("group_norm", launch.forward, reference.forward)
 _BACKWARD = Operation("group_norm_backward", launch.backward, reference.backward)
@@ -37,6 +38,7 @@ class _GroupNormFunction(torch.autograd.Function):
 
 
 def _by_kernels(*args: Any) -> Tensor:
+    require_kernels(args[0])
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in args[:3]):
         return _GroupNormFunction.apply(*args)
     return launch.forward(*args)[0]

@@ -13,6 +13,7 @@ from apex._core.tensors import addressable, pointer, type_name
 from apex._norm.group import plans
 from apex._norm.group.reference import empty_channels_last, is_channels_last
 from apex._norm.plans import FINISH, GATHER, GRAD_COLUMNS, WHOLE, parameter_grads_variant
+from apex._norm.repeats import require_kernels
 
 # dx, dweight, dbias
 Gradients = Tuple[Tensor, Optional[Tensor], Optional[Tensor]]
@@ -99,6 +100,7 @@ def backward(
     silu: bool,
     parameter_grads: bool,
 ) -> Gradients:
+    require_kernels(dy)
     shape, device = x.shape, x.get_device()
     gain, shift, parameter_type = _parameters(x, weight, bias)
     kernel, blocks, tile = _load(device, True, shape, groups, x.dtype, dy.dtype, parameter_type)

@@ -4,7 +4,8 @@
 // Mapping   See row_tile.cuh. With STAGES = 0 a block takes its rows straight from memory and ends.
 //           Otherwise it walks down the matrix, holds the parameters, and fetches STAGES rows ahead.
 // Numerics  fp32, rounded once. Statistics are those of h as stored, which backward will read.
-//           The variance sums centred values. The summation order is fixed.
+//           The variance sums centred values wherever the mean could cancel more than one bit
+//           of it. The summation order is fixed.
 // Requires  Contiguous matrices; all pointers aligned to 16 bytes. `statistics` is null, or
 //           [1 + CENTERED, rows]: rstd, then the mean.
 
@@ -15,17 +16,21 @@ struct Moments {
 };
 
 INLINE Moments moments_of(const Vector (&h)[VECS], const Tile& tile, float count, RowSum<CLUSTER>& row_sum) {
-  float total = 0.0f;
+  Floats<2> plain = {};
   UNROLL for (int v = 0; v < VECS; ++v) {
-    float sum = 0.0f;
-    UNROLL for (int i = 0; i < VEC; ++i) sum += CENTERED ? h[v][i] : h[v][i] * h[v][i];
-    total += sum;
+    Floats<2> part = {};
+    UNROLL for (int i = 0; i < VEC; ++i) part[0] += h[v][i], part[1] += h[v][i] * h[v][i];
+    plain = Sum()(plain, part);
   }
-  total = row_sum.sum(total);
-  if (!CENTERED) return {0.0f, total};
+  if (!CENTERED) return {0.0f, row_sum.sum(plain[1])};
+
+  // Most rows need no second reduction. Rows that share their barriers cannot part ways.
+  constexpr bool MAY_STOP = GROUPS == 1 || ROW_THREADS == WARP;
+  plain = MAY_STOP ? row_sum.sum(plain) : Floats<2>{{row_sum.sum(plain[0]), 0.0f}};
+  const float share = fast_reciprocal(count), estimate = plain[0] * share, offset = plain[0] * estimate;
+  if (MAY_STOP && 2.0f * offset <= plain[1] && is_finite(plain[1])) return {estimate, plain[1] - offset};
 
   // What the centred values still add up to is the rounding error of the first estimate.
-  const float share = fast_reciprocal(count), estimate = total * share;
   Floats<2> sums = {};
   UNROLL for (int v = 0; v < VECS; ++v) {
     if (!tile.touches(v)) continue;
@@ -92,7 +97,6 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
       xs[v] = STAGES > 0 ? x_ring.read(stage, v) : load_packed<VEC>(x + at);
       if (HAS_RESIDUAL) residuals[v] = STAGES > 0 ? residual_ring.read(stage, v) : load_packed<VEC>(residual + at);
     }
-    UNROLL for (int v = 0; v < VECS; ++v) if (STAGES == 0 && EARLY) load_parameters(v);
     Vector h[VECS];
     UNROLL for (int v = 0; v < VECS; ++v) {
       h[v] = unpack(xs[v]);
@@ -124,7 +128,7 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
     }
     UNROLL for (int v = 0; v < VECS; ++v) {
       if (!tile.touches(v)) continue;
-      if (STAGES == 0 && !EARLY) load_parameters(v);
+      if (STAGES == 0) load_parameters(v);
       const Vector w = HAS_WEIGHT ? unpack_held(weights[v]) : Vector{};
       const Vector b = HAS_BIAS ? unpack_held(biases[v]) : Vector{};
       Vector out;

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import importlib
 import random
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from apex._core import gpu
+import apex
+from apex._core import compat, gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RUSSIAN = "Каждое утро мы читаем книги, а вечером пишем длинные письма старым друзьям. " * 40
@@ -90,3 +92,19 @@ def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
     assert max(memory) == memory[0]
     # Launch plans are kept for each shape, in caches of bounded size.
     assert objects[-1] - objects[-4] < (objects[3] - objects[0]) / 4 + 500
+
+
+@pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
+def test_a_deep_model_compiles_and_keeps_its_kernels(cuda, train_gpt):
+    """Inductor first meets the loss's operator after a long chain of residual connections."""
+    example = importlib.import_module("train_gpt")
+    config = dataclasses.replace(example.SIZES["tiny"], layers=12)
+    model, _ = example.build(config, cuda, fused=True)
+    batch = torch.randint(config.vocabulary, (4, config.context + 1), device=cuda)
+    compiled = torch.compile(model, fullgraph=True)
+    with torch.no_grad():
+        compiled(batch)
+        before = apex.paths()["cross_entropy"]["kernel"]
+        loss = compiled(batch)
+        assert apex.paths()["cross_entropy"]["kernel"] > before
+        torch.testing.assert_close(loss, model(batch), rtol=1e-4, atol=0)

@@ -48,6 +48,22 @@ def is_exporting() -> bool:
     return getattr(_compiler, "_is_exporting_flag", False)
 
 
+def introduce_to_inductor(operator: Any) -> None:
+    """Register what Inductor would register on first meeting `operator`.
+
+    Before PyTorch 2.13 it also formats a log message there, which spells out every path to each
+    argument. At the end of a deep residual network, that takes hours.
+    """
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    if TORCH_VERSION >= (2, 13) or lowering is None or operator in lowering.lowerings:
+        return
+    constraint = lowering.constrain_to_fx_strides
+    if hasattr(lowering, "tag_to_layout_constraint"):
+        tag = lowering.get_layout_constraint_tag(operator, with_default=True)
+        constraint = lowering.tag_to_layout_constraint(tag)
+    lowering.make_fallback(operator, layout_constraint=constraint, warn=False)
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """The dtype that autocast casts to on this kind of device, or None while it is off."""
     if TORCH_VERSION >= (2, 4):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.dispatch import Operation
+from apex._core.operators import define
 from apex._dense import checks, cublaslt, steps
 
 
@@ -40,12 +41,13 @@ def _by_operator(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
 _ACCUMULATE = Operation("weight_gradient_accumulation", _by_cublaslt, _by_pytorch, _by_operator)
 
 if compat.HAS_CUSTOM_OP:
-    torch.library.custom_op(
-        "apex::accumulate_weight_gradient",
+    define(
+        "accumulate_weight_gradient",
+        "(Tensor dy, Tensor x, Tensor(a!) dweight) -> ()",
         lambda dy, x, dweight: _ACCUMULATE(dy, x, dweight),
-        mutates_args=("dweight",),
-        schema="(Tensor dy, Tensor x, Tensor(a!) dweight) -> ()",
-    ).register_fake(lambda dy, x, dweight: None)
+        lambda dy, x, dweight: None,
+        mutates=("dweight",),
+    )
 
 
 def accumulate(x: Tensor, dy: Tensor, dweight: Tensor, dtype: torch.dtype) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.operators import define
 from apex._dense import chain, passes
 from apex._dense.settings import Settings
 from apex._dense.steps import Tensors
@@ -103,18 +104,13 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 if compat.HAS_CUSTOM_OP:
-    _operator = torch.library.custom_op(
-        "apex::dense_forward",
-        _forward,
-        mutates_args=(),
-        schema=f"(Tensor x, Tensor[] parameters, {_CALL}) -> Tensor[]",
-    )
-    _operator.register_fake(_forward)
-    _operator.register_autograd(_differentiate, setup_context=_save)
-    torch.library.custom_op(
-        "apex::dense_backward",
-        _backward,
-        mutates_args=(),
-        schema=f"(Tensor dy, Tensor x, Tensor? y, Tensor[] parameters, Tensor[] saved, {_CALL})"
+    define(
+        "dense_forward", f"(Tensor x, Tensor[] parameters, {_CALL}) -> Tensor[]", _forward, _forward
+    ).register_autograd(_differentiate, setup_context=_save)
+    define(
+        "dense_backward",
+        f"(Tensor dy, Tensor x, Tensor? y, Tensor[] parameters, Tensor[] saved, {_CALL})"
         " -> Tensor[]",
-    ).register_fake(_fake_backward)
+        _backward,
+        _fake_backward,
+    )

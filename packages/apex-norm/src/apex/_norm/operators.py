@@ -13,6 +13,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.dispatch import Operation
+from apex._core.operators import define
 from apex._norm import autograd, launch, reference
 from apex._norm.launch import Gradients, GradientTypes, Outputs
 from apex._norm.settings import Settings
@@ -118,13 +119,6 @@ BACKWARD = {
     centered: Operation(f"{name}_backward", launch.backward, reference.backward, backward)
     for centered, name in autograd.NAMES.items()
 }
-
-
-def define(name: str, schema: str, run: Any, fake: Any) -> Any:
-    """Register `torch.ops.apex.<name>`, for tensors of any device and strides."""
-    operator = torch.library.custom_op(f"apex::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(fake)
-    return operator
 
 
 if compat.HAS_CUSTOM_OP:

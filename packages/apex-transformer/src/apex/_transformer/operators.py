@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from apex._core import compat
+from apex._core import compat, operators
 from apex._core.dispatch import Operation
 
 
@@ -15,8 +15,7 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     """Register and return `torch.ops.apex.<name>`, or None where PyTorch is too old for it."""
     if not compat.HAS_CUSTOM_OP:
         return None
-    operator = torch.library.custom_op(f"apex::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(fake)
+    operators.define(name, schema, run, fake)
     return getattr(torch.ops.apex, name).default
 
 

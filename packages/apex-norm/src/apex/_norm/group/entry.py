@@ -9,10 +9,10 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.dispatch import Operation
+from apex._core.operators import define
 from apex._norm.checks import check_like
 from apex._norm.group import launch, reference
 from apex._norm.group.checks import check_arguments, wants_silu
-from apex._norm.operators import define
 from apex._norm.repeats import require_kernels
 
 _FORWARD = Operation("group_norm", launch.forward, reference.forward)

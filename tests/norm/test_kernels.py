@@ -60,6 +60,11 @@ def test_any_rows_and_strides(device, rows, cols, layout):
     check(device, rows, cols, True, F16, residual=F32, layout=layout)
 
 
+def test_one_shape_in_every_layout_by_turns(device):
+    for layout in [*LAYOUTS.values()] * 2:
+        check(device, 9, 52, True, F16, residual=F32, layout=layout)
+
+
 dtypes = st.sampled_from(FLOAT_DTYPES)
 
 

@@ -49,6 +49,10 @@ def _addressable(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else addressable(tensor) for tensor in tensors]
 
 
+def _all_contiguous(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+
+
 def dtypes_of(*tensors: Tensor | None) -> list[torch.dtype | None]:
     return [None if tensor is None else tensor.dtype for tensor in tensors]
 
@@ -82,7 +86,7 @@ def _load_forward(
 
 
 class Forward:
-    """The forward pass of all tensors that have the shapes, dtypes and device of these."""
+    """The forward pass of all tensors that have the shapes, strides, dtypes and device of these."""
 
     def __init__(
         self,
@@ -102,6 +106,7 @@ class Forward:
         self.blocks = min(-(-rows // loaded.groups), loaded.most_blocks) * loaded.cluster
         self.scratch = rows * loaded.parts * 4 if loaded.split else 0
         self.types, self.statistics_shape = (x.dtype, *others), (1 + centered, rows)
+        self.dense = _all_contiguous(x, weight, bias, residual)
         self.y_type = None if dtype is x.dtype else dtype
         self.stream_type = (
             None if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -115,16 +120,13 @@ class Forward:
         residual: Tensor | None,
         keep_statistics: bool,
     ) -> Outputs:
+        if not self.dense:
+            x, weight, bias, residual = _addressable(x, weight, bias, residual)
         x_at = x.data_ptr()
         weight_at = 0 if weight is None else weight.data_ptr()
         bias_at = 0 if bias is None else bias.data_ptr()
         residual_at = 0 if residual is None else residual.data_ptr()
-        if (x_at | weight_at | bias_at | residual_at) & 15 or not (
-            x.is_contiguous()
-            and (weight is None or weight.is_contiguous())
-            and (bias is None or bias.is_contiguous())
-            and (residual is None or residual.is_contiguous())
-        ):
+        if (x_at | weight_at | bias_at | residual_at) & 15:
             x, weight, bias, residual = _addressable(x, weight, bias, residual)
             return self.run(x, weight, bias, residual, keep_statistics)
 
@@ -197,7 +199,7 @@ def _load_backward(
 
 
 class Backward:
-    """The backward pass of all tensors that have the shapes, dtypes and device of these.
+    """The backward pass of all tensors that have the shapes, strides, dtypes and device of these.
 
     `saved` is what was normalized; or y if `memory_efficient`, and only then is `bias` read.
     """
@@ -226,6 +228,7 @@ class Backward:
         # One buffer has the partial sums of the parameters, then those of each row's parts.
         self.partials = self.tables * self.partial_rows * (cols + -cols % 4)
         self.scratch = self.partials + (rows * loaded.parts * 2 if loaded.split else 0)
+        self.dense = _all_contiguous(saved, dy, dstream, weight, bias)
         # `empty_like` without keywords is the quickest allocation.
         self.like_saved = wanted[0] is saved.dtype
         self.like_weight = [weight is not None and dtype is weight.dtype for dtype in wanted[2:]]
@@ -239,18 +242,15 @@ class Backward:
         bias: Tensor | None,
         statistics: Tensor,
     ) -> Gradients:
+        if not self.dense:
+            saved, dy, dstream, weight, bias = _addressable(saved, dy, dstream, weight, bias)
         saved_at, dy_at = saved.data_ptr(), dy.data_ptr()
         dstream_at = 0 if dstream is None else dstream.data_ptr()
         weight_at = 0 if weight is None else weight.data_ptr()
         bias_at = 0 if bias is None else bias.data_ptr()
-        if (saved_at | dy_at | dstream_at | weight_at | bias_at) & 15 or not (
-            saved.is_contiguous()
-            and dy.is_contiguous()
-            and (dstream is None or dstream.is_contiguous())
-            and (weight is None or weight.is_contiguous())
-            and (bias is None or bias.is_contiguous())
-            and statistics.is_contiguous()
-        ):
+        if (
+            saved_at | dy_at | dstream_at | weight_at | bias_at
+        ) & 15 or not statistics.is_contiguous():
             return self.run(*_addressable(saved, dy, dstream, weight, bias, statistics))
 
         rows, cols, least_gain = self.sizes

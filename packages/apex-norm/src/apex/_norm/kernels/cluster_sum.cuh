@@ -29,8 +29,10 @@ template <int BLOCKS> class ClusterSum {
   INLINE ClusterSum() {
     __shared__ Inbox storage[2];
     inboxes = storage;
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(&storage[threadIdx.x].barrier)) : "memory");
+    if (threadIdx.x == 0) {
+      UNROLL for (Inbox& inbox : storage) {
+        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(&inbox.barrier)) : "memory");
+      }
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();

@@ -46,7 +46,6 @@ if compat.HAS_CUSTOM_OP:
         "(Tensor dy, Tensor x, Tensor(a!) dweight) -> ()",
         lambda dy, x, dweight: _ACCUMULATE(dy, x, dweight),
         lambda dy, x, dweight: None,
-        mutates=("dweight",),
     )
 
 

@@ -88,6 +88,16 @@ def test_functions_and_the_gate(real_device):
 
 
 @pytest.mark.no_launch
+@pytest.mark.parametrize("kind", ["relu", "sigmoid"])
+def test_mlp_function_of_a_matrix_has_a_gradient(real_device, kind):
+    mlp = build(kind, real_device)
+    call = compiled(
+        lambda x: MlpFunction.apply(1, mlp.activation, x, *mlp.weights, *mlp.biases), real_device
+    )
+    check(mlp, draw(mlp, 5), call)
+
+
+@pytest.mark.no_launch
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", ["dense", "gelu-recompute", "relu", "swiglu"])
 def test_export_and_tracing_give_standard_operators(real_device, kind):

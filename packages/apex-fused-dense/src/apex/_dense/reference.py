@@ -51,7 +51,9 @@ def _wide(tensor: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def activation_forward(z: Tensor, bias: Tensor | None, activation: int, overwrite: bool) -> Tensor:
-    return activate(z if bias is None else _wide(z, bias), activation).to(z.dtype)
+    a = activate(z if bias is None else _wide(z, bias), activation)
+    # Inside a Function, PyTorch 2.11 compiles a zero gradient if the last step changes nothing.
+    return a if a.dtype is z.dtype else a.to(z.dtype)
 
 
 def activation_backward(

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from apex._dense import cublaslt, prepared, rule
+from apex._dense import cublaslt, epilogues, prepared, rule
 from tests.dense.oracle import build, check, draw, gelu, plain
 from tests.support.numerics import LAYOUTS
 
@@ -128,3 +128,51 @@ def test_second_derivative(planned):
 
     found, expected = curvature(module(x)), curvature(plain(module, x))
     assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@both_blocks
+def test_parameters_may_change_dtype_before_backward(planned, kind):
+    module = build(kind, planned, BF16)
+    x = draw(module, 8)
+    y = module(x)
+    assert was_planned(y)
+    (expected,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    module.float()  # Swaps each parameter's memory, which autograd does not notice.
+    (found,) = torch.autograd.grad(y.sum(), x)
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@both_blocks
+def test_a_weight_released_before_backward_is_an_error(planned, kind):
+    module = build(kind, planned, BF16)
+    y = module(draw(module, 8))
+    weight = next(module.parameters())
+    weight.data = weight.new_empty(0)
+    with pytest.raises(RuntimeError):
+        y.sum().backward()
+
+
+def test_the_gradient_epilogue_takes_no_weight_that_has_changed(monkeypatch):
+    products = []
+    monkeypatch.setattr(cublaslt, "matmul", lambda *args: products.append(args))
+    dy, weight, z = (torch.ones(shape, dtype=BF16) for shape in ((4, 8), (8, 16), (4, 16)))
+    for changed in (weight.float(), weight[:0], weight.to("meta")):
+        with pytest.raises(cublaslt.Declined):
+            epilogues.gelu_gradient(dy, changed, z, None)
+    epilogues.gelu_gradient(dy, weight, z, None)
+    assert len(products) == 1
+
+
+@both_blocks
+@pytest.mark.skipif(not hasattr(torch, "func"), reason="needs PyTorch 2.0")
+def test_backward_under_vmap(planned, kind):
+    module = build(kind, planned, BF16)
+    x = draw(module, 3)
+    y = module(x)
+
+    def gradient(dy):
+        return torch.autograd.grad(y, x, dy, retain_graph=True)[0]
+
+    dys = torch.randn(2, *y.shape, device=y.device, dtype=BF16)
+    expected = torch.stack([gradient(dy) for dy in dys])
+    assert (torch.vmap(gradient)(dys) - expected).norm() < 0.02 * expected.norm()

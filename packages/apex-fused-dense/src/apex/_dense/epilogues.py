@@ -34,12 +34,15 @@ def gelu_gradient(
     dy: Tensor, weight: Tensor, z: Tensor, bias_type: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return dz = (dy @ weight) * GELU'(z), and its column sums if they have a type."""
-    if z.shape[1] % _AUX_MULTIPLE:
+    cols = z.shape[1]
+    # The weight's `.data` may have been replaced since forward. The plain product says so.
+    intact = (weight.shape, weight.dtype, weight.device) == ((dy.shape[1], cols), z.dtype, z.device)
+    if cols % _AUX_MULTIPLE or not intact:
         raise cublaslt.Declined
     z = addressable(z)
     dz, dbias, epilogue = torch.empty_like(z), None, cublaslt.DGELU
     if bias_type is not None:
-        epilogue, dbias = epilogue | cublaslt.BGRAD, z.new_empty(z.shape[1])
+        epilogue, dbias = epilogue | cublaslt.BGRAD, z.new_empty(cols)
     cublaslt.matmul(addressable(dy), addressable(weight), dz, epilogue, dbias, z)
     return dz, None if dbias is None else dbias.to(bias_type)
 

@@ -7,6 +7,7 @@ first use. The steps are those of `chain.py`, which serves every call that does 
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,11 @@ from apex._dense.settings import GELU_TANH, NONE, Settings
 
 _MOST_PLANS = 1024
 _ALIGNMENT = 256
+_FORM = attrgetter("shape", "dtype", "device")
+
+
+def _forms(*tensors: Tensor | None) -> list[Any]:
+    return [_FORM(tensor) for tensor in tensors if tensor is not None]
 
 
 class _Buffer:
@@ -66,6 +72,7 @@ class Block:
 
     def __init__(self, x: Tensor, settings: Settings, parameters: tuple[Any, ...]) -> None:
         self.settings, self.pair = settings, len(parameters) == 4
+        self.forms = _forms(x, *parameters)
         self.wanted = passes.gradient_types(x, parameters, (x.requires_grad, *[True] * 4))
         self.shape = (*x.shape[:-1], parameters[-2].shape[0])
         self._device, self._dtype, self._rows = x.get_device(), x.dtype, x.shape[:-1].numel()
@@ -202,7 +209,9 @@ class PreparedFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, kept, *parameters = ctx.saved_tensors
         block = ctx.block
-        if not torch.is_grad_enabled():
+        ordinary = not (torch.is_grad_enabled() or compat.in_function_transform())
+        # `module.to()` and assignments to `.data` change a saved tensor, unseen by autograd.
+        if ordinary and _forms(x, *parameters) == block.forms:
             try:
                 return (None, *block.backward(dy, x, kept, parameters))
             except cublaslt.Declined:

@@ -213,3 +213,15 @@ def step_is_observed(optimizer: Any) -> bool:
         )
     except AttributeError:
         return True
+
+
+def _has_address(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+# False for a batched gradient, which has no memory of its own.
+has_storage: Callable[[Tensor], bool] = getattr(torch._C, "_has_storage", _has_address)

@@ -180,8 +180,10 @@ def test_a_repeated_call_is_prepared_once_and_counted(kernel_device, monkeypatch
         assert apex.paths()[name]["kernel"] == before[name]["kernel"] + 1
 
 
-def test_a_weight_replaced_before_backward_is_refused(kernel_device):
-    module, x = FusedLayerNorm(24, device=kernel_device), draw(kernel_device, 5, 24)
+@pytest.mark.parametrize("group", [False, True])
+def test_a_weight_replaced_before_backward_is_refused(kernel_device, group):
+    module = (GroupNorm(3, 24) if group else FusedLayerNorm(24)).to(kernel_device)
+    x = draw(kernel_device, 5, 24)
     results(module, x, torch.ones_like(x))
     y = module(x)
     module.weight.data = torch.ones(8, device=kernel_device)

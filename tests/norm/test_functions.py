@@ -98,6 +98,21 @@ def test_autograd_functions_ignore_autocast(device, form, subclass):
     problem.check(y)
 
 
+@forms(FORMS[:4])
+def test_second_derivatives_of_a_derived_function(device, form):
+    problem = Problem(device, form)
+    function = type("Derived", (getattr(api, problem.function_name),), {})
+
+    def penalty_gradient(y, x):
+        (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.pow(2).sum() + x.sum(), x)[0]
+
+    found = penalty_gradient(function.apply(*problem.inputs, SHAPE, EPS), problem.x)
+    assert_accurate(found, penalty_gradient(problem.expected, problem.exact[0]), ulps=256)
+    with pytest.raises(RuntimeError, match="memory_efficient=False"):
+        penalty_gradient(function.apply(*problem.inputs, SHAPE, EPS, True), problem.x)
+
+
 def test_timm_passes_permuted_input_and_no_parameters(device):
     x = torch.randn(2, 24, 3, 3, device=device).permute(0, 2, 3, 1).requires_grad_()
     y, exact = api.fused_layer_norm_affine(x, None, None, (24,), 1e-6), doubled(x)

@@ -10,10 +10,12 @@ from apex._core import compat, dispatch
 from apex._norm import operators
 from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
+from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm
 from apex.normalization import fused_layer_norm as api
 from tests.conftest import launches
 from tests.norm.oracle import BF16, F32, check_module, randomized
+from tests.norm.test_functions import EPS, FORMS, Problem
 
 needs_operators = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs custom operators")
 
@@ -79,6 +81,28 @@ def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monke
     assert len(graphs) == 1
     assert graphs[0].count("= torch.ops.apex.norm_forward(") == 5 * by_operators
     assert graphs[0].count("= torch.ops.apex.group_norm_nhwc_fprop(") == by_operators
+
+
+@needs_operators
+@pytest.mark.parametrize("by_operators", [False, True])
+@pytest.mark.parametrize("memory_efficient", [False, True])
+@pytest.mark.no_launch
+def test_compiled_autograd_functions_keep_their_gradients(
+    real_device, by_operators, memory_efficient, monkeypatch
+):
+    monkeypatch.setattr(dispatch, "_takes_kernels", lambda tensor: by_operators)
+    torch.compiler.reset()
+    *problems, fast = (Problem(real_device, form, (24,)) for form in (*FORMS[:4], FORMS[0]))
+    functions = [getattr(api, problem.function_name) for problem in problems]
+
+    def run():
+        pairs = zip(functions, problems)
+        outputs = [f.apply(*problem.inputs, (24,), EPS, memory_efficient) for f, problem in pairs]
+        return [*outputs, FastLayerNormFN.apply(*fast.inputs, EPS, memory_efficient)]
+
+    outputs = torch.compile(run, fullgraph=True, backend="eager")()
+    for problem, y in zip((*problems, fast), outputs):
+        problem.check(y)
 
 
 @needs_operators

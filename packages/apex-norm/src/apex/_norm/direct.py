@@ -8,7 +8,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._norm import launch, operators
+from apex._core import compat
+from apex._norm import launch, operators, reference
 from apex._norm.checks import as_shape, check_arguments, check_like, check_statistic
 from apex._norm.rows import normalize, output_dtype
 from apex._norm.settings import Settings
@@ -137,6 +138,9 @@ def function_forward(
         x, weight, bias, normalized_shape, eps, centered, mixed, memory_efficient
     )
     y, _, statistics = operators.FORWARD[centered](x, weight, bias, None, settings)
+    if compat.is_compiling():
+        # Dynamo can lose the gradient of an output that a no-op, such as `contiguous`, returned.
+        y = y.clone()
     ctx.save_for_backward(y if memory_efficient else x, weight, bias, statistics)
     ctx.settings, ctx.wanted = tuple(settings), (x.dtype, None, *launch.dtypes_of(weight, bias))
     return y
@@ -146,8 +150,14 @@ def function_backward(ctx: Any, dy: Tensor, tensors: int) -> tuple[Tensor | None
     """Return a gradient for each argument, of which the first `tensors` are x and parameters."""
     saved, weight, bias, statistics = ctx.saved_tensors
     settings = Settings(*ctx.settings)
-    with torch.no_grad():
-        dx, _, dweight, dbias = operators.BACKWARD[settings.centered](
-            saved, dy, None, weight, bias, statistics, settings, ctx.wanted
-        )
+    run: Any = operators.BACKWARD[settings.centered]
+    if torch.is_grad_enabled() and not compat.is_compiling():
+        if settings.memory_efficient:
+            raise RuntimeError(
+                "a subclass of this autograd function has second derivatives only with "
+                "memory_efficient=False, got True"
+            )
+        # For a second derivative, the statistics must be functions of the input.
+        run, statistics = reference.backward, None
+    dx, _, dweight, dbias = run(saved, dy, None, weight, bias, statistics, settings, ctx.wanted)
     return (*(dx, dweight, dbias)[:tensors], *[None] * (len(ctx.needs_input_grad) - tensors))

@@ -28,7 +28,7 @@ def require_kernels(*tensors: Tensor | None) -> None:
     """Decline what PyTorch's operators see to and a kernel would miss."""
     if forward_ad._current_level >= 0:
         raise KernelUnavailable("kernels have no forward-mode derivatives")
-    if not all(tensor is None or torch._C._has_storage(tensor) for tensor in tensors):
+    if not all(tensor is None or compat.has_storage(tensor) for tensor in tensors):
         raise KernelUnavailable("kernels cannot take batched gradients")
 
 

@@ -32,6 +32,9 @@ class _GroupNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *others = ctx.saved_tensors
+        # A saved tensor's `data` may have been replaced.
+        check_like("the saved input", x, grads[0].shape, grads[0])
+        check_arguments(x, others[0], others[1], *ctx.options[:2])
         backward: Any = reference.backward if torch.is_grad_enabled() else _BACKWARD
         parameter_grads = any(ctx.needs_input_grad[1:3])
         return (*backward(x, grads[0], *others, *ctx.options, parameter_grads), *[None] * 4)

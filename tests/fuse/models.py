@@ -31,6 +31,15 @@ class OffsetRMSNorm(LlamaNorm):
         return (1 + self.weight) * (wide * scale).to(states.dtype)
 
 
+class OverwritingRMSNorm(LlamaNorm):
+    """It changes an fp32 input, but a trace shows `*=` as `*`."""
+
+    def forward(self, states):
+        wide = states.to(torch.float32)
+        wide *= torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
+        return self.weight * wide.to(states.dtype)
+
+
 class ChannelLayerNorm(nn.LayerNorm):
     def forward(self, x):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)

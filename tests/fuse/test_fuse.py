@@ -121,6 +121,35 @@ def test_copies_stay_fused_and_pickles_need_no_apex():
     assert torch.equal(loaded.weight, original.weight) and torch.equal(twin.bias, original.bias)
 
 
+@pytest.mark.skipif(TORCH_VERSION < (1, 13), reason="cannot copy parametrized modules")
+def test_a_module_parametrized_later_can_be_copied(device):
+    original, fused = pair(SWAPPED["layer_norm"], device)
+    for module in (original, fused):
+        parametrize.register_parametrization(module, "weight", nn.Softplus())
+    x = torch.randn(3, WIDTH, device=device)
+    torch.testing.assert_close(copy.deepcopy(fused)(x), original(x))
+
+
+def test_a_learnt_eps_gets_its_gradient(device):
+    original, fused = pair(SWAPPED["llama_norm"], device)
+    x, dy = torch.randn(2, 3, WIDTH, device=device)
+    fused(x)
+    for module in (original, fused):
+        module.variance_epsilon = nn.Parameter(torch.tensor(0.5, device=device))
+    torch.testing.assert_close(results(fused, x, dy), results(original, x, dy))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", SWAPPED)
+def test_tracing_records_the_original(device, kind):
+    original, fused = pair(SWAPPED[kind], device)
+    x = torch.randn(3, WIDTH, device=device)
+    traced = [torch.jit.trace(module, x, check_trace=False) for module in (original, fused)]
+    steps = [[node.kind() for node in each.inlined_graph.nodes()] for each in traced]
+    assert steps[0] == steps[1]
+    torch.testing.assert_close(traced[1](x), fused(x), rtol=1e-4, atol=1e-4)
+
+
 def test_later_changes_are_seen(device):
     original, fused = pair(SWAPPED["llama_norm"], device)
     x = torch.randn(3, WIDTH, device=device)
@@ -178,6 +207,7 @@ def parametrized():
     "make",
     [
         models.OffsetRMSNorm,
+        models.OverwritingRMSNorm,
         models.ChannelLayerNorm,
         models.BranchingLayerNorm,
         models.RecordingLayerNorm,

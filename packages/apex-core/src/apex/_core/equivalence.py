@@ -38,6 +38,8 @@ def _is_straight(function: FunctionType) -> bool:
     for instruction in dis.get_instructions(function):
         if not instruction.opname.startswith(_PLAIN_OPCODES):
             return False
+        if instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="):
+            return False  # A trace would show `*=` as `*`.
         if instruction.opname == "LOAD_GLOBAL":
             value = function.__globals__.get(instruction.argval)
             if not isinstance(value, ModuleType) or value.__name__.split(".")[0] != "torch":

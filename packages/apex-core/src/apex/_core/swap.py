@@ -6,6 +6,7 @@ import copy
 import functools
 from typing import Any, Callable, NamedTuple, Optional
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -35,7 +36,7 @@ def original_forward(module: nn.Module, x: Tensor) -> Tensor:
 
 def apply(module: nn.Module, swap: Swap) -> None:
     """Move `module` to a subclass of its class that has the same name."""
-    kind = type(module)
+    kind: Any = type(module)
     if "forward" in vars(module):
         raise Unproven("another library has replaced its forward; fuse before that happens")
     if parametrize.is_parametrized(module):
@@ -57,7 +58,8 @@ def _subclass(base: Any, proven: Any, swap: Swap) -> type:
         if not compat.is_compiling() and len(args) + len(kwargs) == 1 and base.forward is proven:
             x = args[0] if args else kwargs.get(keyword)
             if type(x) is Tensor and dispatch.on_nvidia_gpu(x) and not x.is_nested:
-                y = None if compat.in_function_transform() else fast(self, x)
+                traced = compat.in_function_transform() or torch._C._get_tracing_state()
+                y = None if traced else fast(self, x)
                 if y is not None:
                     return y
         return base.forward(self, *args, **kwargs)
@@ -68,7 +70,8 @@ def _subclass(base: Any, proven: Any, swap: Swap) -> type:
 
     def __deepcopy__(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(base.__reduce_ex__(self, 2)[2], memo))
+        # Not `self.__getstate__`, which a later parametrization makes raise.
+        twin.__setstate__(copy.deepcopy(getattr(base, "__getstate__", vars)(self), memo))
         return twin
 
     members = {member.__name__: member for member in (__reduce_ex__, __deepcopy__)}

@@ -61,13 +61,14 @@ def _rms_norm(module: Any, x: Tensor) -> Tensor | None:
 
 
 def _llama_norm(module: Any, x: Tensor) -> Tensor | None:
-    weight = module.weight
-    if weight.shape != x.shape[-1:]:  # It broadcasts in some other way.
+    weight, eps = module.weight, module.variance_epsilon
+    # The formula also holds for a weight that broadcasts in some other way, and for a learnt eps.
+    if weight.shape != x.shape[-1:] or not isinstance(eps, (float, int)):
         return None
     dtype = _output_dtype(module, x, weight)
     if dtype is None:
         return None
-    return normalize(x, weight, None, None, weight.shape, module.variance_epsilon, False, dtype)
+    return normalize(x, weight, None, None, weight.shape, eps, False, dtype)
 
 
 def _is_layer_norm(module: Any, x: Any) -> Any:

@@ -18,8 +18,7 @@ COMMANDS = {
     "setup.py": "./apex/setup.py install --cuda_ext",
 }
 TOOLS = {
-    # Until 23.1, --global-option makes pip refuse binary wheels. NVIDIA Apex needed packaging too.
-    "pip22": ("pip==22.3.1", "setuptools==65.5.0", "packaging"),
+    "pip22": ("pip==22.3.1", "setuptools==65.5.0"),
     "pip23": ("pip==23.1.2", "setuptools==65.5.0"),
     "newest": ("pip", "setuptools"),
 }

@@ -6,6 +6,7 @@ installer builds the wheel once and reads them from it.
 
 from __future__ import annotations
 
+import importlib.util
 import shutil
 from pathlib import Path
 from typing import Any, Mapping
@@ -69,6 +70,8 @@ def _build(folder: Path, style: Style, config_settings: Mapping[str, Any] | None
     with without_traceback():
         package = Package(Path.cwd())
         notes = flags.review(flags.in_config_settings(config_settings or {}))
+        # Only without isolation. Under --global-option, pip would then fail to build it.
+        lacks_packaging = importlib.util.find_spec("packaging") is None
         compiles = style is not Style.EDITABLE
         tools.provide(tools.requirements(package) if compiles else [tools.HATCHLING])
         from apex_build import meta, wheels
@@ -78,7 +81,7 @@ def _build(folder: Path, style: Style, config_settings: Mapping[str, Any] | None
             return wheels.build_alone(package, folder, style, toolchain).name
         if style is Style.RELEASE:
             return meta.release_wheel(package, folder).name
-        wheel = meta.build_for_install(package, style, toolchain, notes)
+        wheel = meta.build_for_install(package, style, toolchain, notes, lacks_packaging)
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(wheel, folder)
         return wheel.name

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 from pathlib import Path
 
-from apex_build import meta, wheels
+from apex_build import meta, tools, wheels
 from apex_build.errors import BuildError
 from apex_build.package import CORE, ROOT, Style
 from apex_build.toolchain import Toolchain
@@ -18,9 +16,7 @@ def wheelhouse(folder: Path, toolchain: Toolchain, notes: list[str]) -> None:
     _, report = meta.build_all(ROOT, folder, Style.LOCAL, toolchain, notes)
     logs = [f"\n{name}\n{outcome.log}" for name, outcome in report.families.items() if outcome.log]
     (folder / "BUILD.txt").write_text("\n".join([report.table(), *logs]) + "\n", "utf-8")
-    # In a version that every supported Python takes.
-    options = ["--quiet", "--only-binary=:all:", "--python-version=3.8", f"--dest={folder}"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, "packaging"], check=True)
+    tools.download_packaging(folder)
 
 
 def release(folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import apex
 from apex._core.family import how_to_install
 from apex._core.report import CORE_NAME, REPORT_FILE, Outcome, Report
-from apex_build import hatch, wheels
+from apex_build import hatch, tools, wheels
 from apex_build.errors import BuildError
 from apex_build.package import Package, Style, digest
 from apex_build.storage import lasting_folder
@@ -20,10 +20,16 @@ from apex_build.toolchain import Toolchain
 
 
 def build_for_install(
-    root: Package, style: Style, toolchain: Toolchain, notes: Sequence[str]
+    root: Package,
+    style: Style,
+    toolchain: Toolchain,
+    notes: Sequence[str],
+    bring_packaging: bool = False,
 ) -> Path:
     """The meta wheel for the pip that is running now, which finds the others by file URL."""
-    return build_all(root, lasting_folder("wheels"), style, toolchain, notes, by_url=True)[0]
+    folder = lasting_folder("wheels")
+    also = [f"packaging @ {tools.download_packaging(folder).as_uri()}"] if bring_packaging else []
+    return build_all(root, folder, style, toolchain, notes, by_url=True, also=also)[0]
 
 
 def build_all(
@@ -33,6 +39,7 @@ def build_all(
     toolchain: Toolchain,
     notes: Sequence[str] = (),
     by_url: bool = False,
+    also: Sequence[str] = (),
 ) -> tuple[Path, Report]:
     """Write all wheels into `folder`. Returns the meta wheel, and what built and why not."""
 
@@ -66,6 +73,7 @@ def build_all(
         print(f"apex-kernels: {note}", flush=True)
     if len(dependencies) == 1:
         raise BuildError("no family could be built", log=report.table())
+    dependencies += also
 
     version = apex.__version__
     if style is not Style.RELEASE:

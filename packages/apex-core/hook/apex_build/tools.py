@@ -49,19 +49,30 @@ def provide(needed: list[str]) -> None:
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     site = scratch / "site"
     print(f"apex-kernels: fetching {', '.join(missing)}, for this build only", flush=True)
-    options = ["--quiet", "--no-user", "--no-compile", "--only-binary=:all:", "--no-warn-conflicts"]
-    environment = {name: value for name, value in os.environ.items() if name not in _USER_SETTINGS}
-    try:
-        command = [*pip(scratch), "install", *options, "--target", str(site), *missing]
-        subprocess.run(command, env=environment, check=True)
-    except subprocess.CalledProcessError:
-        raise BuildError(
-            "pip could not fetch the build's tools",
-            "Install them first: pip install " + " ".join(f'"{name}"' for name in missing),
-        ) from None
+    options = ["--no-user", "--no-compile", "--no-warn-conflicts", f"--target={site}"]
+    _fetch(scratch, ["install", *options], missing)
     sys.path.insert(0, str(site))
     importlib.invalidate_caches()
     os.environ["PATH"] = os.pathsep.join([str(site / "bin"), os.environ.get("PATH", "")])
+
+
+def download_packaging(folder: Path) -> Path:
+    """The wheel of core's dependency, in a version that every supported Python takes."""
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = Path(name)
+        _fetch(scratch, ["download", "--python-version=3.8", f"--dest={scratch}"], ["packaging"])
+        (wheel,) = scratch.glob("*.whl")
+        return wheel.replace(folder / wheel.name)
+
+
+def _fetch(scratch: Path, arguments: list[str], names: list[str]) -> None:
+    environment = {name: value for name, value in os.environ.items() if name not in _USER_SETTINGS}
+    command = [*pip(scratch), *arguments, "--quiet", "--only-binary=:all:", *names]
+    if subprocess.run(command, env=environment).returncode:
+        raise BuildError(
+            "pip could not fetch the build's tools",
+            "Install them first: pip install " + " ".join(f'"{name}"' for name in names),
+        )
 
 
 def _is_present(requirement: str) -> bool:

@@ -17,7 +17,7 @@ from apex._core.variant import Variant
 
 # Only what we wrote is counted or removed: APEX_CACHE_DIR may name a folder with other files.
 _KERNELS = "*.nvrtc[0-9]*"
-_FROM_BUILDS = (f"build/{_KERNELS}", "wheels/apex_*")
+_FROM_BUILDS = (f"build/{_KERNELS}", "wheels/apex_*", "wheels/packaging-*")
 _PARTIAL = "tmp*.partial"
 
 

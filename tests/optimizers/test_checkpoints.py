@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 
+from apex import optimizers
 from apex._core import compat
 from apex.optimizers import FusedAdam
 from tests.optimizers.checking import checked_step
@@ -191,3 +192,31 @@ def test_another_rule_s_checkpoint_is_refused(source, target):
     else:
         with pytest.raises(ValueError, match="must"):
             ours.load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [(torch.optim.SGD, "FusedAdam"), (torch.optim.Adam, "FusedSGD")]
+)
+def test_another_rule_is_refused_even_without_state(theirs, ours):
+    params = [torch.ones(3, requires_grad=True)]
+    optimizer = getattr(optimizers, ours)(params, lr=0.001)
+    with pytest.raises(ValueError, match="another optimizer's"):
+        optimizer.load_state_dict(theirs(params, lr=0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.001
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_novograd_resumes_on_a_model_that_was_cast(order):
+    def stepped(dtype, checkpoint=None):
+        params = [torch.ones(4, dtype=dtype, requires_grad=True) for _ in range(2)]
+        optimizer = optimizers.FusedNovoGrad(params, betas=(0.9, 0.5))
+        if checkpoint:
+            optimizer.load_state_dict(checkpoint)
+        for size, param in enumerate(params, 1):
+            param.grad = torch.full_like(param, size * (7 if checkpoint else 1))
+        optimizer.step()
+        return optimizer
+
+    before, after = [torch.float32, torch.bfloat16][::order]
+    norms = stepped(after, stepped(before).state_dict()).param_groups[0]["exp_avg_sq"]
+    assert norms[after is torch.float32].tolist() == pytest.approx([10, 20])

@@ -308,3 +308,19 @@ def test_a_step_inside_torch_compile(real_device):
     for seed in range(3):
         give_grads(params, seed)
         checked_step(oracle, step)
+
+
+@pytest.mark.parametrize("key", ["amsgrad", "maximize"])
+def test_a_group_cannot_ask_for_a_rule_that_is_missing(key):
+    with pytest.raises(ValueError, match=f"{key}=True"):
+        optimizers.FusedAdam([{"params": [torch.ones(3, requires_grad=True)], key: True}])
+
+
+def test_a_bad_clipping_limit_is_refused_before_any_group_steps():
+    first, second = (torch.ones(3, requires_grad=True) for _ in range(2))
+    first.grad, second.grad = torch.ones(3), torch.ones(3)
+    groups = [{"params": [first]}, {"params": [second], "max_grad_norm": "none"}]
+    optimizer = optimizers.FusedLAMB(groups)
+    with pytest.raises(TypeError, match="max_grad_norm"):
+        optimizer.step()
+    assert first.tolist() == [1, 1, 1] and not optimizer.state

@@ -155,6 +155,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _adopt(self, group: Group) -> None:
         """Bring a new or restored group into the form that `step` keeps it in."""
+        for key in ("amsgrad", "maximize"):
+            if group.get(key) and key not in self.defaults:
+                raise ValueError(
+                    f"a group has {key}={group[key]}, which {type(self).__name__} does not have; "
+                    "leave it out, or use torch.optim"
+                )
         if self.stochastic_rounding and any(p.dtype is torch.float16 for p in group["params"]):
             raise ValueError(
                 "stochastic_rounding is for bfloat16 parameters, got a float16 one; "

@@ -75,6 +75,12 @@ def _load_group(
                 f"{type(optimizer).__name__} does not have; resume with torch.optim"
             )
     if "maximize" in group:  # PyTorch's, and not a group with keys of the user's own.
+        for key in ("betas", "momentum"):  # Without state, only these tell its classes apart.
+            if key in optimizer.defaults and key not in group:
+                raise ValueError(
+                    f"the groups of state_dict must have {key!r} for {type(optimizer).__name__}, "
+                    f"got {list(group)}; it may be another optimizer's"
+                )
         for key in _FOREIGN_RULES + _FOREIGN_CHOICES:
             group.pop(key, None)
     steps = {int(state.pop("step")) for state in states if "step" in state}

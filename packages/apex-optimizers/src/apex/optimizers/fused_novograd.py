@@ -90,6 +90,9 @@ class FusedNovoGrad(FusedOptimizer):
 
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
         if _NORMS in group or any(states):
+            counts = [len(params) for params in _owners(group, states)]
+            if 0 in counts and _shapes(group) == [(count,) for count in reversed(counts)]:
+                group[_NORMS] = group[_NORMS][::-1]  # The whole group has been cast since.
             _check_norms(group, states, ValueError)
             device = group["params"][0].device if group["params"] else None
             group[_NORMS] = [norms.to(device) for norms in group[_NORMS]]
@@ -138,9 +141,13 @@ def _owners(group: Group, states: Iterable[Any]) -> tuple[list[Tensor], list[Ten
     return owners
 
 
+def _shapes(group: Group) -> list[tuple[int, ...]]:
+    return [tuple(getattr(norms, "shape", ())) for norms in group.get(_NORMS, ())]
+
+
 def _check_norms(group: Group, states: Iterable[Any], error: type[Exception]) -> None:
     wanted = [(len(params),) for params in _owners(group, states)]
-    shapes = [tuple(getattr(norms, "shape", ())) for norms in group.get(_NORMS, ())]
+    shapes = _shapes(group)
     if shapes != wanted:
         raise error(
             f"a group's {_NORMS!r} must hold a norm for each 16-bit and each other parameter "

@@ -285,6 +285,37 @@ def test_sparse_gradients(two_ranks, delay):
     two_ranks(on_sparse, delay)
 
 
+def on_sparse_unused():
+    net = nn.ModuleList([nn.Embedding(3, 1, sparse=True), nn.Embedding(3, 1)])
+    model, index = DistributedDataParallel(net, delay_allreduce=True), torch.tensor([1])
+    sum(table(index).sum() for table in model.module[dist.get_rank() :]).backward()
+    assert net[0].weight.grad.is_sparse
+    assert net[0].weight.grad.to_dense().flatten().tolist() == [0, 0.5, 0]
+    assert net[1].weight.grad.flatten().tolist() == [0, 1, 0]
+
+
+def test_a_sparse_gradient_may_be_missing_on_one_rank(two_ranks):
+    two_ranks(on_sparse_unused)
+
+
+def on_thawed(delay):
+    net, x = nn.Linear(1, 1), torch.tensor([dist.get_rank() + 1.0])
+    net.weight.requires_grad_(False)
+    model = DistributedDataParallel(net, delay_allreduce=delay)
+    for _ in range(2):
+        model(x).backward()
+    net.weight.requires_grad_(True)
+    for call in (net, net, model, model):
+        net.zero_grad()
+        call(x).backward()
+        assert (net.weight.grad.item(), net.bias.grad.item()) == (1.5, 1)
+
+
+@both_modes
+def test_a_weight_is_unfrozen_and_the_module_called_directly(two_ranks, delay):
+    two_ranks(on_thawed, delay)
+
+
 def on_copies(delay):
     model, exact = setting(CPU, delay_allreduce=delay)
     for duplicate in (copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))):

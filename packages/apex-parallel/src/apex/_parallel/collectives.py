@@ -74,6 +74,25 @@ def true_on_any_rank(flags: list[bool], device: torch.device) -> list[bool]:
     return flags if all(flags) else [count > 0 for count in counts.tolist()]
 
 
+def _fill_missing_gradients(params: list[Tensor]) -> None:
+    """Make zeros, dense or sparse, where only other ranks have a gradient.
+
+    A collective. It waits for the device only if some gradient is missing here.
+    """
+    grads = [param.grad for param in params]
+    present = [grad is not None for grad in grads]
+    sparse_dims = [g.sparse_dim() if g is not None and g.is_sparse else 0 for g in grads]
+    sums = torch.tensor([present, sparse_dims], dtype=torch.int32)
+    sums = sums.to(params[0].device, non_blocking=True)
+    dist.all_reduce(sums)
+    if all(present):
+        return
+    for param, ranks, total in zip(params, *sums.tolist()):
+        if param.grad is None and ranks:
+            zeros = torch.zeros_like(param)
+            param.grad = zeros.to_sparse(total // ranks) if total else zeros
+
+
 @dataclass(frozen=True)
 class Reduction:
     """Sums `grad / predivide` over the ranks; with `average`, times `predivide / world size`."""
@@ -103,9 +122,9 @@ class Reduction:
         """Reduce each gradient that some rank has. Returns the flat buffers, if they are kept."""
         if not params:
             return []
-        present = true_on_any_rank([p.grad is not None for p in params], params[0].device)
-        params = [param for param, anywhere in zip(params, present) if anywhere]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        _fill_missing_gradients(params)
+        params = [param for param in params if param.grad is not None]
+        grads: list[Any] = [param.grad for param in params]
         buffers = []
         for indices in batches(grads):
             batch = [grads[index] for index in indices]

@@ -57,6 +57,7 @@ class GradientReducer:
         self.buffers: list[Tensor] = []
         self._names: list[str] = []
         self._params: list[Tensor] = []
+        self._frozen: list[Tensor] = []
         self._signature: list[Any] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._pass: weakref.ref[_Pass] | None = None
@@ -71,7 +72,9 @@ class GradientReducer:
 
     def watch(self, module: nn.Module) -> None:
         """Follow the module's trainable parameters, whichever they are now."""
-        named = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        everything = list(module.named_parameters())
+        named = {name: p for name, p in everything if p.requires_grad}
+        self._frozen = [p for _, p in everything if not p.requires_grad]
         signature = [(id(param), param.dtype, param.device) for param in named.values()]
         failed = self._engine_running and self._current_pass() is None
         if signature != self._signature or failed:
@@ -89,11 +92,14 @@ class GradientReducer:
                 tensor.register_hook(self._on_output_gradient)
 
     def finish(self, arrivals: Counter[int]) -> None:
+        # A module that is called directly may have been unfrozen since `watch` last saw it.
+        thawed = [param for param in self._frozen if param.requires_grad]
         if self._engine_running:
             self._check_unchanged(set(arrivals))
             self._engine_running = False
+            self.reduction.apply(thawed)
             return
-        self.buffers = self.reduction.apply(self._params, self.keep_buffers)
+        self.buffers = self.reduction.apply(self._params + thawed, self.keep_buffers)
         if self.bucket_elements is None:
             return
         # Buckets take each gradient once, and dense.

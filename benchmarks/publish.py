@@ -1,4 +1,4 @@
-"""Writes the table and draws the chart of docs/performance.md, from `python -m benchmarks --json`."""
+"""Writes the table and draws the chart of docs/performance.md, from the benchmarks' JSON."""
 
 from __future__ import annotations
 

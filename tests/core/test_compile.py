@@ -25,7 +25,7 @@ def test_errors_name_the_line_and_spills_are_seen(nvrtc, tmp_path):
         nvrtc.compile(Variant.of(tmp_path / "broken.cu", "", threads=32), Target(80))
 
     (tmp_path / "spill.cu").write_text(
-        "KERNEL spill(int* p) { int a[99]; for (int i = 0; i < 99; ++i) a[i] = p[i]; *p = a[*p]; }"
+        "KERNEL spill(int* p) { int a[99]; for (int i = 0; i < *p; ++i) a[p[i]] = i; *p = a[*p]; }"
     )
     if nvrtc.version >= (11, 8):
         spill = Variant.of(tmp_path / "spill.cu", "P", threads=32)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from apex import fused_dense
+from apex._core import compat
 from apex._core.compat import TORCH_VERSION
 from apex._dense import self_test
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
@@ -22,6 +23,8 @@ from tests.support import golden
 @pytest.mark.parametrize("case", golden.cases("module", "apex.fused_dense", "apex.mlp"))
 def test_recorded_modules(device, needs_products, force, case, path):
     needs_products(device, case["x"].dtype)
+    if case["x"].dtype == torch.bfloat16 and device.type == "cpu" and compat.TORCH_VERSION < (2, 1):
+        pytest.skip("this PyTorch's bf16 products on the CPU are less accurate than the recording")
     force(path)
     case = golden.copy_to(case, device)
     x = case["x"].requires_grad_()

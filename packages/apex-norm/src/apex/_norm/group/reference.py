@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex._core import compat
 from apex._norm.reference import compute_type
 
 
@@ -50,7 +53,14 @@ def group_norm(
     inner = compute_type(x)
     gain = x.new_ones(x.shape[1], dtype=inner) if weight is None else weight.to(inner)
     shift = torch.zeros_like(gain) if bias is None else bias.to(inner)
-    z = torch.group_norm(x.to(inner).contiguous(), groups, gain, shift, eps)
+    if compat.is_compiling() and not compat.is_exporting():
+        # PyTorch 2.14 traces the wrong strides for the gradient of its own operator.
+        mean, rstd = _statistics(x, groups, eps)
+        normalized = ((_by_group(x.to(inner), groups) - mean) * rstd).reshape(x.shape)
+        by_channel = (-1, *[1] * (x.dim() - 2))
+        z = normalized * gain.view(by_channel) + shift.view(by_channel)
+    else:
+        z = torch.group_norm(x.to(inner).contiguous(), groups, gain, shift, eps)
     return (functional.silu(z) if silu else z).to(dtype)
 
 
@@ -71,7 +81,7 @@ def unfused(
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:
-    return tensor.reshape(tensor.shape[0], groups, tensor.shape[1:].numel() // groups)
+    return tensor.reshape(tensor.shape[0], groups, math.prod(tensor.shape[1:]) // groups)
 
 
 def _statistics(x: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,35 @@ def test_importing_families_writes_nothing_and_leaves_cuda_alone(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_import_after_sys_modules_was_restored():
+    script = """
+import importlib.util, sys
+from unittest import mock
+with mock.patch.dict(sys.modules):
+    import apex
+import apex._cli
+apex._core.imports.MODULES["apex.gone"] = "apex-gone"
+print(importlib.util.find_spec("apex.gone"), sum("Family" in str(f) for f in sys.meta_path))
+"""
+    assert python(script) == "None 1"
+
+
+@pytest.mark.parametrize("order", ["import apex; hook()", "hook(); import apex"])
+def test_import_beside_a_hook_that_also_asks_every_finder(order):
+    script = f"""
+import sys
+class Hook:
+    def find_spec(self, *args):
+        specs = (finder.find_spec(*args) for finder in sys.meta_path if finder is not self)
+        return next(filter(None, specs), None)
+def hook():
+    sys.meta_path.insert(0, Hook())
+{order}
+print(type(apex._norm.__loader__).__name__)
+"""
+    assert python(script) == "_GuardedLoader"
+
+
 def test_unknown_names():
     assert not hasattr(apex, "nothing") and not hasattr(apex.contrib, "nothing")
     with pytest.raises(ModuleNotFoundError):

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from threading import get_ident
 from types import ModuleType
 from typing import Callable, Iterator, Sequence
 
@@ -99,17 +100,27 @@ def _guarded(spec: ModuleSpec) -> ModuleSpec:
 class _AbsentFamilyFinder:
     """Turns the import of an absent family's module into an error that names the remedy."""
 
+    def __init__(self) -> None:
+        self._searches: set[tuple[int, str]] = set()
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if not (name.startswith("apex.") or name in MODULES) or name.startswith("apex._core"):
             return None
-        for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec"):
-                spec = finder.find_spec(name, path, target)
-                # A spec without an origin is a leftover empty folder.
-                if spec is not None and spec.origin is not None:
-                    return _guarded(spec)
+        search = (get_ident(), name)
+        if search in self._searches:  # Another hook asks every finder too.
+            return None
+        self._searches.add(search)
+        try:
+            for finder in sys.meta_path:
+                if finder is not self and hasattr(finder, "find_spec"):
+                    spec = finder.find_spec(name, path, target)
+                    # A spec without an origin is a leftover empty folder.
+                    if spec is not None and spec.origin is not None:
+                        return _guarded(spec)
+        finally:
+            self._searches.discard(search)
         # `importlib.util.find_spec` is a question, and its callers expect None for "absent".
         if sys._getframe(2).f_code.co_name == "find_spec":
             return None
@@ -122,6 +133,6 @@ class _AbsentFamilyFinder:
 
 
 def explain_absent_families() -> None:
-    """Install the finder, once."""
-    if not any(isinstance(finder, _AbsentFamilyFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AbsentFamilyFinder())
+    """Install the finder, in place of any that an earlier import of this module left."""
+    others = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+    sys.meta_path[:] = [_AbsentFamilyFinder(), *others]

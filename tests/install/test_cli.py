@@ -80,6 +80,20 @@ def test_doctor_survives_a_family_that_crashes(bare, torch_layer):
     assert "died with status 9" in alpha["why"] and plain["state"] == "python"
 
 
+def test_doctor_blames_a_crash_at_exit_on_no_other_family(bare, torch_layer):
+    bare.add_layers(torch_layer)
+    source = "import atexit, os; atexit.register(os._exit, 6); raise RuntimeError('planted')"
+    write(bare.site / "apex/alpha/__init__.py", source)
+    alpha, _, plain = bare.doctor(fails=True)["families"].values()
+    assert "planted" in alpha["why"] and plain["state"] == "python"
+
+
+def test_doctor_spots_settings_that_would_raise(bare, tmp_path):
+    settings = {"APEX_NVRTC": tmp_path / "nothing", "APEX_STRICT": "2", "APEX_NO_JIT": "maybe"}
+    found = [problem["what"] for problem in bare.doctor(fails=True, **settings)["problems"]]
+    assert {what.partition(" must ")[0] for what in found} >= set(settings)
+
+
 @pytest.mark.parametrize(
     "source, message",
     [

@@ -13,9 +13,10 @@ from apex._core import driver, imports
 from apex._core.errors import DriverError, KernelUnavailable
 from apex._core.facts import Facts, interpreter_facts
 from apex._core.family import entry_points, how_to_install, module_table
-from apex._core.libraries import torch_folder
+from apex._core.libraries import nvrtc_candidates, torch_folder
 from apex._core.nvrtc import find_nvrtc
 from apex._core.report import CORE_NAME, Outcome, installed_report
+from apex._core.settings import switch
 
 _LOG_LINES = 12
 
@@ -47,7 +48,7 @@ def diagnose() -> dict[str, Any]:
             status = _not_installed(name, report.families.get(name))
         families[short] = {"version": versions.get(name), **status._asdict()}
 
-    problems = [*_torch_problems(torch, bool(gpus)), *installation.problems()]
+    problems = [*_torch_problems(torch, bool(gpus)), *_bad_settings(), *installation.problems()]
     return {
         "ok": not problems and not any(family["trouble"] for family in families.values()),
         "version": versions.get(CORE_NAME),
@@ -133,6 +134,18 @@ def _torch_problems(torch: dict[str, Any], has_gpu: bool) -> Iterator[Problem]:
     elif has_gpu and not torch["sees_gpu"]:
         what = f"PyTorch cannot use the GPU ({torch['warning'] or 'it gives no reason'})"
         yield Problem(what, "Update the driver, or install a PyTorch built for an older CUDA.")
+
+
+def _bad_settings() -> Iterator[Problem]:
+    """A self-test on prebuilt kernels never reads these, but a job that compiles one would."""
+    for name in ("APEX_NVRTC", "APEX_STRICT", "APEX_NO_JIT"):
+        try:
+            if name == "APEX_NVRTC":
+                list(nvrtc_candidates())
+            else:
+                switch(name)
+        except ValueError as error:
+            yield Problem(str(error), f"Correct {name}, or unset it.")
 
 
 def _gpus() -> tuple[list[tuple[str, int]], str | None]:

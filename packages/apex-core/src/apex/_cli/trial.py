@@ -21,10 +21,12 @@ def run(families: list[str]) -> dict[str, dict[str, Any]]:
     left = [TORCH, *families]
     while left and "error" not in results.get(TORCH, {}):
         output, ending = _child(left)
+        result: dict[str, Any] = {}
         for line in output.splitlines():
             if _MARK in line:
-                results[left.pop(0)] = json.loads(line.partition(_MARK)[2])
-        if left and ending:
+                result = results[left.pop(0)] = json.loads(line.partition(_MARK)[2])
+        # After an error the child starts nothing more, so its death is not the next one's fault.
+        if left and ending and "error" not in result:
             results[left.pop(0)] = {"error": ending}
     return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
 from pathlib import Path
@@ -28,13 +29,21 @@ def read_text(path: Path | None) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise CorpusError(f"cannot read {path}: {error.strerror}") from None
-    match = from_bytes(data).best()
-    if match is None:
+    text = decode(data)
+    if text is None:
         raise CorpusError(f"{path} is not text in any known encoding")
-    text = str(match)
     if not text.strip():
         raise CorpusError(f"{path} is empty; name a file that holds text")
     return text
+
+
+def decode(data: bytes) -> str | None:
+    """Valid UTF-8 needs no guess, unless it could be UTF-16 or a 7-bit encoding."""
+    if not data.isascii() and b"\0" not in data:
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
+    match = from_bytes(data).best()
+    return None if match is None else str(match)
 
 
 def tokenize(text: str, vocabulary: int) -> Tensor:

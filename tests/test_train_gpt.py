@@ -69,6 +69,12 @@ def test_any_encoding_reads_the_same(train_gpt, tmp_path, encoding):
     assert importlib.import_module("corpus").read_text(path) == RUSSIAN
 
 
+def test_utf8_is_not_mistaken_for_another_encoding(train_gpt, tmp_path):
+    path, text = tmp_path / "input.txt", '{"a":[1,2],"é":{"b":"ü"}},\n' * 300
+    path.write_bytes(text.encode())
+    assert importlib.import_module("corpus").read_text(path) == text
+
+
 def test_changing_shapes_neither_leak_nor_keep_compiling(cuda, train_gpt):
     attention = pytest.importorskip("torch.nn.attention")
     backend = attention.SDPBackend.EFFICIENT_ATTENTION

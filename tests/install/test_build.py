@@ -9,7 +9,7 @@ from apex._core import archs
 from apex._core.facts import Facts
 from apex._core.family import Guards
 from apex._core.guards import first_unmet
-from apex_build import flags, setup_script
+from apex_build import backend, flags, setup_script
 from apex_build.generate import generated_files
 from apex_build.package import CORE, ROOT
 
@@ -67,6 +67,12 @@ def test_flags(monkeypatch):
         "--tpyo is not a build flag, and was ignored.",
         "APEX_TRANSDUCER=1 asks for apex.contrib.transducer, which apex-kernels does not have.",
     ]
+
+
+def test_a_package_built_alone_gives_notice_of_a_flag_too(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(CORE.folder)
+    backend.build_editable(str(tmp_path), {"--build-option": "--fmha"})
+    assert "--fmha asks for apex.contrib.fmha" in capsys.readouterr().out
 
 
 def test_setup_script_takes_flags_on_either_side_of_its_command():

@@ -78,6 +78,8 @@ def _build(folder: Path, style: Style, config_settings: Mapping[str, Any] | None
 
         toolchain = Toolchain.for_this_machine(compiles and package.has_kernels)
         if not package.is_meta:
+            for note in notes:
+                print(f"apex-kernels: {note}")
             return wheels.build_alone(package, folder, style, toolchain).name
         if style is Style.RELEASE:
             return meta.release_wheel(package, folder).name

@@ -8,18 +8,17 @@ from pathlib import Path
 
 import nox
 
-HOOK = Path(__file__).resolve().parent / "packages" / "apex-core" / "hook"
-sys.path.insert(0, str(HOOK))
+sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from apex_build.toolchain import NVRTC_WHEELS  # noqa: E402
-from apex_build.tools import HATCHLING, NINJA  # noqa: E402
+from apex_build.toolchain import NVRTC_WHEELS
+from apex_build.tools import HATCHLING, NINJA
 
 nox.options.sessions = ["lint", "types", "tests"]
 
 
-def run_hook(session: nox.Session, *args: str, toolkit: str) -> None:
+def run_backend(session: nox.Session, *args: str, toolkit: str) -> None:
     session.install(HATCHLING, NINJA)
-    env = {"PYTHONPATH": str(HOOK), "APEX_NVRTC": fetch_nvrtc(session, toolkit)}
+    env = {"APEX_NVRTC": fetch_nvrtc(session, toolkit)}
     session.run("python", "-m", "apex_build", *args, env=env)
 
 
@@ -44,7 +43,7 @@ def build(session: nox.Session) -> None:
     """Write a wheelhouse with this toolkit's kernels to dist/."""
     toolkit = session.name.partition("-")[2]
     folder = session.posargs[0] if session.posargs else f"dist/{toolkit}"
-    run_hook(session, "wheelhouse", folder, toolkit=toolkit)
+    run_backend(session, "wheelhouse", folder, toolkit=toolkit)
 
 
 for _toolkit in NVRTC_WHEELS:
@@ -54,13 +53,13 @@ for _toolkit in NVRTC_WHEELS:
 @nox.session
 def release(session: nox.Session) -> None:
     """Write sdists and wheels that are fit for an index to dist/release/."""
-    run_hook(session, "release", *(session.posargs or ["dist/release"]), toolkit="cu128")
+    run_backend(session, "release", *(session.posargs or ["dist/release"]), toolkit="cu128")
 
 
 @nox.session(python=False)
 def generate(session: nox.Session) -> None:
     """Rewrite the module table, and each package's licence and backend.py."""
-    session.run(sys.executable, "-m", "apex_build", "generate", env={"PYTHONPATH": str(HOOK)})
+    session.run(sys.executable, "-m", "apex_build", "generate")
 
 
 @nox.session
@@ -76,8 +75,9 @@ def types(session: nox.Session) -> None:
     """Check the source with mypy."""
     install_for_tests(session)
     session.run("python", "-m", "pip", "install", "--quiet", "mypy==2.5.*")
-    sources = [*map(str, sorted(Path("packages").glob("*/src"))), str(HOOK)]
-    session.run("mypy", *sources, "noxfile.py", env={"MYPYPATH": os.pathsep.join(sources)})
+    sources = list(map(str, sorted(Path("packages").glob("*/src"))))
+    env = {"MYPYPATH": os.pathsep.join(sources)}
+    session.run("mypy", *sources, "apex_build", "noxfile.py", env=env)
 
 
 @nox.session

@@ -6,7 +6,6 @@ import sys
 from apex_build.package import ROOT
 from tests.install.environments import run
 
-HOOK = "packages/apex-core/hook"
 FAMILIES = {family.family_name for family in ROOT.families()}
 TOYS = {"alpha", "beta", "plain"}
 META_AND_CORE = {"kernels", "kernels-core"}
@@ -40,7 +39,8 @@ def self_test(device):
 
 def real_checkout(folder, without=()):
     ignore = shutil.ignore_patterns("__pycache__", *without)
-    shutil.copytree(ROOT.folder / "packages", folder / "packages", ignore=ignore)
+    for name in ("apex_build", "packages"):
+        shutil.copytree(ROOT.folder / name, folder / name, ignore=ignore)
     for name in ("pyproject.toml", "setup.py", "noxfile.py", "LICENSE"):
         shutil.copy(ROOT.folder / name, folder)
     (folder / "README.md").write_text("A copy.")
@@ -52,7 +52,7 @@ def toy_checkout(folder):
     real_checkout(folder, without=[f"apex-{name}" for name in FAMILIES])
     for name in TOYS:
         write_toy(folder, name)
-    hook(folder, "generate")
+    backend(folder, "generate")
     return folder
 
 
@@ -81,6 +81,6 @@ def append_to_kernels(checkout, family, text):
         path.write_text(path.read_text() + text)
 
 
-def hook(checkout, *args, **options):
+def backend(checkout, *args, **options):
     """What the nox sessions run, with the tools and the NVRTC of the running interpreter."""
-    return run(sys.executable, "-m", "apex_build", *args, cwd=checkout / HOOK, **options)
+    return run(sys.executable, "-m", "apex_build", *args, cwd=checkout, **options)

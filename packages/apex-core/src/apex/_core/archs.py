@@ -1,4 +1,4 @@
-"""Reads lists of GPU architectures, in the spellings of `TORCH_CUDA_ARCH_LIST`."""
+"""What GPU architectures offer, and their spellings in `TORCH_CUDA_ARCH_LIST`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from apex._core.nvrtc import Target
 
 # A wheelhouse holds those of these that its toolkit knows.
 COMMON = (70, 75, 80, 86, 89, 90, 100, 120)
+
+# The others have 99 KiB. A wrong entry costs a compilation, since a launch asks the GPU itself.
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}
+_SHARED_KIB.update(dict.fromkeys((90, 100, 101, 103, 107, 110), 227))
 
 _ALL = " ".join(str(arch / 10) for arch in COMMON)
 _NAMES = {
@@ -32,6 +36,11 @@ _NAMES = {
 }
 # The kernels use nothing that the suffixes of 9.0a and 10.0f unlock.
 _NUMBER = re.compile(r"(\d{1,2})\.(\d)[af]?")
+
+
+def shared_bytes(arch: int) -> int:
+    """The shared memory that one block may ask for. Where there is a GPU, ask `Gpu` instead."""
+    return 1024 * _SHARED_KIB.get(arch, 99)
 
 
 def parse(text: str) -> list[Target]:

@@ -39,6 +39,9 @@ class Family:
     self_test: str | None = None
     # "module:function". Given a module, returns the `Swap` that `apex.fuse` should apply, or None.
     swaps: str | None = None
+    # Functions that each read an environment variable, and raise `ValueError` if it is wrong.
+    # The doctor calls them all, since a self-test may not.
+    settings: tuple[Callable[[], object], ...] = ()
 
     @property
     def distribution(self) -> str:

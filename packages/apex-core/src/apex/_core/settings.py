@@ -1,8 +1,23 @@
-"""Environment variables that are switches. `docs/settings.md` lists every setting."""
+"""Reads environment variables. `docs/settings.md` lists every setting."""
 
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
+
+
+class Choice(NamedTuple):
+    """A variable that takes one of a few words, by default the first. Calling it reads it."""
+
+    name: str
+    words: tuple[str, ...]
+
+    def __call__(self) -> str:
+        value = os.environ.get(self.name, "").strip().lower() or self.words[0]
+        if value not in self.words:
+            words = f"{', '.join(self.words[:-1])} or {self.words[-1]}"
+            raise ValueError(f"{self.name} must be {words}, got {os.environ[self.name]!r}")
+        return value
 
 
 def switch(name: str) -> bool:

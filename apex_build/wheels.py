@@ -13,7 +13,7 @@ from apex._core.images import prebuilt_path
 from apex._core.report import CORE_NAME
 from apex_build import hatch, kernels
 from apex_build.errors import BuildError
-from apex_build.package import CORE, Package, Style, digest
+from apex_build.package import CORE, ROOT, Package, Style, digest
 from apex_build.toolchain import Toolchain
 
 # Unbounded, so that installing us never replaces the user's PyTorch. A guard holds the bound.
@@ -29,7 +29,7 @@ class Built(NamedTuple):
 def build_alone(package: Package, folder: Path, style: Style, toolchain: Toolchain) -> Path:
     """In a checkout a family brings the core beside it, since no index has that."""
     if package.is_core:
-        return build_core(folder, style).path
+        return build_core(package, folder, style).path
     core = f"=={apex.__version__}" if style is Style.RELEASE else f" @ {CORE.folder.as_uri()}"
     for note in toolchain.notes:
         print(f"apex-kernels: {note}")
@@ -40,9 +40,9 @@ def build_alone(package: Package, folder: Path, style: Style, toolchain: Toolcha
         raise BuildError(reason, error.remedy, error.log) from None
 
 
-def build_core(folder: Path, style: Style) -> Built:
-    version = _version(CORE, style)
-    return Built(_write(CORE, folder, style, version, _CORE_DEPENDENCIES, {}), version)
+def build_core(core: Package, folder: Path, style: Style) -> Built:
+    version = _version(core, style)
+    return Built(_write(core, folder, style, version, _CORE_DEPENDENCIES, {}), version)
 
 
 def build_family(
@@ -66,21 +66,17 @@ def build_family(
 
 
 def build_sdist(package: Package, folder: Path) -> Path:
-    """A family's sdist embeds core: the hook, the compile function and the prelude."""
-    dependencies, embedded = _CORE_DEPENDENCIES, {}
-    if not package.is_core:
-        dependencies = [f"{CORE_NAME}=={apex.__version__}"]
-        embedded = core_files("apex-core")
+    dependencies = _CORE_DEPENDENCIES if package.is_core else [f"{CORE_NAME}=={apex.__version__}"]
     project = {"version": apex.__version__, "dependencies": dependencies}
-    options = {"only-include": ["src", "hook", "backend.py"], "force-include": embedded}
+    options = {"only-include": ["src", "backend.py"], "force-include": backend_files("embedded/")}
     return hatch.write(package, folder, "sdist", project, options)
 
 
-def core_files(destination: str) -> dict[str, str]:
-    """What a build needs of core, and where an sdist holds it."""
+def backend_files(prefix: str) -> dict[str, str]:
+    """This backend and the core that it compiles with, and where an sdist holds them."""
     files = [CORE.folder / "pyproject.toml", *CORE.source_files()]
-    files += sorted(CORE.folder.glob("hook/apex_build/*.py"))
-    return {str(f): f"{destination}/{f.relative_to(CORE.folder).as_posix()}" for f in files}
+    files += sorted(ROOT.folder.glob("apex_build/*.py"))
+    return {str(path): prefix + path.relative_to(ROOT.folder).as_posix() for path in files}
 
 
 def _prebuild(family: Family, toolchain: Toolchain) -> tuple[list[kernels.Output], str]:

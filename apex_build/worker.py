@@ -6,7 +6,7 @@ import pickle
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "src"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "packages/apex-core/src"))
 
 import apex
 from apex._core import cache, imports

@@ -9,13 +9,14 @@ from typing import Iterator
 from apex_build.package import CORE, Package
 
 _BACKEND = '''\
-"""Finds the build hook in core: beside this folder, or embedded in an sdist. Generated."""
+"""Finds the build backend, at the top of the repository or embedded in an sdist. Generated."""
 
 import os
 import sys
 
-for parent in ("..", "."):
-    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", parent, "apex-core", "hook")))
+here = os.path.dirname(os.path.abspath(__file__))
+top = "embedded" if os.path.exists(os.path.join(here, "PKG-INFO")) else "../.."
+sys.path.insert(0, os.path.normpath(os.path.join(here, top)))
 
 from apex_build import *  # noqa: E402, F403
 '''
@@ -23,10 +24,11 @@ from apex_build import *  # noqa: E402, F403
 
 def generated_files(root: Package) -> dict[Path, str]:
     licence = (root.folder / "LICENSE").read_text("utf-8")
-    files, table = {CORE.folder / "LICENSE": licence}, {}
+    files, table = {}, {}
+    for package in (CORE, *root.families()):
+        files[package.folder / "LICENSE"] = licence
+        files[package.folder / "backend.py"] = _BACKEND
     for family in root.families():
-        files[family.folder / "LICENSE"] = licence
-        files[family.folder / "backend.py"] = _BACKEND
         table.update(dict.fromkeys(_public_modules(family), f"apex-{family.family_name}"))
     text = json.dumps(table, indent=2, sort_keys=True) + "\n"
     return {**files, CORE.source / "apex" / "_core" / "modules.json": text}

@@ -34,7 +34,7 @@ class Package:
 
     @property
     def is_core(self) -> bool:
-        return self.folder.resolve() == CORE.folder
+        return (self.source / "apex" / "__init__.py").is_file()
 
     @property
     def source(self) -> Path:
@@ -100,8 +100,8 @@ class Package:
         return digest(*((path.relative_to(top).as_posix(), path.read_bytes()) for path in files))
 
 
-CORE = Package(Path(__file__).resolve().parents[2])
-ROOT = Package(CORE.folder.parents[1])  # In a checkout.
+ROOT = Package(Path(__file__).resolve().parents[1])
+CORE = Package(ROOT.folder / "packages" / "apex-core")
 
 
 def digest(*parts: object) -> str:

@@ -7,8 +7,8 @@ import os
 import sys
 
 if tuple(sys.version_info) >= (3, 8):
-    # The backend compiles with the core that lies beside it, never with an installed one.
-    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "..", "..", "..", "src")))
+    # The backend compiles with the core of its own checkout, never with an installed one.
+    sys.path.insert(0, os.path.abspath(os.path.join(__file__, "../../packages/apex-core/src")))
     from apex_build.backend import *  # noqa: F403
 
     del sys.path[0]

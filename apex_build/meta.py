@@ -14,7 +14,7 @@ from apex._core.family import how_to_install
 from apex._core.report import CORE_NAME, REPORT_FILE, Outcome, Report
 from apex_build import hatch, tools, wheels
 from apex_build.errors import BuildError
-from apex_build.package import Package, Style, digest
+from apex_build.package import CORE, Package, Style, digest
 from apex_build.storage import lasting_folder
 from apex_build.toolchain import Toolchain
 
@@ -46,7 +46,7 @@ def build_all(
     def requirement(name: str, built: wheels.Built) -> str:
         return f"{name} @ {built.path.as_uri()}" if by_url else f"{name}=={built.version}"
 
-    core = wheels.build_core(folder, style)
+    core = wheels.build_core(CORE, folder, style)
     needs_core = f"{CORE_NAME}=={core.version}"
     selected = root.selected_families()
     report = Report(str(toolchain.nvrtc or ""), {}, [*notes, *toolchain.notes])
@@ -87,7 +87,7 @@ def release_wheel(root: Package, folder: Path) -> Path:
 
 
 def release_sdist(root: Package, folder: Path) -> Path:
-    files = wheels.core_files("packages/apex-core")
+    files = wheels.backend_files("")
     for family in root.families():
         path = family.folder / "pyproject.toml"
         files[str(path)] = path.relative_to(root.folder).as_posix()

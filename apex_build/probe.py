@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "src"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "packages/apex-core/src"))
 
 from apex._core import driver
 from apex._core.errors import DriverError, KernelUnavailable

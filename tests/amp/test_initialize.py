@@ -29,6 +29,7 @@ from tests.amp.loops import (
     sgd,
     train,
 )
+from tests.support.marks import needs_torchscript
 
 CPU = torch.device("cpu")
 Pair = collections.namedtuple("Pair", "first second")
@@ -272,6 +273,7 @@ def test_a_copy_of_the_model_uses_its_own_weights(level, duplicate):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("level", ["O0", "O2"])
+@needs_torchscript
 def test_the_model_can_be_traced(real_device, level):
     model, _ = prepared(real_device, level)
     x = torch.randn(3, 8, device=real_device)
@@ -280,6 +282,7 @@ def test_the_model_can_be_traced(real_device, level):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("level", ["O1", "O2"])
+@needs_torchscript
 def test_a_scripted_model(real_device, level):
     model = torch.jit.script(network(real_device))
     model, optimizer = amp.initialize(

@@ -9,6 +9,7 @@ from apex._core.dispatch import Operation
 from apex._core.errors import KernelUnavailable
 from apex._core.tensors import widest_vector
 from tests.core.toys import scale
+from tests.support.marks import needs_torchscript
 
 
 def doubling(name):
@@ -24,10 +25,17 @@ def test_paths_say_what_ran(device, request):
 
 @pytest.mark.no_launch
 @pytest.mark.filterwarnings("error::apex.FallbackWarning")
-def test_fp64_and_tracing_fall_back_silently(kernel_device):
+def test_fp64_falls_back_silently(kernel_device):
+    x = torch.randn(9, device=kernel_device, dtype=torch.float64)
+    assert torch.equal(doubling("silent")(x), 2 * x)
+
+
+@needs_torchscript
+@pytest.mark.no_launch
+@pytest.mark.filterwarnings("error::apex.FallbackWarning")
+def test_tracing_falls_back_silently(kernel_device):
     x = torch.randn(9, device=kernel_device)
-    double = doubling("silent")
-    assert torch.equal(double(x.double()), 2 * x.double())
+    double = doubling("traced")
     traced = torch.jit.trace(lambda t: double(t), x, check_trace=False)
     assert torch.equal(traced(x + 1), 2 * (x + 1))
 

@@ -11,6 +11,7 @@ from apex.mlp import MlpFunction
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.conftest import launches
 from tests.dense.oracle import build, check, draw, every_block
+from tests.support.marks import needs_torchscript
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
 
@@ -98,16 +99,26 @@ def test_mlp_function_of_a_matrix_has_a_gradient(real_device, kind):
 
 
 @pytest.mark.no_launch
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", ["dense", "gelu-recompute", "relu", "swiglu"])
-def test_export_and_tracing_give_standard_operators(real_device, kind):
+def test_export_gives_standard_operators(real_device, kind):
     module = build(kind, real_device)
     x, other = draw(module, 4).detach(), draw(module, 9).detach()
     rows = torch.export.Dim("rows")
     program = torch.export.export(module, (x,), dynamic_shapes=[{0: rows}])
+    assert "apex" not in str(program.graph)
+    torch.testing.assert_close(program.module()(other), module(other))
+
+
+@needs_torchscript
+@pytest.mark.no_launch
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["dense", "gelu-recompute", "relu", "swiglu"])
+def test_tracing_gives_standard_operators(real_device, kind):
+    module = build(kind, real_device)
+    x, other = draw(module, 4).detach(), draw(module, 9).detach()
     traced = torch.jit.trace(module, x)
-    assert "apex" not in str(program.graph) and "PythonOp" not in str(traced.inlined_graph)
-    torch.testing.assert_close([program.module()(other), traced(other)], [module(other)] * 2)
+    assert "PythonOp" not in str(traced.inlined_graph)
+    torch.testing.assert_close(traced(other), module(other))
 
 
 @pytest.mark.no_launch

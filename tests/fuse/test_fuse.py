@@ -11,6 +11,7 @@ import apex
 from apex._core import fuse as fuse_module
 from apex._core.compat import TORCH_VERSION
 from tests.fuse import models
+from tests.support.marks import needs_torchscript
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
 
 WIDTH = 64
@@ -141,6 +142,7 @@ def test_a_learnt_eps_gets_its_gradient(device):
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("kind", SWAPPED)
+@needs_torchscript
 def test_tracing_records_the_original(device, kind):
     original, fused = pair(SWAPPED[kind], device)
     x = torch.randn(3, WIDTH, device=device)

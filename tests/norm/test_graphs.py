@@ -16,6 +16,7 @@ from apex.normalization import fused_layer_norm as api
 from tests.conftest import launches
 from tests.norm.oracle import BF16, F32, check_module, randomized
 from tests.norm.test_functions import EPS, FORMS, Problem
+from tests.support.marks import needs_torchscript
 
 needs_operators = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs custom operators")
 
@@ -140,6 +141,7 @@ def test_export_yields_standard_operators(real_device, strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@needs_torchscript
 def test_tracing_yields_standard_operators(real_device):
     model, other, file = Model(real_device), sample(real_device, 5), io.BytesIO()
     torch.jit.save(torch.jit.trace(model, sample(real_device), check_trace=False), file)
@@ -149,14 +151,18 @@ def test_tracing_yields_standard_operators(real_device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_onnx_export(real_device):
-    onnx = pytest.importorskip("onnx")
+@pytest.mark.parametrize("dynamo", [pytest.param(False, marks=needs_torchscript), True])
+def test_onnx_export(real_device, dynamo, tmp_path):
+    if dynamo and compat.TORCH_VERSION < (2, 7):
+        pytest.skip("export is told apart from 2.7 on")
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
+    import onnx
     from onnx.reference import ReferenceEvaluator
 
-    model, x, file = Model(real_device), sample(real_device).detach(), io.BytesIO()
-    legacy = {"dynamo": False} if compat.TORCH_VERSION >= (2, 5) else {}
-    torch.onnx.export(model, (x,), file, input_names=["x"], **legacy)
-    graph = onnx.load_from_string(file.getvalue())
+    model, x, file = Model(real_device).eval(), sample(real_device).detach(), tmp_path / "m.onnx"
+    exporter = {"dynamo": dynamo} if compat.TORCH_VERSION >= (2, 5) else {}
+    torch.onnx.export(model, (x,), str(file), input_names=["x"], **exporter)
+    graph = onnx.load(str(file))
     assert {node.domain for node in graph.graph.node} == {""}
     (y,) = ReferenceEvaluator(graph).run(None, {"x": x.cpu().numpy()})
     torch.testing.assert_close(torch.from_numpy(y), model(x).cpu(), rtol=1e-4, atol=1e-4)
@@ -173,8 +179,9 @@ def test_onnx_export(real_device):
         lambda: FastLayerNorm(8),
     ],
 )
-@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
-def test_scripting_and_symbolic_tracing(make, capture):
+@pytest.mark.parametrize("scripted", [pytest.param(True, marks=needs_torchscript), False])
+def test_scripting_and_symbolic_tracing(make, scripted):
+    capture = torch.jit.script if scripted else torch.fx.symbolic_trace
     module, x = randomized(make()), torch.randn(2, 3, 8)
     captured = capture(nn.Sequential(module, nn.Identity()))
     assert check_module(module, x, captured).dtype == module(x).dtype

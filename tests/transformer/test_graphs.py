@@ -9,6 +9,7 @@ from apex._core import compat
 from apex.contrib import xentropy
 from apex.transformer import AttnMaskType, functional
 from apex.transformer.functional import fused_rope, fused_softmax
+from tests.support.marks import needs_torchscript
 from tests.transformer.oracle import BF16, leaf
 
 needs_compile = pytest.mark.skipif(compat.TORCH_VERSION < (2, 7), reason="needs PyTorch 2.7")
@@ -161,15 +162,18 @@ class Wrapper(torch.nn.Module):
 @needs_compile
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_export_and_tracing_give_standard_operators(real_device, name):
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=needs_torchscript)])
+def test_export_and_tracing_give_standard_operators(real_device, name, traced):
     function, make = FUNCTIONS[name]
     args, other = make(5, real_device), make(5, real_device)
-    exported = torch.export.export(Wrapper(function), args).module()
-    traced = torch.jit.trace(Wrapper(function), args, check_trace=False)
-    assert "torch.ops.apex" not in exported.code and "PythonOp" not in str(traced.inlined_graph)
-    for recorded in (exported, traced):
-        found, expected = train(recorded, other), train(function, other)
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    if traced:
+        recorded = torch.jit.trace(Wrapper(function), args, check_trace=False)
+        assert "PythonOp" not in str(recorded.inlined_graph)
+    else:
+        recorded = torch.export.export(Wrapper(function), args).module()
+        assert "torch.ops.apex" not in recorded.code
+    found, expected = train(recorded, other), train(function, other)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @needs_compile

@@ -33,7 +33,7 @@ def compare_steps(
     bench: Bench,
     job: str,
     builders: Mapping[str, Callable[[], Call]],
-    targets: Mapping[str, tuple[str, float, float | None]],
+    targets: Mapping[str, tuple[str, float | None, float | None]],
 ) -> None:
     """Time all contenders in turns. `targets` maps each of ours to (peer, time, memory) ratios."""
     steps, peaks = {}, {}

@@ -76,7 +76,8 @@ def run(bench: Bench) -> None:
     if importlib.util.find_spec("transformers") is None:
         print("llama: skipped, since it needs transformers")
         return
-    builders = {"apex.fuse": partial(build, "apex")}
+    ours = "apex.fuse, with the loss and the optimizer changed by hand"
+    builders = {ours: partial(build, "apex")}
     if bench.has_peer("liger"):
         builders["liger"] = partial(build, "liger")
-    compare_steps(bench, "Llama 1B step", builders, {"apex.fuse": ("liger", 1.0, 1.0)})
+    compare_steps(bench, "Llama 1B step", builders, {ours: ("liger", None, None)})

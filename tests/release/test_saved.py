@@ -1,0 +1,140 @@
+"""Files that a release saved open whole, and compute or resume as they did with that release."""
+
+import contextlib
+import io
+import json
+import zipfile
+from functools import partial
+
+import pytest
+import torch
+
+import apex
+from apex import amp
+from apex._core import compat
+from tests.amp.loops import reset_amp
+from tests.release import cases
+
+pytestmark = pytest.mark.no_launch
+
+
+def load(folder, part, device="cpu"):
+    trusted = {"weights_only": False} if compat.TORCH_VERSION >= (1, 13) else {}
+    return torch.load(io.BytesIO((folder / f"{part}.pt").read_bytes()), device, **trusted)
+
+
+def recorded(kind):
+    """Gives a test each case's name, and a function that loads one of its files."""
+    found = [
+        pytest.param(folder.name, partial(load, folder), id=f"{path.stem}-{folder.name}")
+        for path in sorted(cases.DATA.glob("*.zip"))
+        for folder in zipfile.Path(path, f"{kind}/").iterdir()
+    ]
+    assert found, f"no {kind} are recorded"
+    return pytest.mark.parametrize("name, saved", found)
+
+
+def assert_same(found, expected, dtype=torch.float32):
+    """Equal to the rounding of `dtype`, or of a tensor's own dtype if that is coarser."""
+    assert len(found) == len(expected)
+    for new, old in zip(found, expected):
+        new, old = torch.as_tensor(new).cpu(), torch.as_tensor(old)
+        eps = max(torch.finfo(each).eps for each in (dtype, old.dtype) if each.is_floating_point)
+        slack = max(2 * eps, 2e-5) * old.abs().max().item()
+        torch.testing.assert_close(new, old, rtol=0, atol=slack)
+
+
+@pytest.fixture
+def fresh_amp():
+    reset_amp()
+    yield
+    reset_amp()
+
+
+@pytest.fixture
+def process_group(name):
+    with cases.one_rank() if name == "DistributedDataParallel" else contextlib.nullcontext():
+        yield
+
+
+@recorded("modules")
+def test_a_pickled_module_computes_the_same(device, process_group, name, saved):
+    module, (make, arguments) = saved("whole"), cases.MODULES[name]
+    if name == "fused":  # Its pickle holds the original classes.
+        apex.fuse(module)
+    assert repr(module) == repr(make())
+    assert_same(cases.use_module(module, arguments(), device), saved("expected"))
+
+
+@recorded("modules")
+def test_a_module_loads_its_state_and_keeps_its_attributes(process_group, name, saved):
+    make, arguments = cases.MODULES[name]
+    module = make()
+    module.load_state_dict(saved("state"))
+    assert_same(cases.use_module(module, arguments(), "cpu"), saved("expected"))
+    attributes = [key for key in vars(saved("whole")) if not key.startswith("_")]
+    assert [key for key in attributes if not hasattr(module, key)] == []
+
+
+def assert_resumes(optimizer, params, saved):
+    weights, states = cases.take_steps(optimizer, params, range(3, 6))
+    expected_weights, expected_states = saved("expected")
+    assert_same(weights, expected_weights)
+    for state, expected in zip(states, expected_states):
+        assert_same([state[key] for key in expected], list(expected.values()))
+
+
+@recorded("optimizers")
+def test_an_optimizer_resumes_from_its_state(real_device, name, saved):
+    params, state = saved("state", real_device)
+    optimizer = cases.make_optimizer(name, params)
+    optimizer.load_state_dict(state)
+    assert_resumes(optimizer, params, saved)
+
+
+@recorded("optimizers")
+def test_a_pickled_optimizer_resumes(real_device, name, saved):
+    if name in cases.CANNOT_BE_PICKLED:
+        pytest.skip("it refuses to be pickled")
+    params, optimizer = saved("whole", real_device)
+    assert_resumes(optimizer, params, saved)
+
+
+@recorded("amp")
+def test_amp_resumes(fresh_amp, name, saved):
+    model_state, optimizer_state, scales, masters = saved("state")
+    model, optimizer = cases.initialize(name, cases.network())
+    model.load_state_dict(model_state)
+    optimizer.load_state_dict(optimizer_state)
+    amp.load_state_dict(scales)
+    torch.testing.assert_close(list(amp.master_params(optimizer)), masters, rtol=0, atol=0)
+
+    masters, scales = cases.train(model, optimizer, range(3, 6))
+    expected_masters, expected_scales = saved("expected")
+    assert_same(masters, expected_masters, torch.float32 if name == "O0" else cases.BF16)
+    assert scales == expected_scales
+
+
+@recorded("amp models")
+def test_a_pickled_amp_model_keeps_its_casts(fresh_amp, name, saved):
+    model = saved("whole")
+    found = cases.use_module(model, cases.rows(), "cpu")
+    assert_same(found, saved("expected"), next(model.parameters()).dtype)
+    assert {entry.dtype for entry in model.state_dict().values()} == {torch.float32}
+
+
+@recorded("scalers")
+def test_a_pickled_scaler_goes_on_counting(name, saved):
+    assert cases.follow_scale(saved("whole"), 5) == saved("expected")
+
+
+@pytest.mark.parametrize("path", sorted(cases.DATA.glob("*.json")), ids=lambda path: path.stem)
+def test_every_released_module_and_optimizer_has_a_saved_file(path):
+    kinds = {
+        name
+        for entries in json.loads(path.read_text()).values()
+        for name, entry in entries.items()
+        if entry.endswith((".Module", ".Optimizer"))
+    }
+    with zipfile.ZipFile(path.with_suffix(".zip")) as archive:
+        assert kinds and kinds <= {file.split("/")[1] for file in archive.namelist()}

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from apex._core import dispatch, gpu
 from tests.support import emulator
+from tests.support.driver import StandIn
 
 settings.register_profile(
     "seeded",
@@ -92,3 +93,12 @@ def real_device(request, monkeypatch):
 @pytest.fixture(params=[CUDA])
 def cuda(request, monkeypatch):
     return _enter(request, monkeypatch)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A stand-in for the CUDA driver, with two GPUs: `get_gpu(0)` opens the first."""
+    stand_in = StandIn()
+    stand_in.install(monkeypatch)
+    yield stand_in
+    assert not stand_in.faults

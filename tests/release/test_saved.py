@@ -20,7 +20,12 @@ pytestmark = pytest.mark.no_launch
 
 def load(folder, part, device="cpu"):
     trusted = {"weights_only": False} if compat.TORCH_VERSION >= (1, 13) else {}
-    return torch.load(io.BytesIO((folder / f"{part}.pt").read_bytes()), device, **trusted)
+    try:
+        return torch.load(io.BytesIO((folder / f"{part}.pt").read_bytes()), device, **trusted)
+    except AttributeError as error:
+        if compat.TORCH_VERSION < (2, 0) and "on <module 'torch." in str(error):
+            pytest.skip("the file names a part of PyTorch that is newer than this one")
+        raise
 
 
 def recorded(kind):

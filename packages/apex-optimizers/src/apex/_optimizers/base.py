@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, ClassVar, Dict, Iterable, Optional, Sequence
+from itertools import repeat
+from typing import Any, Callable, ClassVar, Container, Dict, Iterable, List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._optimizers import checkpoints, rules
-from apex._optimizers.checkpoints import MASTER
+from apex._optimizers import checkpoints, rules, storage
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.gather import Gatherer, Part
-from apex._optimizers.layout import HALF_DTYPES, state_dtype
+from apex._optimizers.layout import HALF_DTYPES
 from apex._optimizers.loss_scale import read_loss_scale
+from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
+from apex._optimizers.storage import MASTER
 
 Group = Dict[str, Any]
 Closure = Optional[Callable[[], Any]]
+Marks = Optional[List[Any]]
 
 _DEFAULTS = Controls()
 _DEVICE_SCALARS = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
@@ -38,6 +41,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Whether the rule depends on the step count.
     _COUNTS_STEPS: ClassVar[bool] = True
 
+    # A pickle may lack these.
+    state_bits = 32
+    remainder_bits: int | None = None
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -48,17 +55,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         stochastic_rounding: bool,
         amsgrad: bool = False,
         capturable: bool = False,
+        state_bits: int = 32,
+        remainder_bits: int | None = None,
     ) -> None:
         if amsgrad:
             raise RuntimeError(
                 f"{type(self).__name__} has no AMSGrad variant; pass amsgrad=False, "
                 "or use torch.optim.Adam"
             )
-        if master_weights and stochastic_rounding:
-            raise ValueError(
-                "stochastic_rounding replaces master weights, so pass only one of "
-                "master_weights=True and stochastic_rounding=True"
-            )
+        storage.check_options(state_bits, remainder_bits, master_weights, stochastic_rounding)
+        self.state_bits = int(state_bits)
+        self.remainder_bits = int(remainder_bits) if remainder_bits else None
         self.set_grad_none = set_grad_none
         self.master_weights = master_weights
         self.stochastic_rounding = stochastic_rounding
@@ -124,7 +131,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
-        names = (*shared, "_early_masters", *self._OPTIONS)
+        names = (*shared, "state_bits", "remainder_bits", "_early_masters", *self._OPTIONS)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
@@ -146,9 +153,31 @@ class FusedOptimizer(torch.optim.Optimizer):
         ):
             raise TypeError(f"a group's betas must be two numbers, got {betas!r}")
 
-    def _split(self, params: Sequence[Tensor]) -> list[bool] | None:
-        """Tell the parameters that must be in different parts apart, if any."""
-        return [p.dtype in HALF_DTYPES for p in params] if self.master_weights else None
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return self._STATE
+
+    def _held_keys(self, group: Group, param: Tensor, state: Container[str]) -> tuple[str, ...]:
+        """The keys of the tensors that a step needs for `param`, in the order of their lists."""
+        coded = self.state_bits == 8 and SCALES in state
+        keys = CODED_MOMENTS if coded else self._state_keys(group)
+        if self.master_weights and param.dtype in HALF_DTYPES:
+            return (MASTER, *keys)
+        if self.remainder_bits and param.dtype in HALF_DTYPES:
+            return (*keys, REMAINDERS[self.remainder_bits])
+        return keys
+
+    def _takes_codes(self, group: Group, param: Tensor) -> bool:
+        adam = self.state_bits == 8 and self._state_keys(group) == storage.MOMENTS
+        return adam and storage.takes_codes(param)
+
+    def _split(self, group: Group, params: Sequence[Tensor], states: Sequence[Any]) -> Marks:
+        """Give different marks to the parameters that must be in different parts, if any."""
+        marks = None
+        if self.master_weights or self.remainder_bits:
+            marks = [p.dtype in HALF_DTYPES for p in params]
+        if self.state_bits != 8:
+            return marks
+        return [2 * (SCALES in state) + half for state, half in zip(states, marks or repeat(0))]
 
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
         """Check and complete a group from a checkpoint, given the state of each parameter."""
@@ -161,11 +190,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                     f"a group has {key}={group[key]}, which {type(self).__name__} does not have; "
                     "leave it out, or use torch.optim"
                 )
-        if self.stochastic_rounding and any(p.dtype is torch.float16 for p in group["params"]):
-            raise ValueError(
-                "stochastic_rounding is for bfloat16 parameters, got a float16 one; "
-                "use master_weights=True"
-            )
+        for key in ("stochastic_rounding", "remainder_bits"):
+            if getattr(self, key) and any(p.dtype is torch.float16 for p in group["params"]):
+                raise ValueError(
+                    f"{key} is for bfloat16 parameters, got a float16 one; use master_weights=True"
+                )
         if self.capturable and group["params"]:
             self._check(group)
             for key, (dtype, shape) in _DEVICE_SCALARS.items():
@@ -187,7 +216,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for seed, group in enumerate(self.param_groups):
             if group["params"]:
                 self._check(group)
-                work.append((seed, group, gatherer.parts(group["params"])))
+                work.append((seed, group, gatherer.parts(group)))
         everything = [part for _, _, parts in work for part in parts]
         on_gpu = any(part.batch.layout.on_gpu for part in everything)
         capturing = on_gpu and torch.cuda.is_current_stream_capturing()
@@ -195,7 +224,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._check_capture(bool(gatherer.created))
         # All input has been checked. From here on things change.
         for param, entries in gatherer.created:
-            self.state.setdefault(param, {}).update(entries)
+            state = self.state.setdefault(param, {})
+            state.update(entries)
+            for key in REMAINDERS.values() if MASTER in entries else ():
+                state.pop(key, None)
             self._early_masters.pop(param, None)
         shared = read_loss_scale(self, grad_scaler) if self.capturable else _DEFAULTS
         shared = self._inspect(everything, shared)
@@ -204,11 +236,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             rounding = seed if self.stochastic_rounding else None
             self._update(group, parts, shared.for_group(group["lr"], step, rounding))
 
+    def _missing_state(self, group: Group, param: Tensor, known: Group) -> dict[str, Tensor]:
+        coded = storage.MOMENTS[0] not in known and self._takes_codes(group, param)
+        keys = self._held_keys(group, param, [SCALES] if coded else known)
+        return {key: self._new_state(param, key) for key in keys if key not in known}
+
     def _new_state(self, param: Tensor, key: str) -> Tensor:
         if key != MASTER:
-            return torch.zeros_like(param, dtype=state_dtype(param))
+            return storage.zeros(key, param, self.state_bits)
         early = self._early_masters.get(param)
-        return param.detach().float() if early is None else early
+        return storage.master(self.state.get(param) or {}, param) if early is None else early
 
     def _master_groups(self) -> list[dict[str, list[Tensor | None]]]:
         def master(param: Tensor) -> Tensor | None:

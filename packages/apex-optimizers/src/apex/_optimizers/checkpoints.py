@@ -6,6 +6,7 @@ PyTorch's own loader would round fp32 state to a 16-bit parameter's dtype, and c
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
@@ -13,13 +14,20 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from apex._optimizers.layout import HALF_DTYPES, state_dtype
+from apex._optimizers import narrow, storage
+from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
+from apex._optimizers.storage import MASTER, MOMENTS
 
 if TYPE_CHECKING:
     from apex._optimizers.base import FusedOptimizer
 
-# The key of a 16-bit parameter's fp32 copy in its state.
-MASTER = "master_param"
+# What holds the bits that a 16-bit weight lacks.
+_LOW_BITS = (MASTER, *REMAINDERS.values())
+# The state of our rules and of PyTorch's. Any other key may be a subclass's, and is kept.
+_RULE_STATE = {
+    *(*MOMENTS, *CODED_MOMENTS, "momentum_buffer", "sum", "max_exp_avg_sq", "exp_inf"),
+    *("mu_product", "square_avg", "acc_delta", "grad_avg", "ax", "step_size", "row_var"),
+}
 
 # Options of `torch.optim` that change the rule, and those that only choose an implementation.
 _FOREIGN_RULES = ("amsgrad", "maximize", "lr_decay")
@@ -50,7 +58,7 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
     groups = []
     for current, saved in zip(optimizer.param_groups, checkpoint["param_groups"]):
         states = [
-            _load_state(optimizer, param, saved_states.get(name, {}), f"state[{name!r}]")
+            _load_state(optimizer, current, param, saved_states.get(name, {}), f"state[{name!r}]")
             for name, param in zip(saved["params"], current["params"])
         ]
         groups.append(_load_group(optimizer, current, saved, states))
@@ -104,29 +112,67 @@ def _load_group(
 
 
 def _load_state(
-    optimizer: FusedOptimizer, param: Tensor, saved: Mapping[str, Any], name: str
+    optimizer: FusedOptimizer, group: dict[str, Any], param: Tensor, saved: Any, name: str
 ) -> dict[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{name} must be a dict, got {type(saved).__name__}")
     state = {key: value for key, value in saved.items() if value is not None}
-    if not (optimizer.master_weights and param.dtype in HALF_DTYPES):
-        state.pop(MASTER, None)
-    if set(state) - {"step", MASTER} and not set(optimizer._STATE) <= set(state):
+    keys = optimizer._state_keys(group)
+    coded = keys == MOMENTS and not state.keys().isdisjoint(CODED_MOMENTS)
+    needed = CODED_MOMENTS if coded else keys
+    for key in state:
+        if key not in narrow.DTYPES and re.search(r"_\d+bit_v\d+$", str(key)):
+            raise ValueError(
+                f"{name} must be in a format that this release knows, got {key!r}; "
+                "upgrade apex-kernels"
+            )
+    foreign = _RULE_STATE.intersection(state) - set(needed)
+    if foreign or (set(state) - {"step", *_LOW_BITS} and not set(needed) <= set(state)):
         raise ValueError(
-            f"{name} must have {list(optimizer._STATE)} for {type(optimizer).__name__}, "
-            f"got {list(state)}; it may be another optimizer's"
+            f"{name} must have {list(needed)} for {type(optimizer).__name__}, and no other "
+            f"rule's state, got {list(state)}; it may be another optimizer's"
         )
-    for key in (*optimizer._STATE, MASTER):
-        if key in state:
-            state[key] = _laid_out_like(param, state[key], f"{name}[{key!r}]")
+    tensors = {key: state.pop(key) for key in (*needed, *_LOW_BITS) if key in state}
+    for key, value in tensors.items():
+        _check_tensor(param, key, value, f"{name}[{key!r}]")
+    for key, value in _converted(optimizer, group, param, tensors).items():
+        state[key] = _laid_out_like(param, key, value, optimizer.state_bits)
     return state
 
 
-def _laid_out_like(param: Any, value: Any, name: str) -> Tensor:
-    """`value` with the state's dtype and the parameter's place. As in PyTorch, it may be shared."""
-    if not (isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape):
+def _converted(
+    optimizer: FusedOptimizer, group: dict[str, Any], param: Tensor, saved: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The `saved` tensors in the optimizer's formats.
+
+    The model may yet be loaded or cast. So its dtype does not decide what is kept, and remainders
+    become masters only in the next step.
+    """
+    state = {key: value for key, value in saved.items() if key not in _LOW_BITS}
+    if state and optimizer._takes_codes(group, param) != (SCALES in state):
+        state = (storage.decoded if SCALES in state else storage.encoded)(state, param)
+    if optimizer.master_weights:
+        state.update((key, saved[key]) for key in _LOW_BITS if key in saved)
+    elif optimizer.remainder_bits:
+        key = REMAINDERS[optimizer.remainder_bits]
+        remainder = storage.remainder(saved, param, key)
+        if remainder is not None:
+            state[key] = remainder
+    return state
+
+
+def _check_tensor(param: Any, key: str, value: Any, name: str) -> None:
+    shape = storage.scales_shape(param.shape) if key == SCALES else tuple(param.shape)
+    dtype = narrow.DTYPES.get(key)
+    if not (
+        isinstance(value, Tensor)
+        and (value.dtype is dtype if dtype else value.is_floating_point())
+        and value.shape == shape
+    ):
         got = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise ValueError(
-            f"{name} must be a floating-point tensor of its parameter's shape "
-            f"{tuple(param.shape)}, got {got}"
+            f"{name} must be a {dtype or 'floating-point'} tensor of shape {shape} to suit its "
+            f"parameter, got {got}"
         )
     split, wanted = (getattr(tensor, "placements", "a plain tensor") for tensor in (value, param))
     if split != wanted:
@@ -134,7 +180,13 @@ def _laid_out_like(param: Any, value: Any, name: str) -> Tensor:
             f"{name} must be distributed as its parameter is, {wanted}, got {split}; load it "
             "through torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
         )
-    dtype = state_dtype(param)
+
+
+def _laid_out_like(param: Any, key: str, value: Tensor, state_bits: int) -> Tensor:
+    """`value` with the state's dtype and the parameter's place. As in PyTorch, it may be shared."""
+    if key == SCALES:
+        return value.to(param.device).contiguous()
+    dtype = storage.dtype_of(key, param, state_bits)
     if (value.dtype, value.device, value.stride()) == (dtype, param.device, param.stride()):
         return value.detach() if value.requires_grad else value
     return torch.empty_like(param, dtype=dtype).copy_(value.detach())

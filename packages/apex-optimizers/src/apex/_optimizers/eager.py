@@ -8,8 +8,9 @@ from typing import Any, Callable, Optional, Sequence
 import torch
 from torch import Tensor
 
+from apex._optimizers import narrow
 from apex._optimizers.job import Job
-from apex._optimizers.rounding import round_stochastically
+from apex._optimizers.rounding import round_stochastically, state_noise, weight_noise
 
 # Given the scalars, a 1-D piece of each list and the rule's arguments, changes in place the lists
 # that the rule writes. Returns the piece's parts of the rule's norms, if it has any.
@@ -93,15 +94,20 @@ def apply(statement: Statement, shortcut: Shortcut | None, job: Job) -> None:
     ]
     for index, size, *row in zip(job.bucket.indices, job.bucket.sizes, *job.lists):
         own = [value[index] if isinstance(value, Tensor) else value for value in arguments]
-        flat = [tensor.detach().as_strided((size,), (1,)) for tensor in row]
+        flat = [tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in row]
         parts = []
         for start in range(0, size, length):
-            pieces = flat if size <= length else [whole[start : start + length] for whole in flat]
+            pieces = flat if size <= length else [_piece(whole, start, length) for whole in flat]
             parts.append(_apply_to_piece(statement, job, scalars, pieces, own, index, start))
         if job.norms is not None:
             job.norms[:, index] = _merge(parts, job.spec.max_norm) if parts else 0.0
     if job.norms is not None and job.controls.flag is not None:
         scalars.flag_non_finite(job.norms[:, job.bucket.indices])
+
+
+def _piece(whole: Tensor, start: int, length: int) -> Tensor:
+    each = narrow.GROUP if whole.dtype is torch.int32 else 1
+    return whole[start // each : (start + length) // each]
 
 
 def _apply_to_piece(
@@ -117,17 +123,20 @@ def _apply_to_piece(
     skip: Any = scalars.skip
     may_skip = isinstance(skip, Tensor) or skip
     work = [
-        piece if role == "-" else piece.to(scalars.dtype, copy=may_skip)
+        piece.to(scalars.dtype, copy=may_skip)
+        if role != "-" and piece.is_floating_point()
+        else piece
         for role, piece in zip(roles, pieces)
     ]
-    if job.model in ("r", "u"):
-        model = pieces[-1]
+    if job.spec.state_bits == 8:
+        work[2:] = narrow.decode_moments(*pieces[2:5])
+    model = pieces[-1]
+    if job.model in ("r", "u") and not model.is_floating_point():
+        work[1] = narrow.join_weights(work[1], model)
+    elif job.model in ("r", "u"):
         work[1] = torch.where(work[1].to(model.dtype) == model, work[1], model.to(scalars.dtype))
     parts = statement(scalars, *work, *arguments)
-    if job.stochastic:
-        work[1] = round_stochastically(work[1], job.controls.seed or 0, scalars.step, index, start)
-    if job.model:
-        work.append(work[1])
+    _round(job, pieces, work, (job.controls.seed or 0, scalars.step, index, start))
     if isinstance(skip, Tensor) or not skip:
         for role, piece, result in zip(roles + job.model, pieces, work):
             if role in "wu" and result is not piece:
@@ -135,6 +144,26 @@ def _apply_to_piece(
                     result = torch.where(skip, piece, result.to(piece.dtype))
                 piece.copy_(result)
     return parts
+
+
+def _round(job: Job, pieces: Sequence[Tensor], work: list[Tensor], place: tuple[Any, ...]) -> None:
+    """Turn the results in `work` into what the lists are to hold."""
+    if job.spec.state_bits == 8:
+        work[2:] = narrow.encode_moments(work[2], work[3], state_noise(work[2], *place))
+    elif job.spec.state_bits == 16:
+        noise = state_noise(work[2], *place)
+        for at, bits in zip(range(2, len(work)), (noise & 0xFFFF, noise >> 16)):
+            if pieces[at].dtype is torch.bfloat16:
+                work[at] = narrow.round_to_bf16(work[at].float(), bits.int())
+    if job.model == "u" and not pieces[-1].is_floating_point():
+        rounding = (weight_noise(work[1], *place) >> 24).int() if job.stochastic else 0x80
+        work[1], remainders = narrow.split_weights(work[1].float(), pieces[-1].dtype, rounding)
+        work.append(remainders)
+        return
+    if job.stochastic:
+        work[1] = round_stochastically(work[1], *place)
+    if job.model:
+        work.append(work[1])
 
 
 def _merge(parts: Sequence[Sequence[Tensor]], max_norm: bool) -> Tensor:

@@ -24,6 +24,9 @@ class Batch:
     weights any of its elements that were changed from outside. `state` has the positions of the
     lists that an optimizer owns, and that autograd therefore has not saved.
 
+    A list that is named by a key of `narrow.py` has that format. Remainders take the place of the
+    model's list, with `"u"`.
+
     A batch serves one step: no tensor may be moved while it is in use.
     """
 
@@ -35,10 +38,10 @@ class Batch:
         self.state = state
         self.given = self.lists = lists
         self.addresses: dict[int, bytes] = {}
-        layout = known_layout(lists)
+        layout = known_layout(lists, names)
         if layout is None and any(map(shards.has_dtensor, lists)):
             self.lists = shards.local_lists(lists, names)
-            layout = known_layout(self.lists)
+            layout = known_layout(self.lists, names)
         self.layout = layout or new_layout(self.lists, names)
 
     def __len__(self) -> int:
@@ -97,8 +100,8 @@ class Rule:
         outputs: dict[tuple[torch.device, torch.dtype], Tensor] | None,
     ) -> None:
         spec, model = self.spec, batch.model
-        if model and spec.roles[1] == "r":
-            model = "r" if model == "u" else "-"
+        if model and spec.roles[1] in "r-":
+            model = spec.roles[1] if model == "u" else "-"
         roles = spec.roles + model
         if batch.layout.expanded:
             batch.require_writable(roles)

@@ -19,6 +19,7 @@ from apex._optimizers.job import Job
 _NO_BLOCK = 2**31 - 1
 # Telling that something is no tensor is slow.
 _NUMBERS = {float, int, bool}
+_INTEGERS = {torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32"}
 
 
 def launch(job: Job) -> None:
@@ -140,7 +141,8 @@ class _Scalars:
 def _load(
     index: int, spec: plans.Spec, dtypes: tuple[torch.dtype, ...], model: str, stochastic: bool
 ) -> tuple[plans.Plan, Kernel, Kernel | None]:
-    plan = plans.plan(spec, [type_name(dtype) for dtype in dtypes], model, stochastic)
+    types = [_INTEGERS.get(dtype) or type_name(dtype) for dtype in dtypes]
+    plan = plans.plan(spec, types, model, stochastic)
     gpu = get_gpu(index)
     finish = gpu.load(plans.finish_variant(spec)) if spec.norms else None
     return plan, gpu.load(plan.variant), finish

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._optimizers import narrow
 
 Lists = Sequence[Sequence[Tensor]]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-_MAX_KEYS = 512
+# The cache counts tensors, and so many more for each layout. It holds about 14,000 small ones.
+_LAYOUT_WEIGHT = 32
+_MAX_WEIGHT = 2**19
 _MAX_LAYOUTS_PER_KEY = 8
 
 
@@ -65,22 +68,37 @@ class Layout:
         return True
 
 
-_layouts: dict[Hashable, list[Layout]] = {}
+class _Cache:
+    """Layouts by a key that is quick to make, and by all their shapes where that key is crowded."""
+
+    def __init__(self) -> None:
+        self.layouts: dict[Hashable, list[Layout]] = {}
+        self.weight = 0
+
+    def find(self, lists: Lists, names: Sequence[str]) -> Layout | None:
+        key = _key(lists, names)
+        candidates = self.layouts.get(key, ())
+        for layout in candidates:
+            if layout.fits(lists):
+                return layout
+        if len(candidates) < _MAX_LAYOUTS_PER_KEY:
+            return None
+        others = self.layouts.get((key, *_shapes(lists)), ())
+        return next((layout for layout in others if layout.fits(lists)), None)
+
+    def add(self, lists: Lists, names: Sequence[str]) -> Layout:
+        layout, key = Layout(lists, names), _key(lists, names)
+        if self.weight >= _MAX_WEIGHT:
+            self.layouts, self.weight = {}, 0
+        self.weight += _LAYOUT_WEIGHT + sum(map(len, lists))
+        if len(self.layouts.get(key, ())) >= _MAX_LAYOUTS_PER_KEY:
+            key = (key, *_shapes(lists))
+        self.layouts[key] = [layout, *self.layouts.get(key, ())][:_MAX_LAYOUTS_PER_KEY]
+        return layout
 
 
-def known_layout(lists: Lists) -> Layout | None:
-    for layout in _layouts.get(_key(lists), ()):
-        if layout.fits(lists):
-            return layout
-    return None
-
-
-def new_layout(lists: Lists, names: Sequence[str]) -> Layout:
-    layout, key = Layout(lists, names), _key(lists)
-    if len(_layouts) >= _MAX_KEYS:
-        _layouts.clear()
-    _layouts[key] = [layout, *_layouts.get(key, ())][:_MAX_LAYOUTS_PER_KEY]
-    return layout
+_cache = _Cache()
+known_layout, new_layout = _cache.find, _cache.add
 
 
 def state_dtype(param: Tensor) -> torch.dtype:
@@ -92,8 +110,12 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
-def _key(lists: Lists) -> Hashable:
-    return (getattr(lists[0][0], "shape", None) if lists[0] else None, *map(len, lists))
+def _key(lists: Lists, names: Sequence[str]) -> Hashable:
+    return (getattr(lists[0][0], "shape", None) if lists[0] else None, *map(len, lists), *names)
+
+
+def _shapes(lists: Lists) -> list[Any]:
+    return [getattr(tensor, "shape", None) for tensor in lists[0]]
 
 
 def _check_row(row: Sequence[Tensor], names: Sequence[str], index: int) -> None:
@@ -106,14 +128,24 @@ def _check_row(row: Sequence[Tensor], names: Sequence[str], index: int) -> None:
                 f"{name}[{index}] must be dense, got a sparse tensor ({tensor.layout}); "
                 "torch.optim has optimizers for sparse gradients"
             )
-        if tensor.dtype not in FLOAT_DTYPES:
+        if name in narrow.DTYPES:
+            if tensor.dtype is not narrow.DTYPES[name]:
+                raise RuntimeError(
+                    f"{name}[{index}] must be {narrow.DTYPES[name]}, got {tensor.dtype}"
+                )
+            if name in narrow.REMAINDERS.values() and row[1].dtype is not torch.bfloat16:
+                raise RuntimeError(
+                    f"{names[1]}[{index}] must be bfloat16 to have a remainder, got {row[1].dtype}"
+                )
+        elif tensor.dtype not in FLOAT_DTYPES:
             raise RuntimeError(
                 f"{name}[{index}] must be float32, float16, bfloat16 or float64, got {tensor.dtype}"
             )
-        if tensor.numel() != first.numel() or tensor.device != first.device:
+        each = narrow.GROUP if name == narrow.SCALES else 1
+        if tensor.numel() * each != first.numel() or tensor.device != first.device:
             raise RuntimeError(
-                f"{name}[{index}] must have {first.numel()} elements on {first.device} to match "
-                f"{names[0]}[{index}], got {tensor.numel()} on {tensor.device}"
+                f"{name}[{index}] must have {first.numel() // each} elements on {first.device} "
+                f"to match {names[0]}[{index}], got {tensor.numel()} on {tensor.device}"
             )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Sequence
 from apex._core.variant import Variant
 
 KERNELS = Path(__file__).with_name("kernels")
-MAX_LISTS = 5
+MAX_LISTS = 6
 FINISH_CAPACITY = 256
 # What is left of 4 KiB of kernel parameters after the scalars.
 _TABLE_BYTES = 3936
@@ -23,6 +23,8 @@ class Spec(NamedTuple):
 
     `roles` has a letter for each list: `r` read, `w` written, `u` updated, `-` untouched.
     `parameters` are the codes of the kernel's own scalars, and it takes `norms` norms a tensor.
+    With `state_bits` of 16 it rounds bf16 state stochastically, and with 8 it holds two moments as
+    two lists of codes and one of scales.
     """
 
     name: str
@@ -30,10 +32,13 @@ class Spec(NamedTuple):
     parameters: str = ""
     norms: int = 0
     max_norm: bool = False
+    state_bits: int = 32
 
 
 ADAM = Spec("adam", "ruuu", _MOMENTS)
 ADAM_UNSCALING = ADAM._replace(roles="uuuu")
+ADAM_16 = ADAM._replace(state_bits=16)
+ADAM_8 = ADAM._replace(roles="ruuuu", state_bits=8)
 SGD = Spec("sgd", "ruu", "fffiii")
 SGD_PLAIN = SGD._replace(roles="ru-")
 ADAGRAD = Spec("adagrad", "ruu", "ffi")
@@ -89,15 +94,16 @@ def choose_tiling(spec: Spec, types: Sequence[str]) -> Tiling:
     vec = 4 if "f32" in types else 8
     if spec.name == "tensor_norms":
         return Tiling(256, vec, 4)
-    with_masters = len(types) > len(spec.roles)
+    with_masters = len(types) > len(spec.roles) and types[1] == "f32" and spec.state_bits == 32
     if with_masters or (spec in (ADAM, SGD) and set(types) == {"f32"}):  # 0.5% faster on an H100.
         return Tiling(1024, vec, 1)
     return Tiling(256, vec, 2)
 
 
 def plan(spec: Spec, types: Sequence[str], model: str = "", stochastic: bool = False) -> Plan:
-    """`model` is the role of one more list, the 16-bit copy of master weights."""
+    """`model` is the role of one more list, the 16-bit copy of master weights, or remainders."""
     roles = spec.roles + model
+    remainder = {"i16": 16, "i8": 8}.get(types[-1], 0) if model else 0
     threads, vec, groups = choose_tiling(spec, types)
     capacity = _TABLE_BYTES // (8 * len(roles) + 16)
     table = f"{len(roles) * capacity}P {capacity}q {capacity}i {capacity}i"
@@ -113,7 +119,9 @@ def plan(spec: Spec, types: Sequence[str], model: str = "", stochastic: bool = F
         CAPACITY=capacity,
         READS=sum(1 << at for at, role in enumerate(roles) if role in "ru"),
         WRITES=sum(1 << at for at, role in enumerate(roles) if role in "wu"),
-        MODEL=bool(model),
+        MODEL=bool(model) and not remainder,
+        REMAINDER=remainder,
+        STATE_BITS=spec.state_bits,
         STOCHASTIC=stochastic,
         NORMS=spec.norms,
         MAX_NORM=spec.max_norm,

@@ -1,4 +1,4 @@
-"""Stochastic rounding to bf16 in plain PyTorch, with the noise of `kernels/update.cuh`."""
+"""The noise of stochastic rounding in plain PyTorch, which is that of `kernels/update.cuh`."""
 
 from __future__ import annotations
 
@@ -7,21 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._optimizers.narrow import round_to_bf16
+
 _WORD = 0xFFFFFFFF
+_GOLDEN = 0x61C88647
 
 
 def round_stochastically(values: Tensor, seed: int, step: Any, index: int, start: int) -> Tensor:
-    """Move each of the 1-D `values` to one of its two bf16 neighbours, without bias.
+    """Move each of the 1-D `values` to one of its two bf16 neighbours, without bias."""
+    noise = weight_noise(values, seed, step, index, start)
+    return round_to_bf16(values.float(), (noise >> 16).int())
 
-    The noise depends on the seed, the step, the tensor's `index` and the element's position,
-    counted from `start`, and on nothing else: not on a generator, a rank or a launch shape.
+
+def weight_noise(
+    like: Tensor, seed: int, step: Any, index: int, start: int, every: int = 1
+) -> Tensor:
+    """32 bits, as int64, for the elements of the 1-D `like`.
+
+    They depend on the seed, the step, the tensor's `index` and the element's position, counted
+    from `start`, and on nothing else: not on a generator, a rank or a launch shape.
     """
-    values = values.float()
-    positions = torch.arange(start, start + values.numel(), device=values.device)
+    positions = torch.arange(start, start + like.numel(), every, device=like.device)
     key = _scramble(_scramble(_scramble(seed) + step) + index) + (positions >> 32)
-    noise = _scramble((positions & _WORD) * 0x61C88647 + key) >> 16
-    bits = (values.view(torch.int32) + noise.int()) & -0x10000
-    return torch.where(values.isfinite(), bits.view(torch.float32), values)
+    return _scramble((positions & _WORD) * _GOLDEN + key)
+
+
+def state_noise(like: Tensor, seed: int, step: Any, index: int, start: int) -> Tensor:
+    """The same for state. Four neighbours share one draw, each at its own offset, to save work."""
+    draws = weight_noise(like, ~seed, step, index, start, every=4)
+    offsets = torch.arange(4, device=like.device) * _GOLDEN
+    return (draws.unsqueeze(1) + offsets).view(-1)[: like.numel()] & _WORD
 
 
 def _scramble(x: Any) -> Any:

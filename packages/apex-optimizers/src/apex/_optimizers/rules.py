@@ -10,10 +10,17 @@ from torch import Tensor
 from apex._optimizers import plans, shortcuts, statements
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch, Rule
+from apex._optimizers.narrow import SCALES
 from apex._optimizers.statements import Moments
 
 ADAM = Rule(plans.ADAM, statements.adam, shortcuts.adam)
 ADAM_UNSCALING = Rule(plans.ADAM_UNSCALING, statements.adam_unscaling)
+# By the bits of the moments, and by whether unscaled gradients are written back.
+ADAMS = {(32, False): ADAM, (32, True): ADAM_UNSCALING}
+for _spec in (plans.ADAM_16, plans.ADAM_8):
+    _unscaling = _spec._replace(roles="u" * len(_spec.roles))
+    ADAMS[_spec.state_bits, False] = Rule(_spec, statements.adam)
+    ADAMS[_spec.state_bits, True] = Rule(_unscaling, statements.adam_unscaling)
 SGD = Rule(plans.SGD, statements.sgd, shortcuts.sgd)
 SGD_PLAIN = Rule(plans.SGD_PLAIN, statements.sgd, shortcuts.sgd)
 ADAGRAD = Rule(plans.ADAGRAD, statements.adagrad)
@@ -34,6 +41,12 @@ CLIP = Rule(plans.CLIP, statements.clip)
 def total_norm(batch: Batch, scale: float | Tensor = 1.0) -> Tensor:
     """The 0-dim L2 norm of all the tensors of a one-list batch, each multiplied by `scale`."""
     return torch.linalg.vector_norm(L2_NORMS.norms(batch, Controls(scale=scale)))
+
+
+def adam(batch: Batch, controls: Controls, moments: Moments, state_bits: int) -> None:
+    """Under a `state_bits` of 8, a batch without scales has bf16 moments."""
+    bits = 8 if SCALES in batch.names else max(state_bits, 16)
+    ADAMS[bits, isinstance(controls.scale, Tensor)](batch, controls, *moments)
 
 
 def sgd(batch: Batch, controls: Controls, momentum: float, *rest: Any) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 import amp_C
-from apex._optimizers import rules
+from apex._optimizers import rules, storage
 from apex._optimizers.base import Closure, FusedOptimizer, Group, Part, gradient_norm
 from apex._optimizers.controls import CLIP_EPS, Controls
+from apex._optimizers.narrow import SCALES
 from apex._optimizers.statements import Moments
 
 __all__ = ["FusedAdam"]
@@ -29,7 +30,11 @@ class FusedAdam(FusedOptimizer):
     `capturable` keeps each group's `lr` and `step` on the device, for CUDA graphs, and lets a
     `GradScaler` unscale and skip inside the step. `max_grad_norm` clips the gradients of all groups
     together, as `torch.nn.utils.clip_grad_norm_` would, but leaves `.grad` as it is; their norm
-    before clipping is then in `grad_norm`. `apex.optimizers` describes the other options.
+    before clipping is then in `grad_norm`.
+
+    `state_bits=16` holds m and v in bf16, and 8 in a byte each; both round stochastically.
+    `remainder_bits`, 16 or 8, keeps so many more bits of each bf16 weight, in place of a master
+    copy. `apex.optimizers` describes the other options.
     """
 
     _STATE = ("exp_avg", "exp_avg_sq")
@@ -55,6 +60,8 @@ class FusedAdam(FusedOptimizer):
         *,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
+        state_bits: int = 32,
+        remainder_bits: int | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(
@@ -77,6 +84,8 @@ class FusedAdam(FusedOptimizer):
             capturable=capturable,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
+            state_bits=state_bits,
+            remainder_bits=remainder_bits,
         )
 
     @property
@@ -104,11 +113,11 @@ class FusedAdam(FusedOptimizer):
     def torch_state_dict(self) -> dict[str, Any]:
         """A checkpoint for `torch.optim.AdamW`, or without `adam_w_mode` for `torch.optim.Adam`.
 
-        It shares the moments with this optimizer, and leaves master weights out.
+        It shares the moments, unless they have 8 bits, and leaves masters and remainders out.
         """
         checkpoint = self.state_dict()
         state, groups = {}, []
-        for saved in checkpoint["param_groups"]:
+        for saved, current in zip(checkpoint["param_groups"], self.param_groups):
             group: Group = dict(
                 saved, amsgrad=False, maximize=False, foreach=None, capturable=False
             )
@@ -116,9 +125,10 @@ class FusedAdam(FusedOptimizer):
                 raise ValueError("PyTorch's Adam always corrects bias, got bias_correction=False")
             group.update(lr=float(group["lr"]), decoupled_weight_decay=bool(self.adam_w_mode))
             step = float(group.pop("step", 0))
-            for name in group["params"]:
+            for name, param in zip(group["params"], current["params"]):
                 own = checkpoint["state"].get(name)
                 if own:
+                    own = storage.decoded(own, param) if SCALES in own else own
                     state[name] = {key: own[key] for key in self._STATE}
                     state[name]["step"] = torch.tensor(step, dtype=torch.float32, device="cpu")
             groups.append(group)
@@ -142,9 +152,8 @@ class FusedAdam(FusedOptimizer):
         return controls._replace(norm=self.grad_norm, max_norm=limit, clip_eps=CLIP_EPS)
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
-        rule = rules.ADAM_UNSCALING if isinstance(controls.scale, Tensor) else rules.ADAM
         moments = Moments.of(group, bool(self.adam_w_mode))
         if not moments.averaging:  # A key of LAMB's, in a shared group.
             moments = moments._replace(averaging=True)
         for part in parts:
-            rule(part.batch, controls, *moments)
+            rules.adam(part.batch, controls, moments, self.state_bits)

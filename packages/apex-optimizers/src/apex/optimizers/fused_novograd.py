@@ -76,7 +76,7 @@ class FusedNovoGrad(FusedOptimizer):
             stochastic_rounding=stochastic_rounding,
         )
 
-    def _split(self, params: Sequence[Tensor]) -> list[bool]:
+    def _split(self, group: Group, params: Sequence[Tensor], states: Sequence[Any]) -> list[bool]:
         return [p.dtype in HALF_DTYPES for p in params]
 
     def _check(self, group: Group) -> None:

@@ -16,6 +16,8 @@ APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32", exp2f(x))
 APPROXIMATE(fast_log2, "lg2.approx.f32", log2f(x))
 APPROXIMATE(fast_reciprocal, "rcp.approx.ftz.f32", 1.0f / x)
 APPROXIMATE(fast_sqrt, "sqrt.approx.f32", sqrtf(x))
+APPROXIMATE(fast_sqrt_normal, "sqrt.approx.ftz.f32", sqrtf(x))
+APPROXIMATE(fast_rsqrt, "rsqrt.approx.ftz.f32", 1.0f / sqrtf(x))
 #undef APPROXIMATE
 
 INLINE float fast_sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * x)); }

@@ -3,7 +3,7 @@
 // Traffic   Reads g, p, m and v once and writes p, m and v: 28 bytes an fp32 parameter.
 // Mapping   One tile a block: see tile.cuh.
 // Numerics  fp32 throughout, rounded once at the store.
-// Requires  Lists g, p, m, v.
+// Requires  Lists g, p, m, v, in any of the formats of update.cuh.
 
 #include "moments.cuh"
 

@@ -7,8 +7,11 @@
 //           not who owns them, so no sum depends on an address.
 // Requires  List i holds elements of type Ti. Bit i of READS and of WRITES says what is done to it.
 //           The tensors at one position are dense, and lie in memory in the same order.
+//           Integers are held as their bits. A list of i32 has one word for each GROUP elements,
+//           which a thread holds in the first item of each run.
 
 #include "merge.cuh"
+#include "narrow.cuh"
 
 #define TILE_PARAMETERS                                                \
   Array<char*, LISTS * CAPACITY> addresses, Array<i64, CAPACITY> sizes, \
@@ -24,7 +27,57 @@ template <> struct ElementOf<1> { using Type = T1; };
 template <> struct ElementOf<2> { using Type = T2; };
 template <> struct ElementOf<3> { using Type = T3; };
 template <> struct ElementOf<4> { using Type = T4; };
+template <> struct ElementOf<5> { using Type = T5; };
 template <int LIST> using Element = typename ElementOf<LIST>::Type;
+
+template <class T>
+constexpr bool IS_CODE = Same<T, i16>::value || Same<T, i8>::value || Same<T, u8>::value;
+
+template <class T> INLINE float read_one(const T* source) {
+  if constexpr (IS_CODE<T>) {
+    return __int_as_float(*source);
+  } else {
+    return to_float(*source);
+  }
+}
+
+template <class T> INLINE void write_one(T* target, float value) {
+  if constexpr (IS_CODE<T>) {
+    *target = T(__float_as_int(value));
+  } else {
+    *target = from_float<T>(value);
+  }
+}
+
+template <class T> INLINE Floats<VEC> read_run(const T* source) {
+  if constexpr (IS_CODE<T>) {
+    constexpr int EACH = 4 / sizeof(T);
+    const Packed<T, VEC> packed = load_packed<VEC>(source);
+    Floats<VEC> values;
+    UNROLL for (int i = 0; i < VEC; ++i) {
+      values[i] = __int_as_float(T(packed.word[i / EACH] >> i % EACH * 32 / EACH));
+    }
+    return values;
+  } else {
+    return load<VEC>(source);
+  }
+}
+
+template <class T> INLINE void write_run(T* target, const Floats<VEC>& values) {
+  if constexpr (IS_CODE<T>) {
+    const auto pair = [&](int i) {
+      return __byte_perm(__float_as_uint(values[i]), __float_as_uint(values[i + 1]),
+                         sizeof(T) == 1 ? 0x40 : 0x5410);
+    };
+    Packed<T, VEC> packed;
+    UNROLL for (int i = 0; i < packed.WORDS; ++i) {
+      packed.word[i] = sizeof(T) == 1 ? __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410) : pair(2 * i);
+    }
+    store_packed(target, packed);
+  } else {
+    store(target, values);
+  }
+}
 
 class Tile {
  public:
@@ -81,12 +134,18 @@ class Tile {
 #if __CUDA_ARCH__ && (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1102)
     __builtin_assume(__isGlobal(tensor));  // Not inferred for a pointer out of a table.
 #endif
-    return tensor + start + offset(i);
+    if constexpr (Same<Element<LIST>, i32>::value) {
+      return tensor + u64(start) / GROUP + u32(offset(i)) / GROUP;
+    } else {
+      return tensor + start + offset(i);
+    }
   }
 
   template <int LIST> INLINE bool aligned() const {
     if constexpr (LIST == LISTS) {
       return true;
+    } else if constexpr (Same<Element<LIST>, i32>::value) {
+      return aligned<LIST + 1>();
     } else {
       const bool fits = u64(base[LIST]) % alignof(Packed<Element<LIST>, VEC>) == 0;
       return (fits || !((READS | WRITES) >> LIST & 1)) & aligned<LIST + 1>();
@@ -97,11 +156,13 @@ class Tile {
     if constexpr (LIST < LISTS) {
       UNROLL for (int run = 0; run < ITEMS; run += VEC) {
         Floats<VEC> values = {};
-        if constexpr ((READS >> LIST & 1) && WHOLE) {
-          values = load<VEC>(address<LIST>(run));
+        if constexpr (Same<Element<LIST>, i32>::value) {
+          if (WHOLE || has(run)) values[0] = __int_as_float(*address<LIST>(run));
+        } else if constexpr ((READS >> LIST & 1) && WHOLE) {
+          values = read_run(address<LIST>(run));
         } else if constexpr (READS >> LIST & 1) {
           UNROLL for (int i = 0; i < VEC; ++i) {
-            if (has(run + i)) values[i] = to_float(address<LIST>(run)[i]);
+            if (has(run + i)) values[i] = read_one(address<LIST>(run) + i);
           }
         }
         UNROLL for (int i = 0; i < VEC; ++i) at[LIST][run + i] = values[i];
@@ -116,11 +177,14 @@ class Tile {
         UNROLL for (int run = 0; run < ITEMS; run += VEC) {
           Floats<VEC> values;
           UNROLL for (int i = 0; i < VEC; ++i) values[i] = at[LIST][run + i];
-          if constexpr (WHOLE) {
-            store(address<LIST>(run), values);
+          if constexpr (Same<Element<LIST>, i32>::value) {
+            const bool leads = threadIdx.x % (GROUP / VEC) == 0;
+            if (leads && (WHOLE || has(run))) *address<LIST>(run) = __float_as_int(values[0]);
+          } else if constexpr (WHOLE) {
+            write_run(address<LIST>(run), values);
           } else {
             UNROLL for (int i = 0; i < VEC; ++i) {
-              if (has(run + i)) address<LIST>(run)[i] = from_float<Element<LIST>>(values[i]);
+              if (has(run + i)) write_one(address<LIST>(run) + i, values[i]);
             }
           }
         }

@@ -1,0 +1,139 @@
+"""How a parameter's state is held: which format it gets, and how another is turned into it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._optimizers import narrow
+from apex._optimizers.layout import state_dtype
+from apex._optimizers.narrow import CODED_MOMENTS, GROUP, REMAINDERS, SCALES
+
+# The key of a 16-bit parameter's fp32 copy in its state.
+MASTER = "master_param"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_LEAST_CODED = 4096
+
+
+def check_options(
+    state_bits: Any, remainder_bits: Any, master_weights: bool, stochastic_rounding: bool
+) -> None:
+    if state_bits not in (32, 16, 8):
+        raise ValueError(f"state_bits must be 32, 16 or 8, got {state_bits!r}")
+    if remainder_bits not in (None, 0, 16, 8):
+        raise ValueError(f"remainder_bits must be 16, 8 or None, got {remainder_bits!r}")
+    if master_weights and (stochastic_rounding or remainder_bits):
+        other = f"remainder_bits={remainder_bits}" if remainder_bits else "stochastic_rounding=True"
+        raise ValueError(
+            f"{other} replaces master weights, so pass only one of master_weights=True and {other}"
+        )
+    if remainder_bits == 16 and stochastic_rounding:
+        raise ValueError(
+            "remainder_bits=16 keeps every bit, which leaves stochastic_rounding nothing to round; "
+            "leave it out, or pass remainder_bits=8"
+        )
+
+
+def dtype_of(key: str, param: Tensor, state_bits: int) -> torch.dtype:
+    if key == MASTER:
+        return torch.float32
+    wide = state_bits == 32 or param.dtype is torch.float64
+    return narrow.DTYPES.get(key) or (state_dtype(param) if wide else torch.bfloat16)
+
+
+def scales_shape(shape: torch.Size) -> tuple[int, ...] | None:
+    """No group spans two rows, so scales can be split by rows as their parameter is."""
+    for dim in range(len(shape) - 1, 0, -1):
+        if math.prod(shape[dim:]) % GROUP == 0:
+            return (*shape[:dim], math.prod(shape[dim:]) // GROUP)
+    return None
+
+
+def takes_codes(param: Any) -> bool:
+    """Whether `state_bits=8` gives this parameter 8-bit moments. All ranks answer alike."""
+    shape = scales_shape(param.shape)
+    if shape is None or param.numel() < _LEAST_CODED or param.dtype is torch.float64:
+        return False
+    last, pieces = len(shape) - 1, 1
+    for at, place in enumerate(getattr(param, "placements", ())):
+        if getattr(place, "dim", 0) >= last:
+            pieces *= param.device_mesh.size(at)
+    whole_groups = pieces == 1 or (len(shape) == param.dim() and shape[-1] % pieces == 0)
+    return whole_groups and param.is_contiguous()
+
+
+def zeros(key: str, param: Tensor, state_bits: int) -> Tensor:
+    if key != SCALES:
+        return torch.zeros_like(param, dtype=dtype_of(key, param, state_bits))
+    count = local(param).numel() // GROUP
+    return shaped(torch.zeros(count, dtype=torch.int32, device=param.device), param, key)
+
+
+def encoded(state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
+    """The 8-bit form of the moments in `state`."""
+    m, v = (_flat(state[key]).to(param.device, torch.float32) for key in MOMENTS)
+    codes = narrow.encode_moments(m, v, None)
+    return {key: shaped(flat, param, key) for key, flat in zip(CODED_MOMENTS, codes)}
+
+
+def decoded(state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
+    """The 8-bit moments in `state`, as fp32."""
+    moments = narrow.decode_moments(*[_flat(state[key]) for key in CODED_MOMENTS])
+    return {key: shaped(flat, param, key) for key, flat in zip(MOMENTS, moments)}
+
+
+def master(state: Mapping[str, Any], param: Tensor) -> Tensor:
+    """A new fp32 copy of `param`, with its remainder if `state` has one."""
+    copy = param.detach().to(torch.float32, copy=True)
+    for key in REMAINDERS.values():
+        if key in state and param.dtype is torch.bfloat16:
+            own = local(copy)
+            joined = narrow.join_weights(own, local(state[key]))
+            # A master that rounds to another weight would count as changed from outside. Ties do.
+            inward = (joined.view(torch.int32) + 1).view(torch.float32)
+            own.copy_(torch.where(joined.bfloat16() == own, joined, inward))
+    return copy
+
+
+def remainder(state: Mapping[str, Any], param: Tensor, key: str) -> Tensor | None:
+    """The remainder of format `key` for a master, or a remainder of any width, in `state`."""
+    for source in (key, MASTER, *REMAINDERS.values()):
+        if source in state:
+            if source == key:
+                return state[key]
+            flat, dtype = _flat(state[source]), narrow.DTYPES[key]
+            if source == MASTER:
+                return shaped(narrow.remainders_of(flat.float(), dtype), param, key)
+            return shaped(narrow.convert_remainders(flat, dtype), param, key)
+    return None
+
+
+def local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shaped(flat: Tensor, param: Any, key: str) -> Tensor:
+    """This rank's elements of an entry of the state, shaped and distributed to suit `param`."""
+    shape, own = param.shape, local(param).shape
+    if key == SCALES:
+        shape = scales_shape(shape)
+        own = (*own[: len(shape) - 1], math.prod(own[len(shape) - 1 :]) // GROUP)
+    if not compat.is_dtensor(param):
+        return flat.view(own)
+    return distributed(flat.view(own), param.device_mesh, param.placements, shape)
+
+
+def distributed(shard: Tensor, mesh: Any, placements: Any, shape: Any) -> Any:
+    """The contiguous DTensor of `shape` of which this rank holds `shard`."""
+    stride = torch.empty(shape, device="meta").stride()
+    return compat.dtensor_api().DTensor.from_local(
+        shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
+    )
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return local(tensor).detach().contiguous().view(-1)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from apex._core import dispatch, gpu
+from apex._core import gpu, modes
+from apex._core import launches as launch_cache
 from tests.support import emulator
 from tests.support.driver import StandIn
 
@@ -58,6 +59,7 @@ def pytest_runtest_call(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    launch_cache.forget()  # A launch of the emulator must not serve the next test's CPU tensors.
 
 
 def _enter(request, monkeypatch):
@@ -68,7 +70,7 @@ def _enter(request, monkeypatch):
     if request.param == "cuda":
         return torch.device("cuda", 0)
     monkeypatch.setitem(gpu.opened, emulator.CPU_INDEX, emulator.GPU)
-    monkeypatch.setattr(dispatch, "on_nvidia_gpu", lambda tensor: True)
+    monkeypatch.setattr(modes, "on_nvidia_gpu", lambda tensor: True)
     return torch.device("cpu")
 
 

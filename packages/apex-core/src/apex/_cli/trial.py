@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import subprocess
@@ -70,19 +69,21 @@ def _try_family(name: str) -> dict[str, Any]:
 
     from apex import FallbackWarning
     from apex._core import gpu
-    from apex._core.family import entry_points
+    from apex._core.family import entry_points, resolve
+    from apex._core.samples import check_first_example
 
     def launches() -> dict[gpu.Kernel, int]:
         return {k: k.launches for device in gpu.opened.values() for k in device.kernels.values()}
 
-    self_test = entry_points()[name].load().self_test
+    family = entry_points()[name].load()
     device = torch.device("cuda:0" if _try_torch()["sees_gpu"] else "cpu")
     before = launches()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if self_test is not None:
-            module, _, function = self_test.partition(":")
-            getattr(importlib.import_module(module), function)(device)
+        if family.self_test is not None:
+            resolve(family.self_test)(device)
+        elif family.operators:
+            check_first_example(resolve(family.operators[0]), device)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     launched = [kernel for kernel, count in launches().items() if count > before.get(kernel, 0)]

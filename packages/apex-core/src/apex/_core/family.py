@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable
 
 from apex._core import imports
 from apex._core.report import installed_report
@@ -39,6 +40,8 @@ class Family:
     self_test: str | None = None
     # "module:function". Given a module, returns the `Swap` that `apex.fuse` should apply, or None.
     swaps: str | None = None
+    # "module:name" of each `Operator`. The doctor runs the first example of the first.
+    operators: tuple[str, ...] = ()
     # Functions that each read an environment variable, and raise `ValueError` if it is wrong.
     # The doctor calls them all, since a self-test may not.
     settings: tuple[Callable[[], object], ...] = ()
@@ -46,6 +49,12 @@ class Family:
     @property
     def distribution(self) -> str:
         return f"apex-{self.name}"
+
+
+def resolve(path: str) -> Any:
+    """Import what a family names as "module:name"."""
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(module), name)
 
 
 def entry_points() -> dict[str, metadata.EntryPoint]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Callable
@@ -10,7 +9,7 @@ from typing import Callable
 from torch import nn
 
 from apex._core import swap
-from apex._core.family import installed_families
+from apex._core.family import installed_families, resolve
 
 
 @dataclass
@@ -37,9 +36,8 @@ def _choosers(report: FuseReport) -> list[Callable[[nn.Module], swap.Swap | None
     choosers = []
     for family in installed_families():
         if family.swaps is not None:
-            module, _, function = family.swaps.partition(":")
             try:
-                choosers.append(getattr(importlib.import_module(module), function))
+                choosers.append(resolve(family.swaps))
             except ModuleNotFoundError as error:  # One of its guards does not hold.
                 report.notes.append(str(error))
     if not choosers:

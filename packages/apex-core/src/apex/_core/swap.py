@@ -6,11 +6,10 @@ import copy
 import functools
 from typing import Any, Callable, NamedTuple, Optional
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from apex._core import compat, dispatch
+from apex._core import modes
 
 
 class Swap(NamedTuple):
@@ -55,11 +54,10 @@ def _subclass(base: Any, proven: Any, swap: Swap) -> type:
     @functools.wraps(proven)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler gets the original operations, which it can fuse with their neighbours.
-        if not compat.is_compiling() and len(args) + len(kwargs) == 1 and base.forward is proven:
+        if not modes.is_traced() and len(args) + len(kwargs) == 1 and base.forward is proven:
             x = args[0] if args else kwargs.get(keyword)
-            if type(x) is Tensor and dispatch.on_nvidia_gpu(x) and not x.is_nested:
-                traced = compat.in_function_transform() or torch._C._get_tracing_state()
-                y = None if traced else fast(self, x)
+            if type(x) is Tensor and modes.on_nvidia_gpu(x) and not x.is_nested:
+                y = fast(self, x)
                 if y is not None:
                     return y
         return base.forward(self, *args, **kwargs)

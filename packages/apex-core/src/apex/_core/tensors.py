@@ -22,6 +22,11 @@ def type_name(dtype: torch.dtype) -> str:
     return name
 
 
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the arithmetic on such values."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
 def pointer(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 

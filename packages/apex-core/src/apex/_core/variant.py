@@ -104,7 +104,7 @@ def _read(path: Path) -> list[str]:
 
 
 def _inline(path: Path, seen: set[Path]) -> str:
-    """Expand includes, each file once, from beside `path` or else from the prelude's folder."""
+    """Expand includes, each file once, relative to `path` or else from the prelude's folder."""
     if path in seen:
         return ""
     seen.add(path)
@@ -114,7 +114,7 @@ def _inline(path: Path, seen: set[Path]) -> str:
         if include is None:
             lines.append(line)
             continue
-        beside = path.with_name(include[1])
+        beside = (path.parent / include[1]).resolve()
         lines.append(_inline(beside if beside.exists() else INCLUDE_DIR / include[1], seen))
         lines.append(f'#line {number + 1} "{path.name}"')
     return "\n".join(lines)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from apex._core import compat, dispatch
+from apex._core import compat, modes
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import Kernel
 from apex._core.tensors import addressable
@@ -239,7 +239,7 @@ def _plan(x: Tensor, settings: Settings, parameters: tuple[Any, ...]) -> Block |
 
 def run(x: Tensor, settings: Settings, parameters: tuple[Any, ...], casting: bool) -> Tensor | None:
     """Apply the block to an `x` in the products' dtype, or return None if no plan serves it."""
-    if type(x) not in _PLAIN_TYPES or not dispatch.on_nvidia_gpu(x) or not x.is_contiguous():
+    if type(x) not in _PLAIN_TYPES or not modes.on_nvidia_gpu(x) or not x.is_contiguous():
         return None
     facts = [x.shape, x.dtype, x.get_device(), x.requires_grad, casting]
     at, bits = [], x.data_ptr()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from apex._core import compat, dispatch
+from apex._core import compat, modes
 from apex._core.errors import KernelUnavailable
 
 Prepared = TypeVar("Prepared")
@@ -41,7 +41,7 @@ class Repeats(Generic[Prepared]):
     def find(self, key: Hashable, first: Tensor, b: Any, c: Any, d: Any, e: Any) -> Prepared | None:
         """All tensors but the first may be None. Not for use under torch.compile."""
         if (
-            not dispatch.on_nvidia_gpu(first)
+            not modes.on_nvidia_gpu(first)
             or torch._C._get_tracing_state()
             or compat.in_function_transform()
             or forward_ad._current_level >= 0

@@ -1,0 +1,26 @@
+"""Argument checks that operators share. They raise `RuntimeError`, as Apex and PyTorch do."""
+
+from __future__ import annotations
+
+from typing import NoReturn, Sequence
+
+from torch import Tensor
+
+
+def refuse(name: str, wanted: str, tensor: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{name} must be {wanted}, "
+        f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+    )
+
+
+def check_floating(name: str, tensor: Tensor, *dims: str) -> None:
+    """Require a floating-point tensor with the dimensions that `dims` names."""
+    if tensor.dim() != len(dims) or not tensor.is_floating_point():
+        refuse(name, f"a floating-point tensor of shape [{', '.join(dims)}]", tensor)
+
+
+def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> None:
+    """Require a floating-point tensor of `shape` on the device of the input `x`."""
+    if tensor.shape != shape or tensor.device != x.device or not tensor.is_floating_point():
+        refuse(name, f"a floating-point tensor of shape {tuple(shape)} on {x.device}", tensor)

@@ -1,0 +1,174 @@
+"""The custom operators through which torch.compile and dispatch modes reach a declared operator.
+
+`torch.library.custom_op` is not used: its wrappers triple the host time of a call.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core import compat, modes
+
+# A schema's word for each annotation that a field of `Options` may have.
+_SCHEMA_TYPES = {
+    "bool": "bool",
+    "int": "SymInt",
+    "float": "float",
+    "str": "str",
+    "torch.dtype": "ScalarType",
+    "tuple[int, ...]": "SymInt[]",
+    "tuple[bool, ...]": "bool[]",
+}
+# A list in a schema holds neither dtypes nor None, so `needs` travel as places in this one.
+_NEEDS = (None, torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+@functools.lru_cache(maxsize=None)
+def _library(namespace: str) -> Any:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def define_adapter(name: str, schema: str, run: Callable[..., Any]) -> Any:
+    """Register `torch.ops.apex.<name>` as another spelling of what `run` calls, and return it.
+
+    It has the shapes and the autograd of those calls. Before PyTorch 2.4 there is none.
+    """
+    if not compat.HAS_CUSTOM_OP:
+        return None
+    _library("apex").define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library("apex").impl(name, run, "CompositeImplicitAutograd")
+    return getattr(torch.ops.apex, name)
+
+
+class CustomOperators:
+    """`torch.ops.apex_kernels.<name>_forward` and `_backward`, which only core calls by name."""
+
+    def __init__(self, operator: Any) -> None:
+        self._operator = operator
+        fields = [
+            f"{_schema_type(annotation)} {name}"
+            for name, annotation in operator.Options.__annotations__.items()
+        ]
+        arguments = ", ".join(["Tensor[] tensors", "bool[] given", "int[] needs", *fields])
+        self._schema = f"({arguments}) -> Tensor[]"
+        self._forward = self._define("forward", self._run_forward, self._fake_forward)
+        self._backward = self._define("backward", self._run_backward, self._fake_backward)
+        torch.library.register_autograd(
+            self._forward,
+            self._differentiate,
+            setup_context=self._save,
+            lib=_library("apex_kernels"),
+        )
+
+    def forward(self, options: Any, needs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """The outputs, of which the results are differentiable in the inputs that `needs` marks."""
+        return _unmarked(self._forward(*_arguments(options, needs, inputs)))
+
+    def backward(self, options: Any, needs: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+        return _spread(self._backward(*_arguments(options, needs, tensors)), needs)
+
+    def _define(self, direction: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        name, library = f"{self._operator.name}_{direction}", _library("apex_kernels")
+        library.define(name + self._schema, tags=(torch.Tag.pt2_compliant_tag,))
+        defined = getattr(torch.ops.apex_kernels, name).default
+
+        def traced(*args: Any) -> Any:
+            compat.introduce_to_inductor(defined)
+            return fake(*self._parse(*args))
+
+        library.impl(name, lambda *args: run(*self._parse(*args)), "CompositeExplicitAutograd")
+        torch.library.register_fake(defined, traced, lib=library)
+        return defined
+
+    def _parse(self, present: Any, given: Any, needs: Any, *fields: Any) -> tuple[Any, Any, Any]:
+        options = self._operator.Options(*[tuple(f) if type(f) is list else f for f in fields])
+        return options, tuple([_NEEDS[need] for need in needs]), _spread(present, given)
+
+    def _run_forward(self, options: Any, needs: Any, inputs: list[Any]) -> list[Tensor]:
+        return _marked(self._operator.run_forward(options, needs, inputs), inputs[0])
+
+    def _fake_forward(self, options: Any, needs: Any, inputs: list[Any]) -> list[Tensor]:
+        with torch.no_grad():
+            return _marked(self._operator.reference_outputs(options, needs, inputs), inputs[0])
+
+    def _run_backward(self, options: Any, needs: Any, tensors: list[Any]) -> list[Tensor]:
+        operator = self._operator
+        if operator.consumes:  # An operator may not write to its arguments.
+            start = len(operator.differentiable(operator.results)) + len(needs)
+            tensors[start:] = [
+                None if extra is None else extra.clone() for extra in tensors[start:]
+            ]
+        gradients = operator.run_backward(options, needs, tensors)
+        return _distinct([gradient for gradient, need in zip(gradients, needs) if need])
+
+    def _fake_backward(self, options: Any, needs: Any, tensors: list[Any]) -> list[Tensor]:
+        operator = self._operator
+        if operator.reference_backward is not None:
+            gradients = operator.reference_gradients(options, needs, *tensors)
+            return _distinct([gradient for gradient, need in zip(gradients, needs) if need])
+        inputs = tensors[len(operator.differentiable(operator.results)) :]
+        return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs) if need]
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        operator = self._operator
+        options, needs, tensors = self._parse(*inputs)
+        ctx.call, ctx.given = (options, needs), inputs[1]
+        ctx.save_for_backward(*operator.saved(options, tensors, _unmarked(output)))
+        passed_on = [id(y) for y in operator.differentiable(output) if not _is_mark(y)]
+        ctx.mark_non_differentiable(*[y for y in output if id(y) not in passed_on])
+        ctx.set_materialize_grads(False)
+
+    def _differentiate(self, ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+        options, needs = ctx.call
+        grads = self._operator.differentiable(grads)
+        tensors = (*grads, *ctx.saved_tensors)
+        if all(grad is None for grad in grads):
+            gradients = [None] * len(needs)
+        elif modes.is_differentiated(tensors) or modes.obstacle(tensors):
+            gradients = self._operator.reference_gradients(options, needs, *tensors)
+        else:
+            gradients = self.backward(options, needs, tensors)
+        present = [gradient for gradient, given in zip(gradients, ctx.given) if given]
+        return (present, None, None, *[None] * len(options))
+
+
+def _schema_type(annotation: Any) -> str:
+    text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+    required, optional, _ = text.partition(" | None")
+    return _SCHEMA_TYPES[required] + "?" * bool(optional)
+
+
+def _arguments(options: Any, needs: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    return [
+        [tensor for tensor in tensors if tensor is not None],
+        [tensor is not None for tensor in tensors],
+        [_NEEDS.index(need) for need in needs],
+        *[list(field) if isinstance(field, tuple) else field for field in options],
+    ]
+
+
+def _spread(present: Sequence[Tensor], given: Sequence[Any]) -> list[Any]:
+    remaining = list(present)
+    return [remaining.pop(0) if there else None for there in given]
+
+
+def _marked(outputs: Sequence[Any], like: Tensor) -> list[Tensor]:
+    """An operator cannot return None, so an empty vector of bools marks its place."""
+    return [like.new_empty(0, dtype=torch.bool) if t is None else t for t in outputs]
+
+
+def _is_mark(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bool and tensor.dim() == 1 and tensor.numel() == 0
+
+
+def _unmarked(outputs: Sequence[Tensor]) -> list[Any]:
+    return [None if _is_mark(tensor) else tensor for tensor in outputs]
+
+
+def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+    """Eager autograd takes one tensor as the gradient of two inputs, but a compiler does not."""
+    return [t.clone() if any(t is u for u in tensors[:at]) else t for at, t in enumerate(tensors)]

@@ -1,0 +1,77 @@
+"""Remembers the launch that served a call, so that a call like it skips checks and planning.
+
+Those cost more host time than a small kernel takes on the GPU.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Hashable, Sequence
+
+import torch
+
+from apex._core import compat, modes
+from apex._core.compat.state import in_dispatch_mode, in_forward_ad
+
+MOST_KEYS = 4096
+MOST_FOR_A_KEY = 8
+
+_known: dict[Hashable, list[tuple[Callable[..., bool], Launch]]] = {}
+_is_grad_enabled = torch.is_grad_enabled
+
+
+class Launch:
+    """An operator's `Forward` or `Backward`, with what it was made for."""
+
+    def __init__(self, options: Any, needs: Sequence[Any], run: Callable[..., Any]) -> None:
+        self.options = options
+        self.needs = needs
+        self.recorded = any(needs)
+        self.run = run
+        # The shape, dtype and device of each tensor that forward saved.
+        self.saved: Any = None
+
+
+def find(owner: Hashable, options: Hashable, tensors: Sequence[Any]) -> Launch | None:
+    """The launch for tensors like these, of which the first is not None. For eager calls only."""
+    try:
+        key = (owner, options, tensors[0].shape, _is_grad_enabled(), *map(type, tensors))
+        candidates = _known.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # Such arguments have never launched.
+        return None
+    if candidates is not None and not (in_forward_ad() or in_dispatch_mode()):
+        given = [tensor for tensor in tensors if tensor is not None]
+        for matches, launch in candidates:
+            if matches(*given):
+                return launch
+    return None
+
+
+def add(owner: Hashable, options: Hashable, tensors: Sequence[Any], launch: Launch) -> None:
+    if tensors[0] is None:
+        return
+    if len(_known) >= MOST_KEYS:
+        forget()
+    key = (owner, options, tensors[0].shape, _is_grad_enabled(), *map(type, tensors))
+    guard = modes.call_guard([tensor for tensor in tensors if tensor is not None])
+    _known[key] = [(guard, launch), *_known.get(key, ())[: MOST_FOR_A_KEY - 1]]
+
+
+def forget() -> None:
+    _known.clear()
+
+
+def without_autocast(run: Callable[..., Any], tensor: torch.Tensor) -> Callable[..., Any]:
+    """`run`, for calls in the present mode, with autocast off on the device of `tensor`."""
+    if modes.autocast_dtype(tensor) is None:
+        return run
+    device = tensor.device.type
+
+    def run_without_autocast(*tensors: Any) -> Any:
+        dtype = compat.autocast_dtype(device)
+        compat.set_autocast(device, None)
+        try:
+            return run(*tensors)
+        finally:
+            compat.set_autocast(device, dtype)
+
+    return run_without_autocast

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Iterator
 
 import torch
-from charset_normalizer import from_bytes
 from torch import Tensor
 
 BYTE_TOKENS = 256
@@ -19,31 +17,23 @@ class CorpusError(Exception):
     """The text cannot be trained on. The message is for the user."""
 
 
-def read_text(path: Path | None) -> str:
-    """The text of a file in any encoding, or else Python's own language reference."""
+def read_text(path: Path | None, encoding: str = "utf-8-sig") -> str:
+    """The text of a file, or else Python's own language reference."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding)
     except OSError as error:
         raise CorpusError(f"cannot read {path}: {error.strerror}") from None
-    text = decode(data)
-    if text is None:
-        raise CorpusError(f"{path} is not text in any known encoding")
+    except (UnicodeError, LookupError) as error:
+        raise CorpusError(
+            f"cannot read {path} as text ({error}); if it is whole, name its encoding in --encoding"
+        ) from None
     if not text.strip():
         raise CorpusError(f"{path} is empty; name a file that holds text")
     return text
-
-
-def decode(data: bytes) -> str | None:
-    """Valid UTF-8 needs no guess, unless it could be UTF-16 or a 7-bit encoding."""
-    if not data.isascii() and b"\0" not in data:
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
-    match = from_bytes(data).best()
-    return None if match is None else str(match)
 
 
 def tokenize(text: str, vocabulary: int) -> Tensor:

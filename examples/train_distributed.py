@@ -36,6 +36,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's language reference")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
     parser.add_argument("--strategy", choices=("ddp", "fsdp"), default="fsdp")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adam")
     parser.add_argument("--size", choices=SIZES, default="tiny")
@@ -83,9 +84,9 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
-def load_tokens(path: Path | None, config: Config) -> Tensor:
+def load_tokens(path: Path | None, encoding: str, config: Config) -> Tensor:
     try:
-        tokens = tokenize(read_text(path), config.vocabulary)
+        tokens = tokenize(read_text(path, encoding), config.vocabulary)
     except CorpusError as error:
         raise SystemExit(f"error: {error}") from None
     if len(tokens) <= config.context:
@@ -98,7 +99,7 @@ def train(args: argparse.Namespace, device: torch.device) -> list[float]:
     config, rank, ranks = SIZES[args.size], dist.get_rank(), dist.get_world_size()
     if config.batch % ranks:
         raise SystemExit(f"error: {ranks} processes cannot share a batch of {config.batch} evenly")
-    data = batches(load_tokens(args.text, config), config.batch, config.context)
+    data = batches(load_tokens(args.text, args.encoding, config), config.batch, config.context)
     model = build(config, args.strategy, device)
     kind, learning_rate = OPTIMIZERS[args.optimizer]
     optimizer = kind(model.parameters(), lr=learning_rate, weight_decay=0.1)

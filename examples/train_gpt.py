@@ -99,6 +99,7 @@ def report(results: dict[str, Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's language reference")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--size", choices=SIZES, help="default: the largest that suits the machine")
     args = parser.parse_args()
@@ -109,7 +110,7 @@ def main() -> None:
     size = args.size or size_for(device)
     config = SIZES[size]
     try:
-        tokens = tokenize(read_text(args.text), config.vocabulary).to(device)
+        tokens = tokenize(read_text(args.text, args.encoding), config.vocabulary).to(device)
     except CorpusError as error:
         parser.exit(1, f"error: {error}\n")
     if len(tokens) <= config.context:

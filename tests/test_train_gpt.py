@@ -48,9 +48,10 @@ def test_loss_falls_and_tracks_pytorch(real_device, train_gpt, capsys, monkeypat
         (b"", "is empty"),
         (b" \n\n", "is empty"),
         (b"three small words", "is too short"),
-        (bytes(range(256)) * 40, "is not text"),
+        (bytes(range(256)) * 40, "invalid start byte"),
+        (("Il a déjà été là. " * 99 + "é").encode()[:-1], "unexpected end of data"),
     ],
-    ids=["missing", "empty", "blank", "short", "binary"],
+    ids=["missing", "empty", "blank", "short", "binary", "cut"],
 )
 def test_unusable_file_gets_a_message(train_gpt, tmp_path, capsys, content, message):
     path = tmp_path / "input.txt"
@@ -62,16 +63,26 @@ def test_unusable_file_gets_a_message(train_gpt, tmp_path, capsys, content, mess
     assert stop.value.code == 1 and message in error and str(path) in error
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1251", "koi8-r"])
-def test_any_encoding_reads_the_same(train_gpt, tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1251", "koi8-r"])
+def test_another_encoding_must_be_named(train_gpt, tmp_path, capsys, encoding):
     path = tmp_path / "input.txt"
     path.write_bytes(RUSSIAN.encode(encoding))
-    assert importlib.import_module("corpus").read_text(path) == RUSSIAN
+    assert importlib.import_module("corpus").read_text(path, encoding) == RUSSIAN
+    path.write_bytes(RUSSIAN[:20].encode(encoding))
+    for options, message in [
+        ([], "--encoding"),
+        (["--encoding", "nonsense"], "unknown encoding: nonsense"),
+        (["--encoding", encoding], "is too short"),
+    ]:
+        with pytest.raises(SystemExit):
+            train_gpt(path, *options)
+        assert message in capsys.readouterr().err
 
 
-def test_utf8_is_not_mistaken_for_another_encoding(train_gpt, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf8_needs_no_option(train_gpt, tmp_path, encoding):
     path, text = tmp_path / "input.txt", '{"a":[1,2],"é":{"b":"ü"}},\n' * 300
-    path.write_bytes(text.encode())
+    path.write_bytes(text.encode(encoding))
     assert importlib.import_module("corpus").read_text(path) == text
 
 

@@ -97,6 +97,21 @@ def test_another_gpu_stays_current_also_after_a_failure(stand_in):
     assert stand_in.thread.contexts == [stand_in.primary(0)] and kernel.launches == 1
 
 
+def test_work_stays_in_a_context_that_is_not_the_primary_one(stand_in):
+    green = stand_in.new_context(0)
+    stand_in.thread.contexts.append(green)
+    gpu = get_gpu(0)
+    for number, loads in [(1, 2), (1, 2), (2, 3)]:
+        stand_in.context_ids[green] = number
+        gpu.load(scale_variant()).launch(1, *ARGUMENTS)
+        assert stand_in.calls.count("cuModuleLoadData") == loads
+    with gpu.current():
+        assert stand_in.context == green
+    get_gpu(1).load(scale_variant()).launch(1, *ARGUMENTS)
+    assert [launch.context for launch in stand_in.launches] == [*[green] * 3, stand_in.primary(1)]
+    assert stand_in.thread.contexts == [green]
+
+
 def test_threads_do_not_mix_their_arguments_or_streams(stand_in, monkeypatch):
     kernel, all_inside = get_gpu(0).load(scale_variant()), threading.Barrier(4, timeout=60)
     launch_now = stand_in.cuLaunchKernel

@@ -63,6 +63,27 @@ def test_a_kernel_first_used_during_graph_capture_replays(cuda, variant):
     assert x.eq(8).all()
 
 
+def test_launches_stay_in_a_green_context(cuda):
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    x, y = torch.zeros(1024, device=cuda), torch.zeros(1024, device=cuda)
+    for value in (1, 2):  # The second context may get the address of the first.
+        green = contexts.GreenContext.create(num_sms=16, device_id=0)
+        green.set_context()
+        try:
+            inside = current_context()
+            for _ in range(2):  # Loading waits for the GPU, so only a second launch could overtake.
+                x.zero_()
+                torch.cuda._sleep(50_000_000)
+                scale(x.fill_(value), y, 3.0)
+                assert y.eq(3 * value).all()
+            with get_gpu(0).current():
+                assert current_context() == inside != get_gpu(0).context.value
+        finally:
+            green.pop_context()
+        del green
+    assert scale(x, y, 5.0).eq(10).all()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_the_tensors_device_is_used_and_the_current_one_kept(cuda):
     x = torch.ones(8, device="cuda:1")

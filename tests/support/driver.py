@@ -84,6 +84,7 @@ class StandIn:
         self.failures = {}  # Statuses that the next calls of a function return, by its name.
         self.emulate = False
         self.capturing = set()
+        self.context_ids = {}  # Change one to stage a new context at an old address.
         self.calls, self.launches, self.faults = [], [], []
         self._handles = itertools.count(0x7F00_0000_0000, 0x100)  # They need all 64 bits.
         self._contexts, self._primary, self._functions, self._images = {}, {}, {}, {}
@@ -175,6 +176,10 @@ class StandIn:
     @entry(c_void_p)
     def cuCtxGetDevice(self, out):
         return put(out, self._contexts[self.context]) if self.context else INVALID_CONTEXT
+
+    @entry(c_void_p, c_void_p)
+    def cuCtxGetId(self, context, out):
+        put(out, self.context_ids.get(context, context), c_void_p)
 
     @entry(c_void_p)
     def cuCtxSetCurrent(self, context):

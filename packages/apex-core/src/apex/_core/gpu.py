@@ -8,13 +8,13 @@ import functools
 import struct
 import threading
 from ctypes import byref, c_size_t, c_void_p
-from typing import Iterator
+from typing import ContextManager, Iterator
 
 import torch
 
 from apex._core import compat, driver
 from apex._core.errors import DriverError, KernelUnavailable
-from apex._core.images import images
+from apex._core.images import Image, images
 from apex._core.nvrtc import OLDEST_ARCH, find_nvrtc
 from apex._core.variant import Variant
 
@@ -41,12 +41,15 @@ _scratch = _Scratch()
 class Kernel:
     """A variant, loaded on one GPU."""
 
-    def __init__(self, gpu: Gpu, variant: Variant, function: c_void_p, origin: str) -> None:
+    def __init__(self, gpu: Gpu, variant: Variant, image: Image) -> None:
         self.variant = variant
-        self.origin = origin
+        self.origin = image.origin
         self.launches = 0
         self._gpu = gpu
-        self._function = function
+        self._image = image.data
+        with gpu.primary():
+            self._function = self._load()
+        self._in_other_contexts: dict[tuple[int | None, int], c_void_p] = {}
         self._size = struct.calcsize(variant.parameters)
         assert self._size <= MAX_PARAMETER_BYTES, f"{variant} has {self._size} parameter bytes"
         self._pack = struct.Struct("Q" + variant.parameters).pack_into
@@ -58,32 +61,57 @@ class Kernel:
         if not 0 < blocks <= MAX_BLOCKS:
             assert blocks == 0, f"{self.variant} cannot run {blocks} blocks"
             return
-        gpu, variant = self._gpu, self.variant
+        gpu, variant, function = self._gpu, self.variant, self._function
         buffer, context, context_out, stream = _scratch.parts
         status = self._get_context(context_out)
         if status:
             raise driver.failure("cuCtxGetCurrent", status)
         if context.value != gpu.context.value:
-            # Another GPU is current, or none: an autograd thread starts without a context.
-            if context.value is not None or torch.cuda.current_device() != gpu.index:
-                with gpu.current():
+            if gpu.is_current():
+                # PyTorch works in this context, such as a green one, and its streams are there.
+                function = self._function_in(context)
+            elif context.value is None and torch.cuda.current_device() == gpu.index:
+                # An autograd thread starts without a context. Bind one for good, as the CUDA
+                # runtime would. Else cuBLAS may come next, and warn.
+                driver.call("cuCtxSetCurrent", gpu.context)
+            else:
+                with gpu.primary():
                     return self.launch(blocks, *args, blocks_y=blocks_y)
-            # Bind it for good, as the CUDA runtime would. Else cuBLAS may come next, and warn.
-            driver.call("cuCtxSetCurrent", gpu.context)
         self._pack(buffer, _SIZE_OFFSET, self._size, *args)
         stream.value = compat.current_stream(gpu.index)
         status = self._launch(
-            self._function, blocks, blocks_y, 1, variant.threads, 1, 1,
+            function, blocks, blocks_y, 1, variant.threads, 1, 1,
             variant.shared_bytes, stream, None, buffer,
         )  # fmt: skip
         if status:
             raise driver.failure(f"the launch of {variant}", status)
         self.launches += 1
 
+    def _load(self) -> c_void_p:
+        """Load the kernel into the current context."""
+        module, function, variant = c_void_p(), c_void_p(), self.variant
+        driver.call("cuModuleLoadData", byref(module), self._image)
+        driver.call("cuModuleGetFunction", byref(function), module, variant.name.encode())
+        if variant.shared_bytes:
+            limit = driver.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", function, limit, variant.shared_bytes)
+        return function
+
+    def _function_in(self, context: c_void_p) -> c_void_p:
+        """The kernel in the current context, which is on this GPU but not its primary one."""
+        # A new context can get the address of a destroyed one. CUDA 12 has numbers that differ.
+        number = ctypes.c_uint64()
+        if hasattr(driver.library(), "cuCtxGetId"):
+            driver.call("cuCtxGetId", context, byref(number))
+        key = (context.value, number.value)
+        if key not in self._in_other_contexts:
+            self._in_other_contexts[key] = self._load()
+        return self._in_other_contexts[key]
+
     @functools.cached_property
     def resident_blocks(self) -> int:
         """How many blocks the whole GPU runs at once: the grid of a persistent kernel."""
-        with self._gpu.current():
+        with self._gpu.primary():
             per_sm = driver.query(
                 "cuOccupancyMaxActiveBlocksPerMultiprocessor",
                 self._function,
@@ -96,7 +124,7 @@ class Kernel:
         """The same for a kernel with `__cluster_dims__(size)`. Ask once, and keep the answer."""
         shape = (size, 1, 1, self.variant.threads, 1, 1, self.variant.shared_bytes)
         config = struct.pack("7IPPI0P", *shape, 0, 0, 0)  # CUlaunchConfig
-        with self._gpu.current():
+        with self._gpu.primary():
             return driver.query("cuOccupancyMaxActiveClusters", self._function, config)
 
 
@@ -106,7 +134,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         driver.call("cuInit", 0)
-        device = driver.query("cuDeviceGet", index)
+        device = self._device = driver.query("cuDeviceGet", index)
 
         def attribute(which: int) -> int:
             return driver.query("cuDeviceGetAttribute", which, device)
@@ -139,9 +167,19 @@ class Gpu:
             driver.call("cuStreamIsCapturing", c_void_p(self.stream()), byref(status))
         return status.value != 0
 
+    def is_current(self) -> bool:
+        """Whether this thread's context, primary or not, is on this GPU."""
+        context = c_void_p()
+        driver.call("cuCtxGetCurrent", byref(context))
+        return context.value is not None and driver.query("cuCtxGetDevice") == self._device
+
+    def current(self) -> ContextManager[None]:
+        """Be in the context in which PyTorch would work on this GPU."""
+        return contextlib.nullcontext() if self.is_current() else self.primary()
+
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this GPU's context current, and restore the caller's afterwards."""
+    def primary(self) -> Iterator[None]:
+        """Make this GPU's primary context current, and restore the caller's afterwards."""
         driver.call("cuCtxPushCurrent_v2", self.context)
         try:
             yield
@@ -171,7 +209,7 @@ class Gpu:
         refusal = None
         for image in images(variant, self.arch):
             try:
-                return Kernel(self, variant, self._function(variant, image.data), image.origin)
+                return Kernel(self, variant, image)
             except DriverError as error:
                 if error.status not in driver.IMAGE_REFUSED:
                     raise
@@ -180,16 +218,6 @@ class Gpu:
             f"the driver refuses {variant} from {find_nvrtc()} ({refusal})",
             "Update the driver, or name an older NVRTC in APEX_NVRTC.",
         )
-
-    def _function(self, variant: Variant, image: bytes) -> c_void_p:
-        module, function = c_void_p(), c_void_p()
-        with self.current():
-            driver.call("cuModuleLoadData", byref(module), image)
-            driver.call("cuModuleGetFunction", byref(function), module, variant.name.encode())
-            if variant.shared_bytes:
-                limit = driver.MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.call("cuFuncSetAttribute", function, limit, variant.shared_bytes)
-        return function
 
 
 opened: dict[int, Gpu] = {}

@@ -1,4 +1,4 @@
-"""Builds and checks. `nox --list` shows the sessions, and `docs/install.md` explains them."""
+"""Builds and checks. `nox --list` shows the sessions, and CONTRIBUTING.md explains them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def release(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def generate(session: nox.Session) -> None:
-    """Rewrite the module table, and each package's licence and backend.py."""
+    """Rewrite the module table, and the files that all packages have in common."""
     session.run(sys.executable, "-m", "apex_build", "generate")
 
 

@@ -1,4 +1,4 @@
-"""The build backend of every distribution in this repository. `docs/install.md` is the manual.
+"""The build backend of every distribution in this repository. CONTRIBUTING.md explains it.
 
 This file and `too_old.py` also run on the Pythons that we do not support.
 """

@@ -28,7 +28,7 @@ def main() -> None:
         if args.command == "release":
             release(args.folder.resolve())
         else:
-            wheelhouse(args.folder.resolve(), Toolchain.for_other_machines(), flags.review([]))
+            wheelhouse(args.folder.resolve(), Toolchain.for_other_machines(), flags.asked([]))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,10 @@ installer builds the wheel once and reads them from it.
 from __future__ import annotations
 
 import importlib.util
-import shutil
 from pathlib import Path
 from typing import Any, Mapping
 
-from apex_build import flags, tools
+from apex_build import flags, handover, installer, tools
 from apex_build.errors import without_traceback
 from apex_build.package import Package, Style
 from apex_build.toolchain import Toolchain
@@ -27,15 +26,19 @@ __all__ = [
 
 
 def get_requires_for_build_sdist(config_settings: object = None) -> list[str]:
-    return [tools.HATCHLING]
+    return [] if installer.refuses_wheels() else [tools.HATCHLING]
 
 
 get_requires_for_build_editable = get_requires_for_build_sdist
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
+    """What the installer does not bring, the build fetches for itself."""
     with without_traceback():
-        return tools.requirements(Package(Path.cwd()))
+        package = Package(Path.cwd())
+        if installer.refuses_wheels() or handover.find(package):
+            return []
+        return tools.requirements(package)
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
@@ -54,8 +57,11 @@ def build_wheel(
     metadata_directory: str | None = None,
 ) -> str:
     # A wheel from an sdist must bear that sdist's version.
-    style = Style.RELEASE if Path("PKG-INFO").exists() else Style.LOCAL
-    return _build(Path(wheel_directory), style, config_settings)
+    style = Style.RELEASE if Path("PKG-INFO").exists() else Style.SOURCE
+    with without_traceback():
+        folder = Path(wheel_directory)
+        kept = handover.take(Package(Path.cwd()), folder)
+        return (kept or _build(folder, style, config_settings)).name
 
 
 def build_editable(
@@ -63,27 +69,30 @@ def build_editable(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    return _build(Path(wheel_directory), Style.EDITABLE, config_settings)
-
-
-def _build(folder: Path, style: Style, config_settings: Mapping[str, Any] | None) -> str:
     with without_traceback():
-        package = Package(Path.cwd())
-        notes = flags.review(flags.in_config_settings(config_settings or {}))
-        # Only without isolation. Under --global-option, pip would then fail to build it.
-        lacks_packaging = importlib.util.find_spec("packaging") is None
-        compiles = style is not Style.EDITABLE
-        tools.provide(tools.requirements(package) if compiles else [tools.HATCHLING])
-        from apex_build import meta, wheels
+        return _build(Path(wheel_directory), Style.EDITABLE, config_settings).name
 
-        toolchain = Toolchain.for_this_machine(compiles and package.has_kernels)
-        if not package.is_meta:
-            for note in notes:
-                print(f"apex-kernels: {note}")
-            return wheels.build_alone(package, folder, style, toolchain).name
-        if style is Style.RELEASE:
-            return meta.release_wheel(package, folder).name
-        wheel = meta.build_for_install(package, style, toolchain, notes, lacks_packaging)
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(wheel, folder)
-        return wheel.name
+
+def _build(folder: Path, style: Style, config_settings: Mapping[str, Any] | None) -> Path:
+    package = Package(Path.cwd())
+    asked = flags.asked(flags.in_config_settings(config_settings or {}))
+    # Such a pip would have to build core's dependency, and lacks the backend for that.
+    bring_packaging = (
+        installer.refuses_wheels()
+        and not installer.is_isolating_pip()
+        and importlib.util.find_spec("packaging") is None
+    )
+    compiles = style is not Style.EDITABLE
+    tools.provide(tools.requirements(package) if compiles else [tools.HATCHLING])
+    from apex_build import meta, wheels
+
+    toolchain = Toolchain.for_this_machine(compiles and package.has_kernels)
+    if package.is_meta and style is Style.RELEASE:
+        return meta.release_wheel(package, folder)
+    if package.is_meta:
+        return meta.build_all(package, folder, style, toolchain, asked, bring_packaging)[0]
+    for note in [*flags.notices(asked), *toolchain.notes]:
+        print(f"apex-kernels: {note}")
+    if package.is_alias:
+        return meta.alias_wheel(package, folder)
+    return wheels.build_alone(package, folder, style, toolchain)

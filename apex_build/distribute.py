@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from apex_build import meta, tools, wheels
@@ -10,10 +11,10 @@ from apex_build.package import CORE, ROOT, Style
 from apex_build.toolchain import Toolchain
 
 
-def wheelhouse(folder: Path, toolchain: Toolchain, notes: list[str]) -> None:
+def wheelhouse(folder: Path, toolchain: Toolchain, asked: dict[str, str]) -> None:
     """All that `pip install --no-index --find-links` needs, but for PyTorch."""
     _remove_earlier_builds(folder)
-    _, report = meta.build_all(ROOT, folder, Style.LOCAL, toolchain, notes)
+    _, report = meta.build_all(ROOT, folder, Style.WHEELHOUSE, toolchain, asked)
     logs = [f"\n{name}\n{outcome.log}" for name, outcome in report.families.items() if outcome.log]
     (folder / "BUILD.txt").write_text("\n".join([report.table(), *logs]) + "\n", "utf-8")
     tools.download_packaging(folder)
@@ -21,8 +22,9 @@ def wheelhouse(folder: Path, toolchain: Toolchain, notes: list[str]) -> None:
 
 def release(folder: Path) -> None:
     _remove_earlier_builds(folder)
-    _, report = meta.build_all(ROOT, folder, Style.RELEASE, Toolchain.for_other_machines())
-    if any(outcome.version is None for outcome in report.families.values()):
+    _, report = meta.build_all(ROOT, folder, Style.RELEASE, Toolchain.for_other_machines(), {})
+    missing = [outcome for outcome in report.families.values() if outcome.version is None]
+    if any(outcome.selected for outcome in missing) or os.environ.get("APEX_FAMILIES"):
         _remove_earlier_builds(folder)
         raise BuildError("a release needs every family", log=report.table())
     for package in (CORE, *ROOT.families()):

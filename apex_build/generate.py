@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Iterator
 
@@ -20,14 +21,27 @@ sys.path.insert(0, os.path.normpath(os.path.join(here, top)))
 
 from apex_build import *  # noqa: E402, F403
 '''
+_UV = """
+
+[tool.uv]  # Generated. Without it, uv would install an earlier build of an edited folder.
+cache-keys = [
+  { file = "pyproject.toml" },
+  { file = "src/**/*" },
+  { file = "../apex-core/src/**/*" },
+  { env = "APEX_NVRTC" },
+  { env = "TORCH_CUDA_ARCH_LIST" },
+]
+"""
 
 
 def generated_files(root: Package) -> dict[Path, str]:
     licence = (root.folder / "LICENSE").read_text("utf-8")
     files, table = {}, {}
-    for package in (CORE, *root.families()):
-        files[package.folder / "LICENSE"] = licence
-        files[package.folder / "backend.py"] = _BACKEND
+    for path in root.folder.glob("packages/*/pyproject.toml"):
+        files[path.with_name("LICENSE")] = licence
+        files[path.with_name("backend.py")] = _BACKEND
+        by_hand = re.sub(r"(?ms)^\[tool\.uv\].*?^\]\n", "", path.read_text("utf-8"))
+        files[path] = by_hand.rstrip() + _UV
     for family in root.families():
         table.update(dict.fromkeys(_public_modules(family), f"apex-{family.family_name}"))
     text = json.dumps(table, indent=2, sort_keys=True) + "\n"

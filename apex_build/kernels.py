@@ -77,13 +77,16 @@ def _run_ninja(folder: str) -> None:
     done = subprocess.run(
         [ninja, "-j", str(_jobs())],
         cwd=folder,
+        env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
     )
     if done.returncode:
-        log = done.stdout[max(done.stdout.find("FAILED: "), 0) :]
+        # The log goes into metadata, so ninja's own lines, with this machine's paths, stay out.
+        chatter = r"(?m)^(FAILED: .*\n.*|\[\d+/\d+\] .*|ninja: build stopped.*)\n"
+        log = re.sub(chatter, "", done.stdout)
         first = re.search(r"^.*\berror\b.*", log, re.MULTILINE | re.IGNORECASE)
         raise BuildError(
             "a kernel does not compile" + (f" ({first[0].strip()})" if first else ""),

@@ -7,29 +7,15 @@ import json
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping
 
 import apex
 from apex._core.family import how_to_install
-from apex._core.report import CORE_NAME, REPORT_FILE, Outcome, Report
-from apex_build import hatch, tools, wheels
+from apex._core.report import CORE_NAME, META_NAME, REPORT_FILE, Outcome, Report
+from apex_build import flags, handover, hatch, origin, tools, wheels
 from apex_build.errors import BuildError
-from apex_build.package import CORE, Package, Style, digest
-from apex_build.storage import lasting_folder
-from apex_build.toolchain import Toolchain
-
-
-def build_for_install(
-    root: Package,
-    style: Style,
-    toolchain: Toolchain,
-    notes: Sequence[str],
-    bring_packaging: bool = False,
-) -> Path:
-    """The meta wheel for the pip that is running now, which finds the others by file URL."""
-    folder = lasting_folder("wheels")
-    also = [f"packaging @ {tools.download_packaging(folder).as_uri()}"] if bring_packaging else []
-    return build_all(root, folder, style, toolchain, notes, by_url=True, also=also)[0]
+from apex_build.package import CORE, ROOT, Package, Style, digest
+from apex_build.toolchain import Toolchain, probe
 
 
 def build_all(
@@ -37,48 +23,91 @@ def build_all(
     folder: Path,
     style: Style,
     toolchain: Toolchain,
-    notes: Sequence[str] = (),
-    by_url: bool = False,
-    also: Sequence[str] = (),
+    asked: Mapping[str, str],
+    bring_packaging: bool = False,
 ) -> tuple[Path, Report]:
-    """Write all wheels into `folder`. Returns the meta wheel, and what built and why not."""
-
-    def requirement(name: str, built: wheels.Built) -> str:
-        return f"{name} @ {built.path.as_uri()}" if by_url else f"{name}=={built.version}"
-
-    core = wheels.build_core(CORE, folder, style)
-    needs_core = f"{CORE_NAME}=={core.version}"
-    selected = root.selected_families()
-    report = Report(str(toolchain.nvrtc or ""), {}, [*notes, *toolchain.notes])
-    # pip asks no index for core, because this requirement is known before the families' are.
-    dependencies, extras = [requirement(CORE_NAME, core)], {}
-    for package in root.families():
-        name = f"apex-{package.family_name}"
-        if package in selected:
-            try:
-                built = wheels.build_family(package, folder, style, toolchain, needs_core)
-                outcome = Outcome(built.version, built.detail)
-                dependencies.append(requirement(name, built))
-            except BuildError as error:
-                outcome = Outcome(None, error.reason, error.remedy, error.log)
-        else:
-            remedy = how_to_install(name)
-            outcome = Outcome(None, "APEX_FAMILIES does not name it", remedy, selected=False)
-        if outcome.version is None:
-            built = _write_refusal(folder, name, outcome)
-        print(f"{outcome.log}\n{name}: {outcome.summary()}".strip(), flush=True)
-        report.families[name] = outcome
-        extras[package.family_name] = [requirement(name, built)]
+    """Write the meta wheel into `folder`, and say what built. `asked` has Apex's flags."""
+    with tempfile.TemporaryDirectory() as scratch:
+        # An installer builds editably only what the user named, so those wheels must last.
+        others = {Style.SOURCE: Path(scratch), Style.EDITABLE: _lasting(root)}.get(style, folder)
+        report = Report(str(toolchain.nvrtc or ""), {}, [*flags.notices(asked), *toolchain.notes])
+        selected = root.selected_families(flags.modules(asked))
+        dependencies, extras = _build_parts(root, selected, others, style, toolchain, report)
+    report.notes.extend(origin.notes())
     for note in report.notes:
         print(f"apex-kernels: {note}", flush=True)
     if len(dependencies) == 1:
         raise BuildError("no family could be built", log=report.table())
-    dependencies += also
+    if bring_packaging:
+        dependencies.append(f"packaging @ {tools.download_packaging(_lasting(root)).as_uri()}")
 
     version = apex.__version__
     if style is not Style.RELEASE:
-        version += "+" + f"{toolchain.tag}.{digest(dependencies, extras, report)}".lstrip(".")
+        parts = [(name, outcome.version) for name, outcome in report.families.items()]
+        version = wheels.local_version(toolchain.tag, digest(root.source_digest(), parts))
     return _write_wheel(root, folder, _project(root, version, dependencies, extras), report), report
+
+
+def _build_parts(
+    root: Package,
+    selected: list[Package],
+    folder: Path,
+    style: Style,
+    toolchain: Toolchain,
+    report: Report,
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Build core and the families, and fill in `report`. Returns dependencies and extras."""
+
+    def require(name: str, package: Package, built: wheels.Built | None) -> str:
+        if style is Style.SOURCE:
+            if built is not None:
+                handover.keep(package, built.path)
+            return f"{name} @ {origin.url(package)}"
+        # The extra of a family that is left out must fail, and not send pip to an index.
+        built = built or _write_refusal(folder, name, report.families[name])
+        by_file = style is Style.EDITABLE
+        return f"{name} @ {built.path.as_uri()}" if by_file else f"{name}=={built.version}"
+
+    needs_core = require(CORE_NAME, CORE, wheels.build_core(CORE, folder, style))
+    dependencies, extras = [needs_core], {}
+    for package in root.families():
+        name, built = f"apex-{package.family_name}", None
+        why = "it is opt-in" if package.is_opt_in else "APEX_FAMILIES does not name it"
+        outcome = Outcome(None, why, how_to_install(name), selected=False)
+        # An extra that names a wheel needs one, even if nothing else does.
+        if package in selected or (package.is_opt_in and style is not Style.SOURCE):
+            try:
+                built = wheels.build_family(package, folder, style, toolchain, needs_core)
+                if package in selected:
+                    outcome = Outcome(built.version, built.detail)
+            except BuildError as error:
+                outcome = Outcome(None, error.reason, error.remedy, error.log)
+        print(f"{outcome.log}\n{name}: {outcome.summary()}".strip(), flush=True)
+        report.families[name] = outcome
+        extras[package.family_name] = [require(name, package, built)]
+        if outcome.version is not None:
+            dependencies += extras[package.family_name]
+    return dependencies, extras
+
+
+def _lasting(root: Package) -> Path:
+    """For wheels that metadata must name by file. No cache holds them, so none can lose them."""
+    return root.folder.resolve() / "build" / "wheels"
+
+
+def alias_wheel(alias: Package, folder: Path) -> Path:
+    """The distribution named `apex`. Under that name, transformers 4 imports `apex.amp`."""
+    if probe().has_other_apex:
+        raise BuildError(
+            "another project's apex is installed, and in replacing it pip would delete our files",
+            "Run `pip uninstall apex`, and install again.",
+        )
+    sources = [package.source_digest() for package in (ROOT, CORE, *ROOT.families())]
+    project = {
+        "version": wheels.local_version(digest(sources)),
+        "dependencies": [f"{META_NAME}[amp] @ {origin.url(ROOT)}"],
+    }
+    return hatch.write(alias, folder, "wheel", project, {"bypass-selection": True})
 
 
 def release_wheel(root: Package, folder: Path) -> Path:
@@ -96,9 +125,9 @@ def release_sdist(root: Package, folder: Path) -> Path:
 
 
 def _release_project(root: Package) -> dict[str, Any]:
-    names = [family.family_name for family in root.families()]
-    pins = {name: [f"apex-{name}=={apex.__version__}"] for name in names}
-    dependencies = [f"{CORE_NAME}=={apex.__version__}", *(pin for (pin,) in pins.values())]
+    pins = {f.family_name: [f"apex-{f.family_name}=={apex.__version__}"] for f in root.families()}
+    usual = [pins[family.family_name][0] for family in root.families() if not family.is_opt_in]
+    dependencies = [f"{CORE_NAME}=={apex.__version__}", *usual]
     return _project(root, apex.__version__, dependencies, pins)
 
 

@@ -14,6 +14,7 @@ from apex._core import driver
 from apex._core.errors import DriverError, KernelUnavailable
 from apex._core.facts import interpreter_facts, with_cublaslt
 from apex._core.nvrtc import find_nvrtc
+from apex._core.report import other_apex
 
 
 def cublaslt_near(nvrtc: Path) -> list[Path]:
@@ -34,7 +35,8 @@ def main() -> None:
                 facts = with_cublaslt(facts, str(library))
     with contextlib.suppress(KernelUnavailable, DriverError, OSError):
         archs = sorted({arch for _, arch in driver.devices()})
-    print(json.dumps({"facts": facts, "nvrtc": path, "archs": archs}))
+    other = other_apex() is not None
+    print(json.dumps({"facts": facts, "nvrtc": path, "archs": archs, "other": other}))
 
 
 if __name__ == "__main__":

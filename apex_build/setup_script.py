@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import apex
 from apex_build import flags, tools
 from apex_build.errors import without_traceback
-from apex_build.package import ROOT, Style
+from apex_build.package import ROOT
 from apex_build.toolchain import Toolchain
 
 _COMMANDS = ("install", "develop", "bdist_wheel", "build", "build_ext", "clean")
@@ -39,29 +40,26 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> None:
     args = parse(argv)
-    notes = flags.review(word for word in argv if word in flags.FLAGS)
+    given = [word for word in argv if word in flags.FLAGS]
     with without_traceback():
         if "bdist_wheel" in args.commands:
             tools.provide(tools.requirements(ROOT))
             from apex_build.distribute import wheelhouse
 
-            wheelhouse(args.dist_dir.resolve(), Toolchain.for_this_machine(ROOT.has_kernels), notes)
+            toolchain = Toolchain.for_this_machine(ROOT.has_kernels)
+            wheelhouse(args.dist_dir.resolve(), toolchain, flags.asked(given))
         if "install" in args.commands or "develop" in args.commands:
-            _install(args, notes)
+            _install(args, given)
         elif "bdist_wheel" not in args.commands:
             print("apex-kernels: nothing to do, since `pip install .` builds all there is")
 
 
-def _install(args: argparse.Namespace, notes: list[str]) -> None:
-    compiles = "install" in args.commands
-    tools.provide(tools.requirements(ROOT) if compiles else [tools.HATCHLING])
-    from apex_build import meta
-
-    toolchain = Toolchain.for_this_machine(compiles and ROOT.has_kernels)
-    wheel = meta.build_for_install(
-        ROOT, Style.LOCAL if compiles else Style.EDITABLE, toolchain, notes
-    )
+def _install(args: argparse.Namespace, given: list[str]) -> None:
     options = [f"--{name}={getattr(args, name)}" for name in _PIP_OPTIONS if getattr(args, name)]
     options += ["--user"] if args.user else []
+    options += [] if "install" in args.commands else ["--editable"]
+    # As a variable, because a pip that predates this option then passes over it.
+    environment = {**os.environ, "PIP_CONFIG_SETTINGS": f"--build-option={' '.join(given)}"}
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(subprocess.call([*tools.pip(Path(scratch)), "install", *options, str(wheel)]))
+        pip = [*tools.pip(Path(scratch)), "install", "--verbose", "--no-build-isolation"]
+        sys.exit(subprocess.call([*pip, *options, str(ROOT.folder)], env=environment))

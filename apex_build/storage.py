@@ -1,9 +1,11 @@
-"""The folder that outlasts a build: compiled kernels, and the wheels that an install points at."""
+"""The folder that outlasts a build: compiled kernels, and wheels on their way to an installer."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -20,4 +22,6 @@ def lasting_folder(name: str) -> Path:
                 folder.mkdir(mode=0o700, exist_ok=True)
                 if os.access(folder, os.W_OK):
                     return folder
-    return Path(tempfile.mkdtemp(prefix=f"apex-{name}-"))
+    scratch = tempfile.mkdtemp(prefix=f"apex-{name}-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return Path(scratch)

@@ -16,6 +16,7 @@ from apex._core import archs
 from apex._core.errors import KernelUnavailable
 from apex._core.facts import Facts
 from apex._core.nvrtc import Nvrtc, Target, find_nvrtc
+from apex_build import installer
 from apex_build.errors import BuildError
 
 NVRTC_WHEELS = {
@@ -34,6 +35,7 @@ class Machine(NamedTuple):
     facts: Facts
     nvrtc: str | None
     archs: list[int]
+    has_other_apex: bool
 
 
 @dataclass
@@ -57,15 +59,19 @@ class Toolchain:
         """This machine's PyTorch and GPU play no part, but a toolkit's own cuBLASLt does."""
         nvrtc = _own_nvrtc()
         facts = probe(with_site_packages=False).facts._replace(python=None)
-        return cls._with(facts, nvrtc, [arch for arch in archs.COMMON if arch in nvrtc.archs])
+        toolchain = cls._with(facts, nvrtc, [arch for arch in archs.COMMON if arch in nvrtc.archs])
+        if not toolchain.targets:
+            raise BuildError(
+                "these wheels would hold no kernels",
+                "Name a newer GPU in TORCH_CUDA_ARCH_LIST, or unset it.",
+                "\n".join(toolchain.notes),
+            )
+        return toolchain
 
     @classmethod
     def _with(cls, facts: Facts, nvrtc: Nvrtc, default: list[int]) -> Toolchain:
-        toolchain = cls(facts._replace(nvrtc="{}.{}".format(*nvrtc.version)), nvrtc)
-        try:
-            named = archs.parse(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-        except ValueError as error:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST: {error}") from None
+        named, notes = archs.from_environment()
+        toolchain = cls(facts._replace(nvrtc="{}.{}".format(*nvrtc.version)), nvrtc, notes=notes)
         for wish in named or [Target(arch) for arch in default]:
             try:
                 target = nvrtc.target_for(wish.arch)
@@ -108,10 +114,7 @@ def nvrtc_to_fetch() -> str | None:
 @functools.lru_cache(maxsize=None)
 def probe(with_site_packages: bool = True) -> Machine:
     """Ask the interpreter that is being installed into, without what pip added to hide it."""
-    environment = dict(os.environ)
-    if "pip-build-env-" in environment.get("PYTHONPATH", ""):
-        del environment["PYTHONPATH"]
-        environment.pop("PYTHONNOUSERSITE", None)
+    environment = installer.environment_without_isolation()
     options = [] if with_site_packages else ["-I", "-S"]
     command = [sys.executable, *options, str(Path(__file__).with_name("probe.py"))]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -121,7 +124,7 @@ def probe(with_site_packages: bool = True) -> Machine:
     found = json.loads(done.stdout.splitlines()[-1])
     if os.environ.get("APEX_NVRTC") and found["nvrtc"] is None:
         _own_nvrtc()  # Raises, with the reason.
-    return Machine(Facts(*found["facts"]), found["nvrtc"], found["archs"])
+    return Machine(Facts(*found["facts"]), found["nvrtc"], found["archs"], found["other"])
 
 
 def _own_nvrtc() -> Nvrtc:

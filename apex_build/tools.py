@@ -1,4 +1,4 @@
-"""What a build needs, and fetching it where the installer has not (`--no-build-isolation`)."""
+"""What a build needs, and fetching it where the installer has not (as without isolation)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from apex_build import toolchain
+from apex_build import installer, toolchain
 from apex_build.errors import BuildError
 from apex_build.package import Package
 
@@ -58,6 +58,7 @@ def provide(needed: list[str]) -> None:
 
 def download_packaging(folder: Path) -> Path:
     """The wheel of core's dependency, in a version that every supported Python takes."""
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         _fetch(scratch, ["download", "--python-version=3.8", f"--dest={scratch}"], ["packaging"])
@@ -66,7 +67,8 @@ def download_packaging(folder: Path) -> Path:
 
 
 def _fetch(scratch: Path, arguments: list[str], names: list[str]) -> None:
-    environment = {name: value for name, value in os.environ.items() if name not in _USER_SETTINGS}
+    outside = installer.environment_without_isolation()
+    environment = {name: value for name, value in outside.items() if name not in _USER_SETTINGS}
     command = [*pip(scratch), *arguments, "--quiet", "--only-binary=:all:", *names]
     if subprocess.run(command, env=environment).returncode:
         raise BuildError(
@@ -89,7 +91,7 @@ def _is_present(requirement: str) -> bool:
 
 def pip(scratch: Path) -> list[str]:
     """The command of a pip for this interpreter. An environment of uv's making has none."""
-    if importlib.util.find_spec("pip") is not None:
+    if installer.is_isolating_pip() or importlib.util.find_spec("pip") is not None:
         return [sys.executable, "-m", "pip"]
     subprocess.run([sys.executable, "-m", "venv", str(scratch / "pip")], check=True)
     python = scratch / "pip" / ("Scripts" if os.name == "nt" else "bin") / "python"

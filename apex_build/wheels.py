@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from apex._core.family import Family
 from apex._core.guards import first_unmet
 from apex._core.images import prebuilt_path
 from apex._core.report import CORE_NAME
-from apex_build import hatch, kernels
+from apex_build import hatch, kernels, origin
 from apex_build.errors import BuildError
 from apex_build.package import CORE, ROOT, Package, Style, digest
 from apex_build.toolchain import Toolchain
@@ -27,12 +28,10 @@ class Built(NamedTuple):
 
 
 def build_alone(package: Package, folder: Path, style: Style, toolchain: Toolchain) -> Path:
-    """In a checkout a family brings the core beside it, since no index has that."""
+    """A family brings the core that lies beside it, since no index has that."""
     if package.is_core:
         return build_core(package, folder, style).path
-    core = f"=={apex.__version__}" if style is Style.RELEASE else f" @ {CORE.folder.as_uri()}"
-    for note in toolchain.notes:
-        print(f"apex-kernels: {note}")
+    core = f"=={apex.__version__}" if style is Style.RELEASE else f" @ {origin.url(CORE)}"
     try:
         return build_family(package, folder, style, toolchain, CORE_NAME + core).path
     except BuildError as error:
@@ -56,16 +55,23 @@ def build_family(
         raise
     except Exception as error:
         reason = f"its list of kernels does not load ({type(error).__name__}: {error})"
-        raise BuildError(reason, "Mend it, and install again.", traceback.format_exc()) from None
+        log = traceback.format_exc().replace(f"{ROOT.folder}{os.sep}", "")
+        raise BuildError(reason, "Mend it, and install again.", log) from None
     files = {
         str(path): prebuilt_path(variant, target).relative_to(package.source).as_posix()
         for variant, target, path in outputs
     }
-    version = _version(package, style, toolchain.tag if files else "", sorted(files.values()))
+    if style is not Style.EDITABLE:
+        # pip removes a folder only with a file that lies directly in it. So each family has one in
+        # `apex/`, lest the last to go leave an empty folder, which Python would import.
+        files[str(package.folder / "README.md")] = f"apex/_{package.family_name}.md"
+    version = _version(package, style, toolchain.tag if outputs else "")
     return Built(_write(package, folder, style, version, [core], files), version, detail)
 
 
 def build_sdist(package: Package, folder: Path) -> Path:
+    if package.is_alias:
+        raise BuildError("the distribution named apex is not for an index, so it has no sdist")
     dependencies = _CORE_DEPENDENCIES if package.is_core else [f"{CORE_NAME}=={apex.__version__}"]
     project = {"version": apex.__version__, "dependencies": dependencies}
     options = {"only-include": ["src", "backend.py"], "force-include": backend_files("embedded/")}
@@ -100,13 +106,19 @@ def _prebuild(family: Family, toolchain: Toolchain) -> tuple[list[kernels.Output
     return outputs, f"{len(outputs)} kernels for {targets}" if outputs else "no prebuilt kernels"
 
 
-def _version(package: Package, style: Style, toolkit: str = "", contents: object = ()) -> str:
+def _version(package: Package, style: Style, toolkit: str = "") -> str:
+    """pip passes over a version that it has, so any change must show. The last part is core's."""
     if style is Style.RELEASE:
         return apex.__version__
-    where = str(package.source) if style is Style.EDITABLE else ""
-    source = digest(package.source_digest(), CORE.source_digest(), contents, where)
-    label = "editable" if style is Style.EDITABLE else toolkit
-    return f"{apex.__version__}+{label}.{source}" if label else f"{apex.__version__}+{source}"
+    if style is Style.EDITABLE:
+        pyproject = (package.folder / "pyproject.toml").read_bytes()
+        return local_version("editable", digest(str(package.source), pyproject))
+    own = "" if package.is_core else package.source_digest()
+    return local_version(toolkit, own, CORE.source_digest())
+
+
+def local_version(*parts: str) -> str:
+    return f"{apex.__version__}+{'.'.join(filter(None, parts))}"
 
 
 def _write(

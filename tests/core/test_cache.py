@@ -25,6 +25,13 @@ def test_entries_are_private(folder):
     assert (folder / "k").stat().st_mode & 0o777 == 0o600
 
 
+def test_a_setting_that_names_no_folder_leaves_kernels_in_memory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("APEX_CACHE_DIR", "~nobody-here/x")
+    assert not cache.store("k", b"image") and cache.load("k") is None
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_folder_that_others_can_write_is_not_used(folder):
     cache.store("k", b"image")
     folder.chmod(0o777)

@@ -6,7 +6,7 @@ import sys
 from apex_build.package import ROOT
 from tests.install.environments import run
 
-FAMILIES = {family.family_name for family in ROOT.families()}
+FAMILIES = {family.family_name for family in ROOT.families() if not family.is_opt_in}
 TOYS = {"alpha", "beta", "plain"}
 META_AND_CORE = {"kernels", "kernels-core"}
 
@@ -15,10 +15,12 @@ _FAMILY = """\
 from pathlib import Path
 
 from apex._core.family import Family, Guards
+from apex._core.settings import Choice
 from apex._core.variant import Variant
 
 VARIANT = Variant.of(Path(__file__).with_name("{name}.cu"), "P", threads=32)
-FAMILY = Family("{name}", Guards({guards}), {prebuilt}, "apex.{name}:self_test")
+SETTINGS = (Choice("APEX_{name}".upper(), ("auto", "plain")),)
+FAMILY = Family("{name}", Guards({guards}), {prebuilt}, "apex.{name}:self_test", settings=SETTINGS)
 """
 _MODULE = """\
 import apex._{name}
@@ -41,7 +43,7 @@ def real_checkout(folder, without=()):
     ignore = shutil.ignore_patterns("__pycache__", *without)
     for name in ("apex_build", "packages"):
         shutil.copytree(ROOT.folder / name, folder / name, ignore=ignore)
-    for name in ("pyproject.toml", "setup.py", "noxfile.py", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "noxfile.py", "LICENSE", ".gitignore"):
         shutil.copy(ROOT.folder / name, folder)
     (folder / "README.md").write_text("A copy.")
     return folder
@@ -49,7 +51,7 @@ def real_checkout(folder, without=()):
 
 def toy_checkout(folder):
     """`alpha` and `beta` have a kernel each, and `plain` has none."""
-    real_checkout(folder, without=[f"apex-{name}" for name in FAMILIES])
+    real_checkout(folder, without=[family.folder.name for family in ROOT.families()])
     for name in TOYS:
         write_toy(folder, name)
     backend(folder, "generate")
@@ -57,11 +59,11 @@ def toy_checkout(folder):
 
 
 def write_toy(checkout, name, guards=""):
-    has_kernel = name != "plain"
+    has_kernel = name in ("alpha", "beta")
     prebuilt = "lambda arch: [VARIANT]" if has_kernel else None
-    pattern = (ROOT.folder / "packages/apex-norm/pyproject.toml").read_text()
+    pattern = (ROOT.folder / "packages/apex-amp/pyproject.toml").read_text()
     files = {
-        "pyproject.toml": pattern.replace("norm", name),
+        "pyproject.toml": pattern.replace("amp", name),
         "README.md": name,
         f"src/{name}_cuda.py": f"import apex._{name}\n",
         f"src/apex/{name}/__init__.py": _MODULE.format(name=name, has_kernel=has_kernel),
@@ -74,6 +76,14 @@ def write_toy(checkout, name, guards=""):
         path = checkout / "packages" / f"apex-{name}" / relative
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+
+
+def commit(checkout):
+    """Make it a repository, or commit its changes. Returns the URL for an installer."""
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "A change"]):
+        run("git", *command, cwd=checkout)
+    return f"git+file://localhost{checkout}"
 
 
 def append_to_kernels(checkout, family, text):

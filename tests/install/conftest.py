@@ -40,5 +40,11 @@ def toys(tmp_path):
 
 
 @pytest.fixture
+def repository(tmp_path):
+    """The same where a git URL can name it."""
+    return checkouts.toy_checkout(tmp_path / "repository")
+
+
+@pytest.fixture
 def real(tmp_path):
     return checkouts.real_checkout(tmp_path / "a checkout" / "apex")

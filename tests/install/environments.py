@@ -17,7 +17,10 @@ from packaging.requirements import Requirement
 REPOSITORY = Path(__file__).resolve().parents[2]
 DOWNLOADS = Path(os.environ.get("APEX_TEST_DOWNLOADS") or REPOSITORY / ".nox" / "downloads")
 THIS_PYTHON = ".".join(platform.python_version_tuple()[:2])
-_NOT_INHERITED = re.compile(r"APEX_.*|PYTHONPATH|PYTEST_.*|TORCH_CUDA_ARCH_LIST|VIRTUAL_ENV")
+GIT = os.path.dirname(shutil.which("git") or "")  # For the PATH of an environment.
+_NOT_INHERITED = re.compile(
+    r"APEX_.*|PYTHONPATH|PYTHONDONTWRITEBYTECODE|PYTEST_.*|TORCH_CUDA_ARCH_LIST|VIRTUAL_ENV"
+)
 
 
 def run(*command, cwd=None, fails=False, **variables):
@@ -122,6 +125,14 @@ class Environment:
     def ours(self):
         """Such as {"kernels-core", "norm"}."""
         return {name[len("apex-") :] for name in self.installed() if name.startswith("apex-")}
+
+    def frozen(self):
+        """Our lines of `pip freeze`. The others come from layers."""
+        return [line for line in self.pip("freeze").splitlines() if line.startswith("apex")]
+
+    def metadata_that_names(self, *words):
+        files = [path for path in self.site.glob("apex*.dist-info/**/*") if path.is_file()]
+        return [path for path in files if any(str(word) in path.read_text() for word in words)]
 
     def prebuilt_targets(self, family):
         files = self.site.glob(f"apex/_{family}/**/prebuilt/*")

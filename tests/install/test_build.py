@@ -1,6 +1,9 @@
 """The parts of the build, and the rules that hold between the packages."""
 
+import os
 import re
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -9,9 +12,13 @@ from apex._core import archs
 from apex._core.facts import Facts
 from apex._core.family import Guards
 from apex._core.guards import first_unmet
-from apex_build import backend, flags, setup_script
+from apex._core.lacking import LACKING
+from apex._core.nvrtc import Target
+from apex_build import backend, flags, installer, origin, setup_script
+from apex_build.errors import BuildError
 from apex_build.generate import generated_files
-from apex_build.package import CORE, ROOT
+from apex_build.package import CORE, ROOT, Package
+from apex_build.toolchain import Toolchain
 
 PACKAGES = [CORE, *ROOT.families()]
 DENSE = Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6")
@@ -26,6 +33,7 @@ DENSE = Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6")
         ('"10.0f;12.0"', "sm_100 sm_120"),
         ("Ampere", "sm_80 sm_86 compute_86"),
         ("Turing;Ampere+Tegra", "sm_75 compute_75 sm_87"),
+        ("Rubin", "sm_107 compute_107"),
     ],
 )
 def test_architecture_lists(text, expected):
@@ -36,6 +44,82 @@ def test_architecture_lists(text, expected):
 def test_a_word_that_is_no_architecture_is_named(word):
     with pytest.raises(ValueError, match=re.escape(repr(word))):
         archs.parse(f"8.0;{word}")
+
+
+def test_an_unknown_name_in_the_environment_gets_a_notice(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;Feynman")
+    targets, (notice,) = archs.from_environment()
+    assert targets == [Target(80)] and "'Feynman'" in notice
+
+
+@pytest.mark.parametrize(
+    "target, gpus",
+    [
+        (Target(70), [70, 75]),
+        (Target(80), [80, 86, 89]),
+        (Target(87), [87]),
+        (Target(100), [100, 103, 107]),
+        (Target(86, ptx=True), [86, 87, 89, 90, 100, 101, 103, 107, 110]),
+        (Target(110, ptx=True), [110]),
+    ],
+    ids=str,
+)
+def test_tegra_shares_no_machine_code(target, gpus):
+    known = [70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 103, 107, 110]
+    assert [arch for arch in known if target.runs_on(arch)] == gpus
+
+
+@pytest.mark.parametrize("archs_named, fails", [("6.0", True), ("6.0 Rubin Feynman", False)])
+def test_wheels_for_other_machines_must_hold_kernels(monkeypatch, archs_named, fails):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", archs_named)
+    if fails:
+        with pytest.raises(BuildError, match="would hold no kernels"):
+            Toolchain.for_other_machines()
+    else:
+        assert all(target.runs_on(107) for target, _ in Toolchain.for_other_machines().targets)
+
+
+@pytest.mark.parametrize(
+    "remote, public",
+    [
+        ("https://me:se%40cret@example.com:8443/a/b.git", "https://example.com:8443/a/b.git"),
+        ("https://token@example.com/b?key=secret", "https://example.com/b"),
+        ("ssh://git:secret@example.com:22/b", "ssh://git@example.com:22/b"),
+        ("git@example.com:a/b.git", "ssh://git@example.com/a/b.git"),
+        ("file:///srv/b", "file://localhost/srv/b"),
+        ("/srv/b", "file://localhost/srv/b"),
+    ],
+)
+def test_a_remote_loses_its_credentials(remote, public):
+    assert origin.without_credentials(remote) == public
+
+
+@pytest.mark.parametrize(
+    "words, refuses",
+    [
+        ("install .", False),
+        ("install --config-settings --build-option=--cuda_ext --no-binary lxml .", False),
+        ("install --config-settings=--global-option=--cuda_ext .", False),
+        ("install --global-option=--cuda_ext .", True),
+        ("install --no-binary :all: .", True),
+    ],
+)
+def test_an_installer_that_refuses_wheels_is_noticed(words, refuses):
+    child = f"from {installer.__name__} import refuses_wheels; print(refuses_wheels())"
+    parent = "import os, subprocess as s, sys; s.run([sys.executable, '-c', os.environ['CHILD']])"
+    command = [sys.executable, "-c", parent, *words.split()]
+    output = subprocess.check_output(command, cwd=ROOT.folder, env={**os.environ, "CHILD": child})
+    assert output.decode().strip() == str(refuses)
+
+
+def test_line_ends_and_the_place_of_a_checkout_leave_its_version_alone(tmp_path):
+    def digest(name, text):
+        (tmp_path / name / "src").mkdir(parents=True)
+        for file in ("pyproject.toml", "src/code.py"):
+            (tmp_path / name / file).write_bytes(text)
+        return Package(tmp_path / name).source_digest()
+
+    assert digest("unix", b"a\nb\n") == digest("windows", b"a\r\nb\r\n") != digest("new", b"ab\n")
 
 
 @pytest.mark.parametrize(
@@ -60,19 +144,19 @@ def test_guards_pass_on_what_is_unknown_or_new(facts):
 
 
 def test_flags(monkeypatch):
-    monkeypatch.setenv("APEX_TRANSDUCER", "1")
-    settings = {"--build-option": ["--cpp_ext --cuda_ext", "--parallel 8", "--bnp --tpyo"]}
-    assert flags.review(flags.in_config_settings(settings)) == [
-        "--bnp asks for apex.contrib.groupbn, which apex-kernels does not have.",
+    monkeypatch.setenv("APEX_PYPROF", "1")
+    settings = {"--build-option": ["--cpp_ext --cuda_ext", "--parallel 8", "--xentropy --tpyo"]}
+    assert flags.notices(flags.asked(flags.in_config_settings(settings))) == [
         "--tpyo is not a build flag, and was ignored.",
-        "APEX_TRANSDUCER=1 asks for apex.contrib.transducer, which apex-kernels does not have.",
+        "APEX_PYPROF=1 asks for apex.pyprof, which apex-kernels does not have. "
+        + LACKING["apex.pyprof"],
     ]
 
 
 def test_a_package_built_alone_gives_notice_of_a_flag_too(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(CORE.folder)
-    backend.build_editable(str(tmp_path), {"--build-option": "--fmha"})
-    assert "--fmha asks for apex.contrib.fmha" in capsys.readouterr().out
+    backend.build_editable(str(tmp_path), {"--build-option": "--pyprof"})
+    assert "--pyprof asks for apex.pyprof" in capsys.readouterr().out
 
 
 def test_setup_script_takes_flags_on_either_side_of_its_command():

@@ -90,6 +90,7 @@ def test_doctor_blames_a_crash_at_exit_on_no_other_family(bare, torch_layer):
 
 def test_doctor_spots_settings_that_would_raise(bare, tmp_path):
     settings = {"APEX_NVRTC": tmp_path / "nothing", "APEX_STRICT": "2", "APEX_NO_JIT": "maybe"}
+    settings.update(APEX_CACHE_DIR="~nobody-here/x", APEX_ALPHA="fast")
     found = [problem["what"] for problem in bare.doctor(fails=True, **settings)["problems"]]
     assert {what.partition(" must ")[0] for what in found} >= set(settings)
 
@@ -128,7 +129,7 @@ def test_doctor_spots_another_apex(bare, version, summary, who):
 
 def test_doctor_spots_skew_and_megatron(bare):
     (path,) = bare.site.glob("apex_kernels_core-*/METADATA")
-    path.write_text(path.read_text().replace("\nVersion: ", "\nVersion: 1"))
+    path.write_text(path.read_text().replace("+h", "+h1", 1))
     write(bare.site / "megatron/core/__init__.py")
     found = problems(bare)
     assert "version skew: apex-alpha was built for" in found
@@ -149,6 +150,17 @@ except ModuleNotFoundError as error:
     assert "left out" in bare.evaluate("import apex, beta_cuda", fails=True)
     (bare.site / "apex/beta/__pycache__").mkdir(parents=True)
     assert "left out" in bare.evaluate(script)
+
+
+def test_check_names_the_family_to_install(bare, tmp_path):
+    write(tmp_path / "program.py", "import apex.alpha, beta_cuda")
+    output = bare.python("-m", "apex", "check", tmp_path / "program.py", fails=True)
+    assert "present        apex.alpha" in output and "not installed  beta_cuda" in output
+    assert "apex-beta, which was left out" in output
+
+
+def test_a_compiler_log_in_metadata_names_no_cache(bare, cache):
+    assert bare.metadata_that_names("a planted error") and not bare.metadata_that_names(cache)
 
 
 def test_guards_apply_again_at_run_time(bare):
@@ -179,6 +191,9 @@ def test_warmup_and_cache_need_neither_pytorch_nor_a_gpu(bare):
         "sm_75 alpha: 1 compiled",
         "sm_86 alpha: 1 in the wheel",
     ]
+    assert apex("warmup", "--arch", "8.7").splitlines() == ["sm_87 alpha: 1 compiled"]
+    next(bare.variables["APEX_CACHE_DIR"].glob("kernels/*.sm_87")).unlink()
+    assert "must name a folder" in apex("cache", fails=True, APEX_CACHE_DIR="~nobody-here/x")
     assert "1 cached already" in apex("warmup", "--shared", TORCH_CUDA_ARCH_LIST="7.5")
     (entry,) = bare.variables["APEX_CACHE_DIR"].glob("kernels/*")
     assert entry.stat().st_mode & 0o777 == 0o644

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.install.checkouts import FAMILIES, META_AND_CORE, TOYS
+from tests.install.checkouts import FAMILIES, META_AND_CORE, TOYS, backend, write_toy
 from tests.install.environments import fetched_layer
 
 pytestmark = pytest.mark.slow
@@ -66,14 +66,38 @@ def test_trainer_trains_after(environment, torch_layer, real, tools, command):
 
 @pytest.mark.parametrize(
     "command",
-    [f"{PIP} --config-settings --build-option=--fmha ./apex", "./apex/setup.py install --fmha"],
+    [f"{PIP} --config-settings --build-option=--pyprof ./apex", "./apex/setup.py install --pyprof"],
     ids=["pip", "setup.py"],
 )
 def test_flag_for_a_missing_part_says_so(fresh, toys, command):
-    notice = "--fmha asks for apex.contrib.fmha, which apex-kernels does not have."
+    notice = "--pyprof asks for apex.pyprof, which apex-kernels does not have."
     assert notice in fresh.python(*command.split(), cwd=toys.parent)
     assert fresh.ours() == META_AND_CORE | TOYS
-    assert fresh.doctor()["build_notes"] == [notice]
+    (note,) = fresh.doctor()["build_notes"]
+    assert note.startswith(notice)
+
+
+@pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "not"])
+def test_global_option_makes_pip_compile_no_tool(environment, torch_layer, toys, isolation):
+    target = environment(fetched_layer("pip==23.2.1"), torch_layer)
+    output = target.install("-v", *isolation, "--global-option=--cuda_ext", toys)
+    assert "Building wheel for ninja" not in output and "hatchling" not in target.installed()
+    assert target.ours() == META_AND_CORE | TOYS and target.prebuilt_targets("alpha")
+
+
+def test_opt_in_family_comes_only_when_asked_for(fresh, toys):
+    write_toy(toys, "fused_adam")  # Its module is fused_adam_cuda.
+    with (toys / "packages/apex-fused_adam/pyproject.toml").open("a") as file:
+        file.write("\n[tool.apex]\nopt-in = true\n")
+    backend(toys, "generate")
+    for request, wanted in [
+        (["."], False),
+        ([".[fused_adam]"], True),
+        (["--config-settings=--build-option=--deprecated_fused_adam", "."], True),
+    ]:
+        fresh.install(*request, cwd=toys, APEX_FAMILIES="plain")
+        assert ("fused-adam" in fresh.ours()) == wanted and fresh.doctor()["ok"]
+        fresh.pip("uninstall", "-y", "apex-fused-adam")
 
 
 def test_bdist_wheel_writes_a_wheelhouse(fresh, toys):

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.install.checkouts import META_AND_CORE, TOYS, append_to_kernels, write_toy
-from tests.install.environments import fetched_layer, find_python, run
+from tests.install.checkouts import META_AND_CORE, TOYS, append_to_kernels, commit, write_toy
+from tests.install.environments import GIT, fetched_layer, find_python, run
 
 pytestmark = pytest.mark.slow
 
@@ -48,18 +48,10 @@ def test_platform_without_nvrtc_compiles_nothing(environment, toys):
     assert target.ours() == {"alpha"} and not target.prebuilt_targets("alpha")
 
 
-def test_local_git_url(fresh, environment, torch_layer, toys):
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Start"]):
-        run("git", *command, cwd=toys)
-    path = toys.parent.with_name("repository")
-    url, git = f"git+{toys.rename(path).as_uri()}", shutil.which("git").rpartition("/")[0]
-    fresh.install(url, PATH=git)
-    assert fresh.ours() == META_AND_CORE | TOYS and fresh.doctor()["ok"]
-
-    other = environment(fetched_layer("pip", "setuptools"), torch_layer)
-    other.install(f"{url}#subdirectory=packages/apex-alpha", PATH=git)
-    assert other.ours() == {"kernels-core", "alpha"} and other.doctor()["ok"]
+def test_one_family_from_git(fresh, repository):
+    fresh.install(f"{commit(repository)}#subdirectory=packages/apex-alpha", PATH=GIT)
+    assert fresh.ours() == {"kernels-core", "alpha"} and fresh.doctor()["ok"]
+    assert all(" @ git+file://" in line for line in fresh.frozen())
 
 
 @pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "not"])
@@ -71,11 +63,16 @@ def test_uv(environment, torch_layer, toys, isolation):
     run(uv, "pip", "install", *options, *isolation, ".", cwd=toys, **target.variables)
     assert target.ours() == META_AND_CORE | TOYS and target.prebuilt_targets("alpha")
 
+    (toys / "packages/apex-plain/src/apex/plain/added.py").write_text("print('added')")
+    run(uv, "pip", "install", *options, *isolation, ".", cwd=toys, **target.variables)
+    assert target.evaluate("import apex.plain.added") == "added"
+
 
 def test_editable_install_follows_the_source(fresh, toys):
     fresh.install("-e", toys)
     (toys / "packages/apex-alpha/src/apex/alpha/added.py").write_text("print('added')")
     assert fresh.evaluate("import apex.alpha.added") == "added"
+    assert not fresh.metadata_that_names(fresh.variables["APEX_CACHE_DIR"])
     assert fresh.doctor()["ok"]
 
 
@@ -92,6 +89,15 @@ def test_families_install_in_turn_and_uninstall_cleanly(fresh, toys):
     assert all(any(path.iterdir()) for path in fresh.site.rglob("*") if path.is_dir())
     script = "import apex; print(hasattr(apex, 'alpha'), hasattr(apex, 'beta'))"
     assert fresh.evaluate(script) == "False True"
+
+
+@pytest.mark.parametrize("order", ["kernels-core alpha plain", "alpha kernels-core plain"])
+def test_nothing_is_left_to_import_in_any_order_of_uninstalling(fresh, toys, order):
+    fresh.install(toys, APEX_FAMILIES="alpha,plain")
+    fresh.evaluate("import apex.alpha, apex.contrib, apex.plain")
+    for name in order.split():
+        fresh.pip("uninstall", "-y", f"apex-{name}")
+    assert "No module named 'apex'" in fresh.evaluate("import apex", fails=True)
 
 
 def test_families_install_together(fresh, toys):

@@ -60,6 +60,10 @@ def test_wheelhouse_with_a_family_left_out(nox, fresh, toys):
     assert fresh.ours() == META_AND_CORE | {"alpha", "plain"}
 
 
+def test_release_without_kernels_fails(nox, toys):
+    assert not list(nox("release", toys, TORCH_CUDA_ARCH_LIST="6.0", fails=True).glob("*"))
+
+
 def test_release(nox, environment, torch_layer, toys, tmp_path):
     files = sorted(nox("release", toys).iterdir())
     assert len(files) == 2 * len(META_AND_CORE | TOYS)
@@ -94,7 +98,7 @@ def test_example_runs_from_wheels_outside_the_checkout(nox, fresh, real):
     install_from(fresh, wheelhouse, "apex-kernels")
     assert fresh.ours() == META_AND_CORE | FAMILIES
     shutil.rmtree(real)
-    fresh.add_layers(fetched_layer("tqdm", "charset-normalizer"))
+    fresh.add_layers(fetched_layer("tqdm"))
     train_example(fresh, "--size", "tiny")
 
 
@@ -102,7 +106,7 @@ def test_example_runs_from_wheels_outside_the_checkout(nox, fresh, real):
 def test_cu118_wheelhouse_trains_without_compiling(nox, environment, torch_layer, real, tmp_path):
     """On a machine with no index, name a wheelhouse from elsewhere in APEX_TEST_WHEELHOUSE."""
     wheelhouse = os.environ.get("APEX_TEST_WHEELHOUSE") or nox("build-cu118", real)
-    tools = borrow(tmp_path / "tools", "pip", "tqdm", "charset-normalizer")
+    tools = borrow(tmp_path / "tools", "pip", "tqdm")
     target = environment(tools, torch_layer)
     install_from(target, wheelhouse, "apex-kernels")
     strict = {"APEX_STRICT": 1, "APEX_NO_JIT": 1, "APEX_CACHE_DIR": tmp_path / "empty"}

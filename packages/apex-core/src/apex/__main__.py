@@ -1,4 +1,4 @@
-"""`python -m apex doctor`, `warmup` and `cache`."""
+"""`python -m apex doctor`, `check`, `warmup` and `cache`."""
 
 import sys
 

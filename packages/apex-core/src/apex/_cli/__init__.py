@@ -1,1 +1,1 @@
-"""The commands of `python -m apex`. None imports PyTorch, which may be what is broken."""
+"""The commands of `python -m apex`. Only `check` imports PyTorch, which may be broken."""

@@ -17,7 +17,7 @@ from apex._core.variant import Variant
 
 # Only what we wrote is counted or removed: APEX_CACHE_DIR may name a folder with other files.
 _KERNELS = "*.nvrtc[0-9]*"
-_FROM_BUILDS = (f"build/{_KERNELS}", "wheels/apex_*", "wheels/packaging-*")
+_FROM_BUILDS = (f"build/{_KERNELS}", "wheels/handover-*", "wheels/apex_*", "wheels/packaging-*")
 _PARTIAL = "tmp*.partial"
 
 
@@ -66,7 +66,9 @@ def clear() -> None:
 
 
 def _architectures(arch_list: str | None) -> list[int]:
-    named = archs.parse(arch_list or os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    named, notices = (archs.parse(arch_list), []) if arch_list else archs.from_environment()
+    for notice in notices:
+        print(notice)
     try:
         return sorted({target.arch for target in named} or {arch for _, arch in driver.devices()})
     except (KernelUnavailable, DriverError):
@@ -82,7 +84,7 @@ def _warm(arch: int, variant: Variant) -> str:
     if cache.load(name) is not None:
         return "cached already"
     if not cache.store(name, nvrtc.compile(variant, target).image):
-        raise OSError(f"cannot write to {cache.folders()[0]}; name a folder in APEX_CACHE_DIR")
+        raise OSError("cannot write to the cache; name a folder in APEX_CACHE_DIR")
     return "compiled"
 
 

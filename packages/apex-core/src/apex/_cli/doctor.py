@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import sys
 import textwrap
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 from apex._cli import installation, trial
 from apex._cli.installation import Problem
-from apex._core import driver, imports
+from apex._core import cache, driver, imports
 from apex._core.errors import DriverError, KernelUnavailable
 from apex._core.facts import Facts, interpreter_facts
 from apex._core.family import entry_points, how_to_install, module_table
 from apex._core.libraries import nvrtc_candidates, torch_folder
 from apex._core.nvrtc import find_nvrtc
-from apex._core.report import CORE_NAME, Outcome, installed_report
+from apex._core.report import ALIAS_NAME, CORE_NAME, Outcome, installed_report
 from apex._core.settings import switch
 
 _LOG_LINES = 12
@@ -52,6 +53,7 @@ def diagnose() -> dict[str, Any]:
     return {
         "ok": not problems and not any(family["trouble"] for family in families.values()),
         "version": versions.get(CORE_NAME),
+        "alias": versions.get(ALIAS_NAME),
         "python": f"{platform.python_version()} ({sys.executable})",
         "torch": torch.get("version"),
         "torch_cuda": torch.get("cuda"),
@@ -75,11 +77,13 @@ def render(diagnosis: dict[str, Any]) -> str:
         "Driver": diagnosis["driver_cuda"] and f"CUDA {diagnosis['driver_cuda']}",
         "GPU": ", ".join(dict.fromkeys(gpus)),
     }
-    lines = [*(f"{label:<14}{value or 'none'}" for label, value in rows.items()), ""]
+    if diagnosis["alias"]:
+        rows[ALIAS_NAME] = f"{diagnosis['alias']}, our own alias of apex-kernels"
+    lines = [*(f"{label:<18}{value or 'none'}" for label, value in rows.items()), ""]
     for name, family in diagnosis["families"].items():
-        lines.append(f"{name:<14}{family['state']:<10}{family['why']}")
+        lines.append(f"{name:<18}{family['state']:<10}{family['why']}")
         details = [*family["log"].splitlines()[:_LOG_LINES], family["remedy"]]
-        lines += [textwrap.indent(line, " " * 24) for line in details if line]
+        lines += [textwrap.indent(line, " " * 28) for line in details if line]
     lines += [f"\nNote from the build: {note}" for note in diagnosis["build_notes"]]
     lines += [f"\nProblem: {p['what']}.\n  {p['remedy']}" for p in diagnosis["problems"]]
     return "\n".join([*lines, "", "No trouble found." if diagnosis["ok"] else "Trouble found."])
@@ -137,15 +141,21 @@ def _torch_problems(torch: dict[str, Any], has_gpu: bool) -> Iterator[Problem]:
 
 
 def _bad_settings() -> Iterator[Problem]:
-    """A self-test on prebuilt kernels never reads these, but a job that compiles one would."""
-    for name in ("APEX_NVRTC", "APEX_STRICT", "APEX_NO_JIT"):
+    """A self-test on prebuilt kernels never reads these, but a job would."""
+    readers: list[Callable[[], object]] = [
+        lambda: list(nvrtc_candidates()),
+        lambda: switch("APEX_STRICT"),
+        lambda: switch("APEX_NO_JIT"),
+        cache.named_folder,
+    ]
+    for point in entry_points().values():
+        with contextlib.suppress(Exception), imports.unguarded():  # `_installed` reports that.
+            readers += point.load().settings
+    for read in readers:
         try:
-            if name == "APEX_NVRTC":
-                list(nvrtc_candidates())
-            else:
-                switch(name)
+            read()
         except ValueError as error:
-            yield Problem(str(error), f"Correct {name}, or unset it.")
+            yield Problem(str(error), "Correct that variable, or unset it.")
 
 
 def _gpus() -> tuple[list[tuple[str, int]], str | None]:

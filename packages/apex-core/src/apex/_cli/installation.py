@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from apex._core.family import entry_points, how_to_install
-from apex._core.report import CORE_NAME, META_NAME, installed_report
+from apex._core.report import (
+    ALIAS_NAME,
+    CORE_NAME,
+    META_NAME,
+    distribution,
+    installed_report,
+    other_apex,
+)
 
 
 class Problem(NamedTuple):
@@ -22,12 +29,11 @@ class Problem(NamedTuple):
 
 
 def our_distributions() -> dict[str, metadata.Distribution]:
-    found = {}
-    for name in (META_NAME, CORE_NAME, *(f"apex-{family}" for family in entry_points())):
-        distribution = _distribution(name)
-        if distribution is not None:
-            found[name] = distribution
-    return found
+    names = [META_NAME, CORE_NAME, *(f"apex-{family}" for family in entry_points())]
+    if other_apex() is None:
+        names.append(ALIAS_NAME)
+    found = {name: distribution(name) for name in names}
+    return {name: installed for name, installed in found.items() if installed is not None}
 
 
 def reinstall_command() -> str:
@@ -36,11 +42,11 @@ def reinstall_command() -> str:
 
 
 def problems() -> list[Problem]:
-    return [*_strangers(), *_changed_files(), *_skew(), *_leftovers(), *_megatron()]
+    return [*_strangers(), *_changed_files(), *_skew(), *_leftovers(), *_clients()]
 
 
 def _strangers() -> Iterator[Problem]:
-    stranger = _distribution("apex")
+    stranger = other_apex()
     if stranger is not None:
         is_nvidias = "nvidia" in (stranger.metadata["Summary"] or "").lower()
         who = "NVIDIA Apex" if is_nvidias else "The unrelated PyPI project named apex"
@@ -61,15 +67,15 @@ def _strangers() -> Iterator[Problem]:
 
 def _changed_files() -> Iterator[Problem]:
     """Installing another `apex` overwrites files of ours, and uninstalling it deletes them."""
-    for name, distribution in our_distributions().items():
-        # Not `distribution.files`, which leaves out the missing ones from Python 3.12 on.
-        rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
+    for name, installed in our_distributions().items():
+        # Not `installed.files`, which leaves out the missing ones from Python 3.12 on.
+        rows = csv.reader((installed.read_text("RECORD") or "").splitlines())
         changed = [
             path
             for path, digest, *_ in filter(None, rows)
             if path.endswith(".py")
             and digest.startswith("sha256=")
-            and digest != _record_digest(Path(str(distribution.locate_file(path))))
+            and digest != _record_digest(Path(str(installed.locate_file(path))))
         ]
         if changed:
             yield Problem(
@@ -80,17 +86,19 @@ def _changed_files() -> Iterator[Problem]:
 
 
 def _skew() -> Iterator[Problem]:
-    installed = our_distributions()
-    if CORE_NAME not in installed:
+    versions = {name: installed.version for name, installed in our_distributions().items()}
+    if CORE_NAME not in versions:
         return
-    core = installed[CORE_NAME].version
-    for name, distribution in installed.items():
-        pins = [r.partition("==")[2] for r in distribution.requires or () if CORE_NAME in r]
-        public = distribution.version.partition("+")[0]
-        wanted = pins[0] if pins and pins[0] else public
-        if wanted not in (core, core.partition("+")[0]):
+    core = versions[CORE_NAME]
+    core_public, _, core_source = core.partition("+")
+    for name, version in versions.items():
+        public, _, source = version.partition("+")
+        # A family's version ends with that of its core. Released and editable ones have no hash.
+        is_family = name not in (META_NAME, ALIAS_NAME)
+        has_hashes = is_family and source and core_source and "editable" not in version + core
+        if public != core_public or (has_hashes and not source.endswith(core_source)):
             yield Problem(
-                f"version skew: {name} was built for {CORE_NAME} {wanted}, but {core} is installed",
+                f"version skew: {name} was built for another {CORE_NAME} than {core}",
                 reinstall_command(),
             )
 
@@ -107,27 +115,24 @@ def _leftovers() -> Iterator[Problem]:
             )
 
 
-def _install_time(distribution: metadata.Distribution) -> float:
-    records = [file for file in distribution.files or () if file.name == "RECORD"]
+def _install_time(installed: metadata.Distribution) -> float:
+    records = [file for file in installed.files or () if file.name == "RECORD"]
     return max((os.path.getmtime(file.locate()) for file in records), default=0.0)
 
 
-def _megatron() -> Iterator[Problem]:
+def _clients() -> Iterator[Problem]:
     if "norm" not in entry_points() and importlib.util.find_spec("megatron") is not None:
         yield Problem(
             "Megatron is installed without apex-norm. It takes any importable `apex` as proof of "
             "fused LayerNorm, and fails to build its models",
             how_to_install("apex-norm"),
         )
-
-
-def _distribution(name: str) -> metadata.Distribution | None:
-    try:
-        found = metadata.distribution(name)
-    except metadata.PackageNotFoundError:
-        return None
-    # Before Python 3.10, "apex" may also match a folder such as apex-kernels-0.1.dist-info.
-    return found if (found.metadata["Name"] or "").lower().replace("_", "-") == name else None
+    if "amp" not in entry_points() and ALIAS_NAME in our_distributions():
+        yield Problem(
+            "our distribution named apex is installed without apex-amp. transformers 4 takes that "
+            "name as proof of `apex.amp`, and fails to import its Trainer",
+            how_to_install("apex-amp"),
+        )
 
 
 def _record_digest(path: Path) -> str | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from pathlib import Path
 
-from apex._cli import caching, doctor
+from apex._cli import caching, check, doctor
+from apex._core import cache
 from apex._core.errors import KernelUnavailable
 
 
@@ -16,6 +18,9 @@ def parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("doctor", help="try every family; exit with 1 on trouble")
     command.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+    command = commands.add_parser("check", help="list the Apex names that a program needs")
+    command.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
 
     command = commands.add_parser("warmup", help="compile the common kernels into the cache")
     command.add_argument("families", nargs="*", metavar="FAMILY", help="default: all installed")
@@ -38,6 +43,9 @@ def main(argv: list[str]) -> int:
         print(json.dumps(diagnosis, indent=2) if args.json else doctor.render(diagnosis))
         return 0 if diagnosis["ok"] else 1
     try:
+        if args.command == "check":
+            return 0 if check.run(args.paths) else 1
+        cache.named_folder()  # Raises if the setting is wrong.
         if args.command == "warmup":
             caching.warm_up(args.families, args.arch, args.shared)
         elif args.action == "clear":

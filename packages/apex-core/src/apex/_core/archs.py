@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from apex._core.nvrtc import Target
@@ -29,11 +30,13 @@ _NAMES = {
     "hopper": "9.0+PTX",
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
     "blackwell+tegra": "11.0",
+    "rubin": "10.7+PTX",
     "all": _ALL,
     "common": _ALL,
     "auto": "",
     "native": "",
 }
+_WORD = re.compile(r"[^\s;,\"']+")
 # The kernels use nothing that the suffixes of 9.0a and 10.0f unlock.
 _NUMBER = re.compile(r"(\d{1,2})\.(\d)[af]?")
 
@@ -43,10 +46,24 @@ def shared_bytes(arch: int) -> int:
     return 1024 * _SHARED_KIB.get(arch, 99)
 
 
+def from_environment() -> tuple[list[Target], list[str]]:
+    """What `TORCH_CUDA_ARCH_LIST` names, and a notice for each word that we do not know.
+
+    It is set for PyTorch, whose next version may know more names.
+    """
+    targets, notices = set(), []
+    for word in _WORD.findall(os.environ.get("TORCH_CUDA_ARCH_LIST", "")):
+        try:
+            targets.update(parse(word))
+        except ValueError as error:
+            notices.append(f"TORCH_CUDA_ARCH_LIST: {error}. That word was ignored.")
+    return sorted(targets), notices
+
+
 def parse(text: str) -> list[Target]:
     """The targets that `text` names, in order. An empty list leaves the choice to the caller."""
     targets: set[Target] = set()
-    for word in re.findall(r"[^\s;,\"']+", text):
+    for word in _WORD.findall(text):
         stem, ptx = re.subn(r"\+ptx$", "", word.lower())
         number = _NUMBER.fullmatch(stem)
         if number:

@@ -39,11 +39,26 @@ def write_entry(path: Path, image: bytes, mode: int = 0o600) -> None:
             os.unlink(partial)
 
 
+def named_folder() -> Path | None:
+    """The cache inside `APEX_CACHE_DIR`, if that is set. Raises `ValueError` if it cannot be."""
+    named = os.environ.get("APEX_CACHE_DIR")
+    if not named:
+        return None
+    folder = os.path.expanduser(named)
+    if folder.startswith("~") or (os.path.exists(folder) and not os.path.isdir(folder)):
+        why = "has no known home folder" if folder.startswith("~") else "is a file"
+        raise ValueError(f"APEX_CACHE_DIR must name a folder, but {named!r} {why}")
+    return Path(folder, "kernels")
+
+
 def folders() -> list[Path]:
     """Where entries are looked for. The first that can be written takes new ones."""
-    named = os.environ.get("APEX_CACHE_DIR")
-    if named:
-        return [Path(named).expanduser() / "kernels"]
+    try:
+        named = named_folder()
+    except ValueError:  # The doctor reports it. Until then, kernels stay in memory.
+        return []
+    if named is not None:
+        return [named]
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     home = Path(base or os.path.expanduser("~/.cache"))
     found = [home / "apex-kernels" / "kernels"] if home.is_absolute() else []

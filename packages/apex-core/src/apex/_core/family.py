@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any, Callable, Iterable
 
 from apex._core import imports
+from apex._core.lacking import advice
 from apex._core.report import installed_report
 from apex._core.variant import Variant
 
@@ -82,7 +83,9 @@ def how_to_install(distribution: str) -> str:
 
 
 def why_absent(module: str) -> str | None:
-    """The message for a missing `module`, or None if no family of ours provides it."""
+    """The message for a missing `module`, or None if we know nothing of it."""
+    if advice(module) is not None:
+        return f"No module named {module!r}: apex-kernels does not have it. {advice(module)}"
     distribution = module_table().get(module)
     if distribution is None:
         return None

@@ -12,6 +12,8 @@ from threading import get_ident
 from types import ModuleType
 from typing import Callable, Iterator, Sequence
 
+from apex._core.lacking import LACKING
+
 # `nox -s generate` writes the table.
 with open(os.path.join(os.path.dirname(__file__), "modules.json"), "rb") as _file:
     MODULES: dict[str, str] = json.load(_file)
@@ -98,7 +100,7 @@ def _guarded(spec: ModuleSpec) -> ModuleSpec:
 
 
 class _AbsentFamilyFinder:
-    """Turns the import of an absent family's module into an error that names the remedy."""
+    """Turns the import of an absent or lacking module into an error that names the remedy."""
 
     def __init__(self) -> None:
         self._searches: set[tuple[int, str]] = set()
@@ -106,7 +108,8 @@ class _AbsentFamilyFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not (name.startswith("apex.") or name in MODULES) or name.startswith("apex._core"):
+        is_ours = name.startswith("apex.") or name in MODULES
+        if not (is_ours or name in LACKING) or name.startswith("apex._core"):
             return None
         search = (get_ident(), name)
         if search in self._searches:  # Another hook asks every finder too.
@@ -116,8 +119,8 @@ class _AbsentFamilyFinder:
             for finder in sys.meta_path:
                 if finder is not self and hasattr(finder, "find_spec"):
                     spec = finder.find_spec(name, path, target)
-                    # A spec without an origin is a leftover empty folder.
-                    if spec is not None and spec.origin is not None:
+                    # Under a name of ours, a spec without an origin is a leftover empty folder.
+                    if spec is not None and (spec.origin is not None or not is_ours):
                         return _guarded(spec)
         finally:
             self._searches.discard(search)

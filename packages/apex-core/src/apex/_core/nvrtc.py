@@ -33,6 +33,9 @@ class Target(NamedTuple):
         return f"{'compute' if self.ptx else 'sm'}_{self.arch}"
 
     def runs_on(self, arch: int) -> bool:
+        """The one rule, for building and for loading. A Tegra chip shares no machine code."""
+        if self.arch in _TEGRA or (arch in _TEGRA and not self.ptx):
+            return self.arch == arch
         return self.arch <= arch and (self.ptx or self.arch // 10 == arch // 10)
 
 
@@ -87,8 +90,7 @@ class Nvrtc:
 
     def target_for(self, arch: int) -> Target:
         """The nearest cubin that runs on `arch`, else the newest PTX that does."""
-        # Code for the Tegra chips runs on those alone.
-        known = [a for a in sorted(self.archs, reverse=True) if a == arch or a not in _TEGRA]
+        known = sorted(self.archs, reverse=True)
         for target in [Target(a) for a in known] + [Target(a, ptx=True) for a in known]:
             if target.runs_on(arch):
                 return target

@@ -1,4 +1,4 @@
-"""What a build of the meta-package made of each family. It travels in that wheel's metadata."""
+"""Our distributions, and what a build made of each family, which the meta wheel records."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 META_NAME = "apex-kernels"
 CORE_NAME = "apex-kernels-core"
+ALIAS_NAME = "apex"
 REPORT_FILE = "build-report.json"
 
 
@@ -30,12 +31,27 @@ class Report(NamedTuple):
     notes: list[str]
 
     def table(self) -> str:
-        rows = [f"{name:<18}{outcome.summary()}" for name, outcome in self.families.items()]
-        return "\n".join([f"{'compiler':<18}{self.compiler or 'none'}", *rows, *self.notes])
+        rows = [f"{name:<22}{outcome.summary()}" for name, outcome in self.families.items()]
+        return "\n".join([f"{'compiler':<22}{self.compiler or 'none'}", *rows, *self.notes])
 
     def to_json(self) -> str:
         families = {name: outcome._asdict() for name, outcome in self.families.items()}
         return json.dumps({**self._asdict(), "families": families}, indent=1)
+
+
+def distribution(name: str) -> metadata.Distribution | None:
+    # Before Python 3.10, "apex" may also match a folder such as apex-kernels-0.1.dist-info.
+    for found in metadata.distributions(name=name):
+        if (found.metadata["Name"] or "").lower().replace("_", "-") == name:
+            return found
+    return None
+
+
+def other_apex() -> metadata.Distribution | None:
+    """The installed distribution named `apex`, unless it is ours, which requires `META_NAME`."""
+    found = distribution(ALIAS_NAME)
+    is_ours = found is not None and any(r.startswith(META_NAME) for r in found.requires or ())
+    return None if is_ours else found
 
 
 def installed_report() -> Report:

@@ -1,0 +1,41 @@
+"""What a build must know of the installer that runs it, and is not told."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+
+def is_pips_copy(folder: Path) -> bool:
+    """Whether pip cloned or unpacked `folder`, and so will delete it."""
+    return folder.name.startswith("pip-req-build-") or bool(
+        re.fullmatch(r"pip-(install|wheel|download|lock)-\w{8}", folder.parent.name)
+    )
+
+
+def is_uvs_clone(folder: Path) -> bool:
+    return re.search(r"/git-v\d+/checkouts/\w+/\w+$", folder.as_posix()) is not None
+
+
+def is_isolating_pip() -> bool:
+    """Whether pip has hidden the user's packages from this process."""
+    return "pip-build-env-" in os.environ.get("PYTHONPATH", "")
+
+
+def environment_without_isolation() -> dict[str, str]:
+    """For a child process that is to see the user's packages."""
+    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE") if is_isolating_pip() else ()
+    return {name: value for name, value in os.environ.items() if name not in hiding}
+
+
+def refuses_wheels() -> bool:
+    """Whether pip would compile whatever we ask it for, as Apex's `--global-option` makes it."""
+    words = [f"--{name[4:]}={value}" for name, value in os.environ.items() if name[:4] == "PIP_"]
+    with contextlib.suppress(OSError):  # Only Linux shows a process its parent's command line.
+        words += os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
+    # The same words are harmless as the value of `--config-settings`.
+    options = re.sub(r"(--config-settings?|-C) \S+", "", " ".join(words))
+    pattern = r"(?i)(?<!\S)--((global|build|install)[-_]option|no[-_]binary[= ]:all:)"
+    return re.search(pattern, options) is not None

@@ -1,0 +1,118 @@
+"""`python -m apex check`, and the table of what we lack."""
+
+import importlib
+import json
+import re
+import sys
+
+import pytest
+
+from apex._cli import check
+from apex._cli.main import main
+from apex._core.lacking import LACKING
+
+PROGRAM = """\
+import importlib, os, apex
+import apex.optimizers as fused
+from apex.normalization.fused_layer_norm import FusedLayerNorm as Norm, NoSuchNorm
+from . import syncbn
+try:
+    from apex import amp
+except ImportError:
+    amp = None
+raise SystemExit("café")
+
+def train(mlp):
+    from apex import mlp
+    from apex.RNN.models import LSTM
+    kernels = importlib.import_module("amp_C")
+    amp.initialize(fused.FusedAdam.step, fused.FusedNothing, kernels.multi_tensor_scale)
+    return apex.fp16_utils.FP16_Optimizer, mlp.weight, os.nothing
+"""
+FOUND = {
+    "apex.amp.initialize": "present",
+    "apex.fp16_utils.FP16_Optimizer": "present",
+    "apex.mlp": "present",
+    "apex.normalization.fused_layer_norm.FusedLayerNorm": "present",
+    "apex.optimizers.FusedAdam": "present",
+    "amp_C.multi_tensor_scale": "present",
+    "apex.RNN": "lacking",
+    "apex.normalization.fused_layer_norm.NoSuchNorm": "lacking",
+    "apex.optimizers.FusedNothing": "lacking",
+}
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    """Writes files and checks their folder. Returns the status, the states by name, the output."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(["check", str(tmp_path)])
+        output = "".join(capsys.readouterr())
+        rows = re.findall(r"(?m)^(present|lacking) +(\S+)", output)
+        return status, {name: state for state, name in rows}, output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PROGRAM,
+        PROGRAM.replace("\n", "\r\n").encode("utf-8-sig"),
+        f"# coding: latin-1\n{PROGRAM}".encode("latin-1"),
+    ],
+    ids=["plain", "windows", "declared"],
+)
+def test_every_way_of_reaching_a_name(run, content):
+    status, found, output = run({"train.py": content})
+    assert (status, found) == (1, FOUND)
+    assert LACKING["apex.RNN"] in output and re.search(r"train\.py:1[34]\)", output)
+
+
+def test_notebooks_are_read_and_what_is_not_the_programs_is_not(run):
+    source = ["!pip install x\n", "%load_ext y\n", "from apex.optimizers import FusedSGD"]
+    cells = [{"cell_type": "code", "source": source}, {"cell_type": "markdown", "source": "a b"}]
+    files = {"a.ipynb": json.dumps({"cells": cells}), "syncbn.py": "", "b.py": "import syncbn"}
+    files.update(dict.fromkeys([".git/a.py", "env/site-packages/a.py"], "import apex.RNN"))
+    assert run(files)[:2] == (0, {"apex.optimizers.FusedSGD": "present"})
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [("a.py", "print 'old'"), ("a.py", "import apex".encode("utf-16")), ("a.ipynb", "[]")],
+)
+def test_a_file_that_cannot_be_read_is_named(run, name, content):
+    status, found, output = run({name: content, "b.py": "import amp_C"})
+    assert (status, found) == (1, {"amp_C": "present"})
+    assert re.search(f"not read .*{name}", output)
+
+
+def test_nothing_to_read_is_an_error(run, capsys):
+    assert "no Python source" in run({"a.txt": ""})[2]
+    assert main(["check", "nowhere"]) == 1 and "nowhere" in capsys.readouterr().err
+
+
+def test_we_have_no_name_that_is_listed_as_lacking():
+    have = [name for name in LACKING if check.resolve(name).state == check.PRESENT]
+    assert not have, "delete their rows in apex/_core/lacking.py"
+
+
+@pytest.mark.parametrize("name", ["apex.RNN", "apex.contrib.torchsched", "syncbn"])
+def test_importing_what_we_lack_gives_advice(name):
+    statements = [f"import {name}.inner", "from {} import {}".format(*name.rpartition(".")[::2])]
+    for statement in statements[: 1 + ("." in name)]:
+        with pytest.raises(ModuleNotFoundError, match=re.escape(LACKING[name])):
+            exec(statement)
+    assert importlib.util.find_spec(name) is None
+
+
+def test_a_programs_own_package_may_have_a_name_that_we_lack(tmp_path, monkeypatch):
+    (tmp_path / "bnp").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert list(importlib.import_module("bnp").__path__) == [str(tmp_path / "bnp")]
+    del sys.modules["bnp"]

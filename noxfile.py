@@ -10,6 +10,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from apex_build.package import ROOT
 from apex_build.toolchain import NVRTC_WHEELS
 from apex_build.tools import HATCHLING, NINJA
 
@@ -94,6 +95,43 @@ def kernels(session: nox.Session, toolkit: str) -> None:
     install_for_tests(session)
     env = {"APEX_NVRTC": fetch_nvrtc(session, toolkit)}
     session.run("pytest", "-q", "--slow", "tests/test_kernels_compile.py", env=env)
+
+
+PYTORCHES = ["1.12", *(f"2.{minor}" for minor in range(16)), "newest"]
+# These have no CPU build on conda-forge for their Python, so they cost gigabytes from PyPI.
+FROM_PYPI = {"1.12", "2.2", "2.11", "2.15", "newest"}
+PYTHON_FOR = {"1.12": "3.8", "2.0": "3.10", "2.1": "3.10", "2.14": "3.13", "newest": "3.13"}
+
+
+def without_installing(session: nox.Session) -> dict[str, str]:
+    """Variables with which Python finds every family in the checkout, whatever its guards say."""
+    record = Path(session.create_tmp()).resolve() / "checkout-0.dist-info"
+    record.mkdir(exist_ok=True)
+    lines = [f"{f.family_name} = {f.private_package}.family:FAMILY" for f in ROOT.families()]
+    (record / "entry_points.txt").write_text("\n".join(["[apex.families]", *lines]))
+    (record / "METADATA").write_text("Name: checkout\nVersion: 0\n")
+    folders = [*sorted(ROOT.folder.glob("packages/*/src")), record.parent]
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+@nox.session(venv_backend="micromamba|mamba|conda", reuse_venv=True)
+@nox.parametrize(
+    "python, pytorch",
+    [nox.param(PYTHON_FOR.get(name, "3.11"), name, id=name) for name in PYTORCHES],
+)
+def versions(session: nox.Session, pytorch: str) -> None:
+    """Take every operator through every mode, and open the released files, on this PyTorch."""
+    numpy = "numpy<2" if pytorch in PYTORCHES[:4] else "numpy"
+    if pytorch in FROM_PYPI:
+        torch = "torch" if pytorch == "newest" else f"torch=={pytorch}.*"
+        # This session chooses the version, whatever constraints pip is configured with.
+        session.install("--quiet", "--upgrade", torch, env={"PIP_CONSTRAINT": os.devnull})
+    else:
+        session.conda_install(f"pytorch={pytorch}=cpu*", channel="conda-forge")
+    session.install("--quiet", numpy, "hypothesis", "pytest", "pytest-xdist", "setuptools")
+    arguments = session.posargs or ["-n", "auto"]
+    tests = ["tests/modes", "tests/release"]
+    session.run("python", "-m", "pytest", "-q", *tests, *arguments, env=without_installing(session))
 
 
 @nox.session

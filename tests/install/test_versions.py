@@ -33,13 +33,17 @@ def conda_toolkit(version):
     return downloaded(f"cudatoolkit {version}", fetch)
 
 
-@pytest.mark.parametrize("stack", STACKS)
-def test_installs_beside_pytorch_and_passes_the_cpu_tests(environment, real, stack):
+@pytest.fixture
+def target(environment, stack):
     python, *requirements = STACKS[stack]
     layers = fetched_layer("pip", python=python), fetched_layer(*requirements, python=python)
-    target = environment(*layers, python=python)
+    return environment(*layers, python=python)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_installs_beside_pytorch(target, real, stack):
     before = target.evaluate(WHICH_TORCH)
-    target.install(".[test]", cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
+    target.install(".", cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
     assert target.evaluate(WHICH_TORCH) == before and "torch" not in target.installed()
 
     # PyPI's PyTorch 1.12 was built with CUDA 10.2, whose cuBLASLt is too old.
@@ -48,6 +52,10 @@ def test_installs_beside_pytorch_and_passes_the_cpu_tests(environment, real, sta
     families = target.doctor(fails=bool(left_out))["families"]
     assert {name for name, family in families.items() if family["trouble"]} == left_out
 
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_installed_families_pass_the_cpu_tests(target, real, stack):
+    target.install(".[test]", cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
     options = "-q -n auto --tb=short --ignore tests/install -p tests.install.skip_guarded".split()
     output = target.python("-m", "pytest", *options, cwd=REPOSITORY)
     print(output.splitlines()[-1])

@@ -28,7 +28,7 @@ class OffsetRMSNorm(LlamaNorm):
     def forward(self, states):
         wide = states.to(torch.float32)
         scale = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
-        return (1 + self.weight) * (wide * scale).to(states.dtype)
+        return (2 + self.weight) * (wide * scale).to(states.dtype)
 
 
 class OverwritingRMSNorm(LlamaNorm):

@@ -6,13 +6,11 @@ Importing this package loads neither PyTorch nor CUDA. Families load on first us
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from apex._core import imports as _imports
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from apex._core.fuse import FuseReport
 
 __version__ = "0.1.0"
@@ -29,11 +27,16 @@ class FallbackWarning(RuntimeWarning):
     """An operation on an NVIDIA GPU ran plain PyTorch where a kernel was due."""
 
 
-def fuse(model: nn.Module) -> FuseReport:
-    """Move onto our kernels, in place, the modules of `model` that provably compute the same."""
+def fuse(model: Any, *, loss: bool | None = None) -> FuseReport:
+    """Move onto our kernels, in place, the modules of `model` that provably compute the same.
+
+    With `loss=True`, a training call with labels computes its loss without building the logits.
+    `model` may also be a transformers `Trainer`, which gets `FusedAdam` too, and for which `loss`
+    is on by default. Both need the family `apex-models`.
+    """
     from apex._core.fuse import fuse
 
-    return fuse(model)
+    return fuse(model, loss)
 
 
 def paths() -> dict[str, dict[str, int]]:

@@ -1,67 +1,40 @@
-"""Proves that a module's `forward` computes a given formula, without running it on data."""
+"""Proves that a module computes a known formula, without running it on data."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
-from types import FunctionType, ModuleType
-from typing import Any, Callable
+import weakref
+from typing import Any, Callable, Generic, TypeVar
 
-from torch import fx
+from torch import nn
 
-Formula = Callable[[Any, Any], Any]
+from apex._core import swap
+from apex._core.symbolic import Run
+from apex._core.terms import Term
 
-_PLAIN_OPCODES = (
-    "BINARY_", "BUILD_LIST", "BUILD_TUPLE", "CACHE", "CALL", "EXTENDED_ARG", "KW_NAMES",
-    "LOAD_ATTR", "LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD", "LOAD_SMALL_INT", "NOP",
-    "PRECALL", "PUSH_NULL", "RESUME", "RETURN_VALUE", "STORE_FAST", "UNARY_NEGATIVE",
-)  # fmt: skip
+Meaning = TypeVar("Meaning")
 
 
-def computes(forward: object, formula: Formula) -> bool:
-    """Whether both functions of (module, x) apply the same operations to the same attributes.
+class Recognizer(Generic[Meaning]):
+    """Tells what a module of one input, or a function of `count`, computes now, or gives None.
 
-    The module is traced as a symbol too, so the answer holds whatever its attributes are later.
+    `interpret` gets the term of each path through the `forward`, and all must mean the same. The
+    answer is kept until something changes that the `forward` has read, so every call can ask.
     """
-    if not isinstance(forward, FunctionType):
-        return False
-    found = _expression(forward)
-    return found is not None and found == _expression(formula)
 
+    def __init__(self, interpret: Callable[[Term], Meaning | None], count: int = 1) -> None:
+        self._interpret, self._count = interpret, count
+        self._known: Any = weakref.WeakKeyDictionary()
 
-def _is_straight(function: FunctionType) -> bool:
-    """A trace sees all of a function that has no branch or side effect, and uses only PyTorch."""
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    if kinds != [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2:
-        return False
-    for instruction in dis.get_instructions(function):
-        if not instruction.opname.startswith(_PLAIN_OPCODES):
-            return False
-        if instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="):
-            return False  # A trace would show `*=` as `*`.
-        if instruction.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(instruction.argval)
-            if not isinstance(value, ModuleType) or value.__name__.split(".")[0] != "torch":
-                return False
-    return True
-
-
-@functools.lru_cache(maxsize=None)
-def _expression(function: FunctionType) -> tuple[str, ...] | None:
-    """Every operation, spelt out down to the arguments. The last one is the result."""
-    if not _is_straight(function):
-        return None
-    graph = fx.Graph()
-    tracer = fx.proxy.GraphAppendingTracer(graph)
-    module, x = (fx.Proxy(graph.placeholder(name), tracer) for name in ("module", "x"))
-    try:
-        graph.output(function(module, x).node)
-    except Exception:  # Whatever needs real values is no formula.
-        return None
-    spelt: dict[fx.Node, str] = {}
-    for node in graph.nodes:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), spelt.__getitem__)
-        spelt[node] = f"{node.target}({args}, {sorted(kwargs.items())})"
-    *steps, result = spelt.values()
-    return (*sorted(set(steps)), result)
+    def __call__(self, subject: Any) -> Meaning | None:
+        is_module = isinstance(subject, nn.Module)
+        function = swap.class_forward(subject) if is_module else None
+        try:
+            known = self._known.get(subject)
+        except TypeError:  # What cannot be kept here is neither a function nor a usual module.
+            return None
+        if known is None or known[0] is not function or not known[1].holds(subject):
+            run = Run(function, 1, subject) if is_module else Run(subject, self._count)
+            meanings = [self._interpret(term) for term in run.results]
+            agreed = meanings and all(meaning == meanings[0] for meaning in meanings)
+            known = self._known[subject] = (function, run, meanings[0] if agreed else None)
+        return known[2]  # type: ignore[no-any-return]

@@ -41,6 +41,8 @@ class Family:
     self_test: str | None = None
     # "module:function". Given a module, returns the `Swap` that `apex.fuse` should apply, or None.
     swaps: str | None = None
+    # "module:function". Does `apex.fuse` in place of core, to add what goes beyond swaps.
+    completes_fuse: str | None = None
     # "module:name" of each `Operator`. The doctor runs the first example of the first.
     operators: tuple[str, ...] = ()
     # Functions that each read an environment variable, and raise `ValueError` if it is wrong.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Callable
+from typing import Any, Callable, Optional
 
 from torch import nn
 
 from apex._core import swap
-from apex._core.family import installed_families, resolve
+from apex._core.family import how_to_install, installed_families, resolve
+
+Chooser = Callable[[nn.Module], Optional[swap.Swap]]
 
 
 @dataclass
@@ -32,7 +34,7 @@ class FuseReport:
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
-def _choosers(report: FuseReport) -> list[Callable[[nn.Module], swap.Swap | None]]:
+def _choosers(report: FuseReport) -> list[Chooser]:
     choosers = []
     for family in installed_families():
         if family.swaps is not None:
@@ -45,20 +47,55 @@ def _choosers(report: FuseReport) -> list[Callable[[nn.Module], swap.Swap | None
     return choosers
 
 
-def fuse(model: nn.Module) -> FuseReport:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+def _swap(module: nn.Module, choosers: list[Chooser]) -> swap.Swap | None:
+    """Apply the first offer. If there is none, the first refusal is raised."""
+    refusals = []
+    for choose in choosers:
+        try:
+            chosen = choose(module)
+        except swap.Unproven as reason:
+            refusals.append(reason)
+            continue
+        if chosen is not None:
+            swap.apply(module, chosen)
+            return chosen
+    if refusals:
+        raise refusals[0]
+    return None
+
+
+def swap_modules(model: nn.Module) -> FuseReport:
     report = FuseReport()
     choosers = _choosers(report)
-    for name, module in model.named_modules():
+    # Inner modules come first, since what a layer gains depends on what became of its norms.
+    for name, module in reversed(list(model.named_modules())):
         try:
-            chosen = swap.swap_of(module)
-            if chosen is None:
-                chosen = next(filter(None, (choose(module) for choose in choosers)), None)
-                if chosen is None:
-                    continue
-                swap.apply(module, chosen)
-            report.swapped[name] = chosen.name
+            chosen = swap.swap_of(module) or _swap(module, choosers)
+            if chosen is not None:
+                report.swapped[name] = chosen.name
         except swap.Unproven as reason:
             report.left_alone[name] = f"{type(module).__name__}: {reason}"
+    report.swapped = dict(reversed(report.swapped.items()))
+    report.left_alone = dict(reversed(report.left_alone.items()))
     return report
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, got {type(model).__name__}. "
+            "With apex-models installed, it may also be a transformers Trainer."
+        )
+
+
+def fuse(model: Any, loss: bool | None) -> FuseReport:
+    if not (loss is None or isinstance(loss, bool)):
+        raise TypeError(f"loss must be True or False, got {loss!r}")
+    for family in installed_families():
+        if family.completes_fuse is not None:
+            report: FuseReport = resolve(family.completes_fuse)(model, loss)
+            return report
+    require_module(model)
+    if loss:
+        raise ModuleNotFoundError(f"loss=True needs apex-models. {how_to_install('apex-models')}")
+    return swap_modules(model)

@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, Callable, NamedTuple, Optional
+from types import MethodType
+from typing import Any, Callable, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from apex._core import modes
+from apex._core.compat.state import dispatch_modes_paused
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class Swap(NamedTuple):
-    """A family's offer for one module."""
+    """A family's offer for one module. Traced and compiled calls get the original `forward`."""
 
     name: str
     # Called with the module and a plain tensor on a GPU. None leaves this call to the original.
-    forward: Callable[[Any, Tensor], Optional[Tensor]]  # noqa: UP045  (evaluated on Python 3.8)
+    forward: Callable[..., Any]
+    # Then `forward` gets every call as it came, on any device, and declines with NotImplemented.
+    any_arguments: bool = False
+    # For a norm: given the module and an input, its `Norm` or None.
+    norm: Callable[[Any, Tensor], Norm | None] | None = None
+
+
+class Norm(NamedTuple):
+    """What a swapped norm would do to an input, for a swap that joins it with its neighbours."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    shape: tuple[int, ...]
+    eps: float
+    centered: bool
+    zero_centered: bool
+    dtype: torch.dtype  # Of the output.
 
 
 class Unproven(Exception):
@@ -28,15 +49,32 @@ def swap_of(module: nn.Module) -> Swap | None:
     return getattr(type(module), "_apex_swap", None)
 
 
-def original_forward(module: nn.Module, x: Tensor) -> Tensor:
-    """What a swapped module computed before."""
-    return type(module)._apex_original(module, x)  # type: ignore[attr-defined]
+def class_forward(module: nn.Module) -> Any:
+    """The `forward` of the module's class, or of the class that it had before its swap."""
+    kind = type(module)
+    if getattr(kind.forward, "_apex_base", None) is not None:
+        kind = kind.forward._apex_base  # type: ignore[attr-defined]
+    return kind.forward
+
+
+def probe(module: nn.Module, x: Tensor) -> Tensor:
+    """What the original `forward` gives for `x`, unseen by autograd and by dispatch modes."""
+    with torch.no_grad(), dispatch_modes_paused():
+        y: Tensor = class_forward(module)(module, x)
+    return y
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether this is a tensor for our kernels, and no subclass, which may behave otherwise."""
+    return type(tensor) in _PLAIN_TYPES and modes.on_nvidia_gpu(tensor) and not tensor.is_nested
 
 
 def apply(module: nn.Module, swap: Swap) -> None:
     """Move `module` to a subclass of its class that has the same name."""
     kind: Any = type(module)
-    if "forward" in vars(module):
+    # A library that wraps `forward`, as accelerate does, keeps the method under another name.
+    kept = [name for name, value in vars(module).items() if _is_method(value, module, kind.forward)]
+    if "forward" in vars(module) and not kept:
         raise Unproven("another library has replaced its forward; fuse before that happens")
     if parametrize.is_parametrized(module):
         raise Unproven("it is parametrized; fuse before that happens")
@@ -44,24 +82,41 @@ def apply(module: nn.Module, swap: Swap) -> None:
         if getattr(kind, name, None) is not getattr(nn.Module, name, None):
             raise Unproven(f"its class has its own {name}; with FSDP2, fuse before fully_shard")
     module.__class__ = _subclass(kind, kind.forward, swap)
+    vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
+
+
+def _is_method(value: Any, module: nn.Module, function: Any) -> bool:
+    return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is function
+
+
+def _forward(base: Any, proven: Any, swap: Swap) -> Any:
+    """A compiler gets the original operations, which it can fuse with their neighbours."""
+    fast = swap.forward
+
+    def of_any_arguments(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not modes.is_traced() and base.forward is proven:
+            result = fast(self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return base.forward(self, *args, **kwargs)
+
+    def of_one_tensor(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not modes.is_traced() and len(args) + len(kwargs) == 1 and base.forward is proven:
+            x = args[0] if args else kwargs.get(proven.__code__.co_varnames[1])
+            y = fast(self, x) if is_plain(x) else None
+            if y is not None:
+                return y
+        return base.forward(self, *args, **kwargs)
+
+    forward: Any = functools.wraps(proven)(
+        of_any_arguments if swap.any_arguments else of_one_tensor
+    )
+    forward._apex_base = base
+    return forward
 
 
 @functools.lru_cache(maxsize=None)
 def _subclass(base: Any, proven: Any, swap: Swap) -> type:
-    keyword = proven.__code__.co_varnames[1]
-    fast = swap.forward
-
-    @functools.wraps(proven)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A compiler gets the original operations, which it can fuse with their neighbours.
-        if not modes.is_traced() and len(args) + len(kwargs) == 1 and base.forward is proven:
-            x = args[0] if args else kwargs.get(keyword)
-            if type(x) is Tensor and modes.on_nvidia_gpu(x) and not x.is_nested:
-                y = fast(self, x)
-                if y is not None:
-                    return y
-        return base.forward(self, *args, **kwargs)
-
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         """A pickle holds the original class, so it opens without us."""
         return (object.__new__, (base,), *base.__reduce_ex__(self, 2)[2:])
@@ -74,5 +129,5 @@ def _subclass(base: Any, proven: Any, swap: Swap) -> type:
 
     members = {member.__name__: member for member in (__reduce_ex__, __deepcopy__)}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    marks = {"_apex_swap": swap, "_apex_original": staticmethod(proven)}
-    return type(base)(base.__name__, (base,), {"forward": forward, **members, **names, **marks})
+    swapped = {"forward": _forward(base, proven, swap), "_apex_swap": swap}
+    return type(base)(base.__name__, (base,), {**swapped, **members, **names})

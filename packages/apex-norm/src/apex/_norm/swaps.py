@@ -3,37 +3,68 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from typing import Any
+import itertools
+from typing import Any, Iterator, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from apex._core import compat
-from apex._core.equivalence import Formula, computes
-from apex._core.swap import Swap, Unproven, original_forward
+from apex._core import modes
+from apex._core.equivalence import Recognizer
+from apex._core.swap import Norm, Swap, Unproven, probe
+from apex._core.terms import Symbol, Term, attribute_name, given, match, unknown
 from apex._norm.rows import normalize
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PARAMETER_TYPES = (Tensor, nn.Parameter, type(None))
+
+
+class Formula(NamedTuple):
+    """The norm that a module computes, with the names of its parameters."""
+
+    weight: str | None
+    bias: str | None
+    shape: tuple[int, ...] | None  # None stands for the input's last dimension.
+    eps: float | None
+    centered: bool
+    zero_centered: bool
+
+
+def _spellings() -> Iterator[tuple[Symbol, bool, bool]]:
+    """Each way to write a norm, whether it is centered, and whether its gain is zero-centered."""
+    x, (weight, bias, shape, eps) = given(), map(unknown, ("weight", "bias", "shape", "eps"))
+    for gain, offset in ((weight, False), (1 + weight, True)):
+        yield x.derive("layer_norm", x, shape, gain, bias, eps), True, offset
+        yield x.derive("rms_norm", x, shape, gain, eps), False, offset
+    for centered, offset, biased in itertools.product((False, True), repeat=3):
+        h = x - x.mean(-1, keepdim=True) if centered else x
+        y = h * (h.square().mean(-1, keepdim=True) + eps).rsqrt()
+        for scaled in [y * (1 + weight)] if offset else [y * weight, y]:
+            yield scaled + bias if biased else scaled, centered, offset
+
+
+_SPELLINGS = list(_spellings())
+
+
+@functools.lru_cache(maxsize=256)
+def _interpret(term: Term) -> Formula | None:
+    for spelling, centered, zero_centered in _SPELLINGS:
+        found = match(spelling, term)
+        if found is None:
+            continue
+        parameters = found.get("weight"), found.get("bias")
+        shape = found["shape"][1:] if isinstance(found.get("shape"), Term) else None
+        named = all(tensor is None or attribute_name(tensor) for tensor in parameters)
+        fixed = "shape" not in found or (shape and all(type(size) is int for size in shape))
+        if named and fixed and isinstance(found["eps"], (float, int, type(None))):
+            weight, bias = map(attribute_name, parameters)
+            return Formula(weight, bias, shape, found["eps"], centered, zero_centered)
+    return None
+
+
+_formula = Recognizer(_interpret)
 _output_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
-
-
-def _output_dtype(module: nn.Module, x: Tensor, *parameters: Tensor | None) -> torch.dtype | None:
-    """Ask the original once for each mix of dtypes, since PyTorch's versions answer differently.
-
-    None if the kernels do not take these tensors.
-    """
-    key: list[Any] = [type(module), compat.autocast_dtype(x.device.type), x.dtype]
-    for parameter in parameters:
-        if parameter is not None and type(parameter) not in (Tensor, nn.Parameter):
-            return None
-        key.append(None if parameter is None else parameter.dtype)
-    dtype = _output_dtypes.get(tuple(key))
-    if dtype is None:
-        with torch.no_grad():
-            dtype = _output_dtypes[tuple(key)] = original_forward(module, x).dtype
-    return dtype if dtype in _KERNEL_DTYPES and x.dtype in _KERNEL_DTYPES else None
 
 
 @functools.lru_cache(maxsize=None)
@@ -43,71 +74,49 @@ def _default_eps(dtype: torch.dtype) -> float:
     return torch.finfo(torch.float32 if F.rms_norm(x, (1,)) > 0.9 else dtype).eps
 
 
-def _layer_norm(module: Any, x: Tensor) -> Tensor | None:
-    weight, bias = module.weight, module.bias
-    dtype = _output_dtype(module, x, weight, bias)
+def _norm(module: Any, x: Tensor) -> Norm | None:
+    """What the module would do to `x`, or None if that is not for the kernels."""
+    formula = _formula(module)
+    if formula is None:
+        return None
+    weight = getattr(module, formula.weight, False) if formula.weight else None
+    bias = getattr(module, formula.bias, False) if formula.bias else None
+    shape = formula.shape or x.shape[-1:]
+    key = [type(module), formula, modes.autocast_dtype(x), x.dtype]
+    for parameter in (weight, bias):
+        # A formula also holds for parameters that broadcast in some other way.
+        if type(parameter) not in _PARAMETER_TYPES:
+            return None
+        if parameter is not None and (
+            parameter.shape != shape or not parameter.is_floating_point()
+        ):
+            return None
+        key.append(None if parameter is None else parameter.dtype)
+    # The original is asked once for each mix of dtypes, since models and versions answer unalike.
+    dtype = _output_dtypes.get(tuple(key))
     if dtype is None:
+        dtype = _output_dtypes[tuple(key)] = probe(module, x).dtype
+    if dtype not in _KERNEL_DTYPES or x.dtype not in _KERNEL_DTYPES or not shape:
         return None
-    return normalize(x, weight, bias, None, tuple(module.normalized_shape), module.eps, True, dtype)
+    eps = _default_eps(dtype) if formula.eps is None else formula.eps
+    return Norm(weight, bias, shape, eps, formula.centered, formula.zero_centered, dtype)
 
 
-def _rms_norm(module: Any, x: Tensor) -> Tensor | None:
-    weight = module.weight
-    dtype = _output_dtype(module, x, weight)
-    if dtype is None:
+def _forward(module: Any, x: Tensor) -> Tensor | None:
+    norm = _norm(module, x)
+    if norm is None:
         return None
-    eps = _default_eps(dtype) if module.eps is None else module.eps
-    return normalize(x, weight, None, None, tuple(module.normalized_shape), eps, False, dtype)
-
-
-def _llama_norm(module: Any, x: Tensor) -> Tensor | None:
-    weight, eps = module.weight, module.variance_epsilon
-    # The formula also holds for a weight that broadcasts in some other way, and for a learnt eps.
-    if weight.shape != x.shape[-1:] or not isinstance(eps, (float, int)):
-        return None
-    dtype = _output_dtype(module, x, weight)
-    if dtype is None:
-        return None
-    return normalize(x, weight, None, None, weight.shape, eps, False, dtype)
-
-
-def _is_layer_norm(module: Any, x: Any) -> Any:
-    return F.layer_norm(x, module.normalized_shape, module.weight, module.bias, module.eps)
-
-
-def _is_rms_norm(module: Any, x: Any) -> Any:
-    return F.rms_norm(x, module.normalized_shape, module.weight, module.eps)
-
-
-def _is_llama_norm(module: Any, x: Any) -> Any:
-    wide = x.to(torch.float32)
-    scale = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + module.variance_epsilon)
-    return module.weight * (wide * scale).to(x.dtype)
-
-
-def _is_llama_norm_rounded_last(module: Any, x: Any) -> Any:
-    wide = x.to(torch.float32)
-    scale = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + module.variance_epsilon)
-    return (module.weight * (wide * scale)).to(x.dtype)
-
-
-_SWAPS: dict[Formula, Swap] = {
-    _is_layer_norm: Swap("LayerNorm", _layer_norm),
-    _is_rms_norm: Swap("RMSNorm", _rms_norm),
-    _is_llama_norm: Swap("RMSNorm", _llama_norm),
-    _is_llama_norm_rounded_last: Swap("RMSNorm", _llama_norm),
-}
+    weight, bias, shape, eps, centered, zero_centered, dtype = norm
+    return normalize(x, weight, bias, None, shape, eps, centered, dtype, zero_centered)
 
 
 def choose(module: nn.Module) -> Swap | None:
-    kind = type(module)
-    forward = inspect.getattr_static(kind, "forward")
-    for formula, swap in _SWAPS.items():
-        if computes(forward, formula):
-            return swap
+    formula = _formula(module)
+    if formula is not None:
+        return Swap("LayerNorm" if formula.centered else "RMSNorm", _forward, norm=_norm)
     if isinstance(module, nn.GroupNorm):
         raise Unproven("our kernel would change its output's layout; see apex.contrib.group_norm")
-    names = " ".join(ancestor.__name__ for ancestor in kind.__mro__)
-    if ("LayerNorm" in names or "RMSNorm" in names) and "Fused" not in names:
+    names = " ".join(ancestor.__name__.lower() for ancestor in type(module).__mro__)
+    if ("layernorm" in names or "rmsnorm" in names) and "fused" not in names:
         raise Unproven("its forward is not one of the known formulas")
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch.autograd import forward_ad
@@ -22,6 +22,7 @@ _ONLY_MODE = Private("torch._C:_get_torch_dispatch_mode", until=(1, 13))
 _KEY = Private("torch._C:DispatchKey", since=(2, 1))
 _KEY_INCLUDED = Private("torch._C:_dispatch_tls_is_dispatch_key_included", since=(2, 1))
 _EXCLUDE_KEY = Private("torch._C:_SetExcludeDispatchKeyGuard", since=(2, 4))
+_PAUSE_MODES = Private("torch.utils._python_dispatch:_disable_current_modes", since=(2, 0))
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level")
 
 tracing_state: Callable[[], object] = Private("torch._C:_get_tracing_state").function()
@@ -106,6 +107,13 @@ def tracing_paused() -> Iterator[None]:
         yield
     finally:
         _set_tracing_state(state)
+
+
+def dispatch_modes_paused() -> ContextManager[Any]:
+    """Hide a block from dispatch modes, of which some expect to see the same steps twice."""
+    if _PAUSE_MODES.expected and in_dispatch_mode():
+        return _PAUSE_MODES.get()()  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

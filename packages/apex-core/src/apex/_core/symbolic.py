@@ -1,0 +1,205 @@
+"""Runs a function on symbols in place of tensors, to learn what it computes for any input.
+
+A run sees all that the function does, or fails: it can reach only PyTorch's functions, plain
+functions like itself, and attributes that cannot change in secret. It notes every value that it
+took for granted, so that a later change to one of them is noticed.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import math
+import operator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Callable, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from apex._core.terms import Symbol, Term, term_of
+
+MOST_PATHS = 32
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+_HIDDEN_EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL")
+# Steps that may serve only a test, or that the spelling of a later step absorbs.
+_DROPPABLE = {"dtype", "shape", "ndim", "dim", "size", "getitem", "eq", "ne", "lt", "gt", "sqrt"}
+
+
+class Opaque(BaseException):
+    """The function does something that a run cannot see. No `except Exception` in it hides that."""
+
+
+class Run:
+    """What a function gave on every path through it, and what that rests on."""
+
+    def __init__(self, function: Any, count: int, module: nn.Module | None = None) -> None:
+        """Call `function` with `module`, if there is one, and with `count` symbols."""
+        self.results: list[Term] = []
+        self._attributes: dict[str, Any] = {}
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._untried: list[list[bool]] = [[]]
+        try:
+            while self._untried:
+                self._follow_path(function, count, module)
+        except (Opaque, Exception):  # Whatever needs real values is no formula.
+            self.results = []
+        names, self._values = list(self._attributes), list(self._attributes.values())
+        # With two names or more, `attrgetter` gives a tuple.
+        self._read = operator.attrgetter(*names, *names[:1]) if names else lambda module: ()
+
+    def holds(self, module: nn.Module | None = None) -> bool:
+        """Whether the attributes and globals that the function read are still the same objects."""
+        for namespace, name, value in self._globals.values():
+            if namespace.get(name) is not value:
+                return False
+        try:
+            return all(map(operator.is_, self._read(module), self._values))
+        except AttributeError:
+            return False
+
+    def _follow_path(self, function: Any, count: int, module: nn.Module | None) -> None:
+        self._planned, self._taken = self._untried.pop(), []  # type: ignore[var-annotated]
+        self._steps: list[Term] = []
+        inputs = [Symbol(Term(("input", place)), self) for place in range(count)]
+        owner = [] if module is None else [_Object(module, "", self)]
+        result = term_of(self.callable(function)(*owner, *inputs))
+        used = set(Term(("result", result)).parts())
+        if len(self.results) == MOST_PATHS or any(
+            step not in used and step[0] not in _DROPPABLE for step in self._steps
+        ):
+            raise Opaque  # A step whose result is dropped is there for its effect.
+        self.results.append(result)
+
+    def note(self, step: Term) -> None:
+        self._steps.append(step)
+
+    def decide(self) -> bool:
+        """The outcome of a test on a symbol. Another path will take the other branch."""
+        if len(self._taken) < len(self._planned):
+            outcome = self._planned[len(self._taken)]
+        elif len(self._taken) < MOST_PATHS:
+            outcome = True
+            self._untried.append([*self._taken, False])
+        else:
+            raise Opaque
+        self._taken.append(outcome)
+        return outcome
+
+    def attribute(self, owner: _Object, name: str) -> Any:
+        real, prefix = vars(owner)["_object"]
+        value, path = getattr(real, name), prefix + name
+        if isinstance(value, Tensor):
+            return Symbol(Term(("attribute", path)), self)
+        if isinstance(value, nn.Module):
+            return _Object(value, f"{path}.", self)
+        if isinstance(value, MethodType) and value.__self__ is real:
+            self._attributes[f"{path}.__func__"] = value.__func__
+            return functools.partial(self.callable(value.__func__), owner)
+        self._attributes[path] = value
+        return self.outside(value)
+
+    def global_value(self, namespace: dict[str, Any], name: str) -> Any:
+        value = namespace[name]
+        if not isinstance(value, ModuleType):
+            self._globals[id(namespace), name] = (namespace, name, value)
+        return self.outside(value)
+
+    def outside(self, value: Any) -> Any:
+        """What the function gets in place of a value from outside it."""
+        if isinstance(value, _CONSTANTS) or value is math or value is Tensor:
+            return value
+        if isinstance(value, tuple) and all(isinstance(item, _CONSTANTS) for item in value):
+            return tuple(value)
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch":
+            return _Library(value, self)
+        return self.callable(value)
+
+    def callable(self, function: Any) -> Callable[..., Any]:
+        if isinstance(function, functools.partial) and not function.args:
+            keywords = {name: self.outside(value) for name, value in function.keywords.items()}
+            return functools.partial(self.callable(function.func), **keywords)
+        if function is torch.jit.is_scripting:
+            return lambda: False
+        if not isinstance(function, (FunctionType, BuiltinFunctionType)):
+            raise Opaque
+        name = function.__name__
+        if any(vars(library).get(name) is function for library in (torch, functional)):
+            return functools.partial(_call_pytorch, name)
+        if not isinstance(function, FunctionType) or function.__closure__:
+            raise Opaque
+        if not _is_transparent(function.__code__):
+            raise Opaque
+        twin = FunctionType(function.__code__, _Globals(function.__globals__, self))
+        twin.__defaults__ = self.outside(function.__defaults__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+
+def _call_pytorch(name: str, *args: Any, **kwargs: Any) -> Symbol:
+    """Without a symbol among its arguments, a call would read or change PyTorch's state."""
+    first = args[0][0] if args and isinstance(args[0], (tuple, list)) else args[0]
+    if not isinstance(first, Symbol):
+        raise Opaque
+    return first.derive(name, *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=None)
+def _is_transparent(code: CodeType) -> bool:
+    """A symbol cannot answer `is`, but for `is None`; and a run sees no write to a global."""
+    steps = list(dis.get_instructions(code))
+    for before, step in zip(steps, steps[1:]):
+        identity = step.opname == "IS_OP" or (step.opname == "COMPARE_OP" and "is" in step.argrepr)
+        if identity and (before.opname, before.argval) != ("LOAD_CONST", None):
+            return False
+        if step.opname in _HIDDEN_EFFECTS:
+            return False
+    return all(_is_transparent(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+
+
+def _isinstance(value: Any, kind: Any) -> bool:
+    is_tensor = isinstance(value, Symbol) and vars(value)["term"][0] in ("input", "attribute")
+    if not is_tensor or kind is not Tensor:
+        raise Opaque
+    return True
+
+
+_BUILTINS = {"len": len, "range": range, "tuple": tuple, "isinstance": _isinstance}
+
+
+class _Globals(dict):  # type: ignore[type-arg]
+    def __init__(self, namespace: dict[str, Any], run: Run) -> None:
+        super().__init__(__builtins__=_BUILTINS)
+        self._namespace, self._run = namespace, run
+
+    def __missing__(self, name: str) -> Any:
+        return self._run.global_value(self._namespace, name)
+
+
+class _Library:
+    """Stands for one of PyTorch's Python modules."""
+
+    def __init__(self, library: ModuleType, run: Run) -> None:
+        self._library, self._run = library, run
+
+    def __getattr__(self, name: str) -> Any:
+        return self._run.outside(getattr(self._library, name))
+
+
+class _Object:
+    """Stands for the module, or for one inside it, whose call is then a step of its own."""
+
+    def __init__(self, real: nn.Module, prefix: str, run: Run) -> None:
+        vars(self).update(_object=(real, prefix), _run=run)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._run.attribute(self, name)
+
+    def __call__(self, x: Symbol) -> Symbol:
+        return x.derive("call", self._object[1][:-1], x)
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise Opaque
+
+    __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse

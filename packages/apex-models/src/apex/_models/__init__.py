@@ -1,0 +1,1 @@
+"""What `apex.fuse` knows of transformers, timm and PEFT. Private."""

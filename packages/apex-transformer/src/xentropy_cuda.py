@@ -5,26 +5,28 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._transformer import loss
-from apex._transformer.checks import refuse
-from apex._transformer.loss_reference import compute_type
+from apex._core.checks import check_like
+from apex._core.tensors import compute_type
+from apex._transformer.cross_entropy.op import Options, check_labels, cross_entropy
 
 __all__ = ["backward", "forward"]
 # Apex puts its build date here. This is the date of the Apex whose interface is provided.
 __version__ = "26.07.01"
 
 _NO_LABEL = -2  # Labels are clamped to -1 and up, so ignoring this one ignores none.
+_NO_NEEDS = (None, None, None)
 
 
-def _forward(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    losses, _, statistics = loss.FORWARD(logits.detach(), labels, None, _NO_LABEL, smoothing)
-    return losses, statistics
+def _checked(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Options, Tensor]:
+    check_labels("labels", labels, logits.shape[:1], logits)
+    options = cross_entropy.checked((_NO_LABEL, float(smoothing)), (logits, labels, None))
+    return options, labels.long().clamp(min=-1)
 
 
 def forward(logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool) -> list[Tensor]:
     """Each row's fp32 loss and its log-sum-exp: fp32 if `half_to_float`, else like `logits`."""
-    labels = loss.checked_rows(logits, labels, smoothing).clamp(min=-1)
-    losses, statistics = _forward(logits, labels, float(smoothing))
+    options, labels = _checked(logits, labels, smoothing)
+    losses, statistics, _ = cross_entropy.forward(options, _NO_NEEDS, (logits, labels, None))
     log_sum_exp = statistics.sum(1)
     return [losses, log_sum_exp if half_to_float else log_sum_exp.to(logits.dtype)]
 
@@ -33,20 +35,15 @@ def backward(
     grad_loss: Tensor, logits: Tensor, max_log_sum_exp: Tensor, labels: Tensor, smoothing: float
 ) -> Tensor:
     """The gradient of `logits`. A 16-bit log-sum-exp is too coarse, and is computed again."""
-    labels = loss.checked_rows(logits, labels, smoothing).clamp(min=-1)
-    for name, tensor in (("grad_loss", grad_loss), ("max_log_sum_exp", max_log_sum_exp)):
-        alike = tensor.shape == labels.shape and tensor.device == labels.device
-        if not alike or not tensor.is_floating_point():
-            wanted = f"a floating-point tensor of shape {tuple(labels.shape)} on {labels.device}"
-            refuse(name, wanted, tensor)
-    wide = compute_type(logits.dtype)
+    options, labels = _checked(logits, labels, smoothing)
+    check_like("grad_loss", grad_loss, labels.shape, logits)
+    check_like("max_log_sum_exp", max_log_sum_exp, labels.shape, logits)
+    wide, inputs = compute_type(logits.dtype), (logits.detach(), labels, None)
     if max_log_sum_exp.dtype in (torch.float16, torch.bfloat16):
-        statistics = _forward(logits, labels, 0.0)[1]
+        statistics = cross_entropy.forward(options, _NO_NEEDS, inputs)[1]
     else:
         log_sum_exp = max_log_sum_exp.detach().to(wide)
         statistics = torch.stack((log_sum_exp, torch.zeros_like(log_sum_exp)), 1)
-    dlosses = grad_loss.detach().to(wide)
-    dlogits: Tensor = loss.BACKWARD(
-        logits.detach(), labels, None, statistics, dlosses, _NO_LABEL, float(smoothing)
-    )
+    tensors = (grad_loss.detach().to(wide), *inputs, statistics, None)
+    dlogits: Tensor = cross_entropy.backward(options, (logits.dtype, None, None), tensors)[0]
     return dlogits

@@ -34,4 +34,8 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
         yield plans.rotary(half, table, angles, plans.vector_length(half))
 
 
-FAMILY = Family(name="transformer", prebuilt=_prebuilt, self_test="apex._transformer.self_test:run")
+FAMILY = Family(
+    name="transformer",
+    prebuilt=_prebuilt,
+    operators=("apex._transformer.cross_entropy.op:cross_entropy",),
+)

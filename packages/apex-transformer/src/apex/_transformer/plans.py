@@ -51,7 +51,8 @@ def vector_length(dtype: str) -> int:
 
 def _loss_variant(name: str, parameters: str, loss: Loss, threads: int, **rest: int) -> Variant:
     return Variant.of(
-        KERNELS / f"cross_entropy_{name}.cu",
+        (KERNELS if name == "in_place" else KERNELS.with_name("cross_entropy"))
+        / f"cross_entropy_{name}.cu",
         parameters,
         threads=threads,
         T=loss.dtype,

@@ -5,7 +5,7 @@
 // Mapping   One block for each row. A thread touches only its own vectors, in either memory.
 // Requires  Elements of a row are adjacent. Without `dlosses`, each loss has the gradient 1.
 
-#include "cross_entropy.cuh"
+#include "../include/cross_entropy.cuh"
 
 INLINE void overwrite(T* x, const T* body, const RowSpan& span, int begin, int end, const Gradient& gradient) {
   for (int first = begin + threadIdx.x; first < end; first += BATCH * THREADS) {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._core import compat
-from apex._transformer import loss
-from apex._transformer.checks import refuse
+from apex._core import modes
+from apex._core.checks import refuse
+from apex._transformer.cross_entropy.op import check_labels, check_options, cross_entropy
 
 __all__ = ["FusedCrossEntropyLoss", "fused_cross_entropy"]
 
@@ -29,22 +29,20 @@ def fused_cross_entropy(
     choice: that of `input`, or fp32 under autocast. Nothing waits for the GPU, so a label out of
     range cannot raise: its loss and gradient are NaN.
     """
+    if dtype is None and modes.autocast_dtype(input) is None:
+        dtype = input.dtype
+    options = (ignore_index, float(label_smoothing), reduction, dtype)
+    loss: Tensor
+    if input.dim() == 2:
+        loss = cross_entropy(options, input, target, weight)
+        return loss
     axis = 0 if input.dim() == 1 else 1
-    if input.dim() == 0 or not input.is_floating_point() or input.shape[axis] == 0:
+    if input.dim() == 0 or input.shape[axis] == 0:
         refuse("input", "floating-point logits of shape [batch, classes, ...] or [classes]", input)
-    if dtype is not None and not dtype.is_floating_point:
-        raise RuntimeError(f"dtype must be a floating-point dtype or None, got {dtype}")
-    loss.check_options(label_smoothing, reduction)
-    classes, shape = input.shape[axis], input.shape[:axis] + input.shape[axis + 1 :]
-    labels = loss.checked_labels("target", target, shape, input).reshape(-1)
-    weight = loss.checked_weights("weight", weight, classes, input)
-    logits = input if input.dim() == 2 else input.movedim(axis, -1).reshape(-1, classes)
-    result = loss.reduced_loss(
-        logits, labels, weight, ignore_index, float(label_smoothing), reduction
-    )
-    if dtype is None:
-        dtype = input.dtype if compat.autocast_dtype(input.device.type) is None else result.dtype
-    return (result.view(shape) if reduction == "none" else result).to(dtype)
+    check_labels("target", target, input.shape[:axis] + input.shape[axis + 1 :], input)
+    logits = input.movedim(axis, -1).reshape(-1, input.shape[axis])
+    loss = cross_entropy(options, logits, target.reshape(-1), weight)
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 class FusedCrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -62,7 +60,7 @@ class FusedCrossEntropyLoss(torch.nn.CrossEntropyLoss):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        loss.check_options(self.label_smoothing, self.reduction)
+        check_options(self.label_smoothing, self.reduction)
         self.dtype = dtype
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from apex._transformer import loss
+from apex._core.functions import PublicFunction, differentiate, record
+from apex._transformer.cross_entropy.op import cross_entropy
 
 __all__ = ["SoftmaxCrossEntropyLoss"]
 
 
-class SoftmaxCrossEntropyLoss(torch.autograd.Function):
+class SoftmaxCrossEntropyLoss(PublicFunction):
     """`apply(logits, labels, smoothing=0.0, padding_idx=0, half_to_float=False)`.
 
     Returns the unreduced fp32 losses of [rows, classes] logits. Rows labelled `padding_idx` have
@@ -29,9 +29,10 @@ class SoftmaxCrossEntropyLoss(torch.autograd.Function):
         padding_idx: int = 0,
         half_to_float: bool = False,
     ) -> Tensor:
-        labels = loss.checked_rows(logits, labels, smoothing)
-        return loss.forward_and_save(ctx, logits, labels, None, padding_idx, float(smoothing))[0]
+        options = (padding_idx, float(smoothing), "none", None)
+        losses: Tensor = record(ctx, cross_entropy, options, logits, labels, None)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return loss.differentiate(ctx, grad_loss), None, None, None, None
+        return differentiate(ctx, cross_entropy, grad_loss)[0], None, None, None, None

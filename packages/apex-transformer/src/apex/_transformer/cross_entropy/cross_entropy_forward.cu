@@ -4,7 +4,7 @@
 // Mapping   ROW_THREADS threads stream through a row, each with BATCH loads in flight.
 // Requires  Elements of a row are adjacent.
 
-#include "cross_entropy.cuh"
+#include "../include/cross_entropy.cuh"
 
 KERNEL cross_entropy_forward(
     const T* __restrict__ logits, const i64* labels, const float* weights, const float* weight_sum,

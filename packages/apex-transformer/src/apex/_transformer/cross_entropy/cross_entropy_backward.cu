@@ -5,7 +5,7 @@
 //           Tiles start on 128-byte lines of the gradient, so that no two warps write one line.
 // Requires  Elements of a row are adjacent, and the gradient is contiguous.
 
-#include "cross_entropy.cuh"
+#include "../include/cross_entropy.cuh"
 
 KERNEL cross_entropy_backward(
     const T* __restrict__ logits, const i64* __restrict__ labels, const float* weights,

@@ -116,7 +116,7 @@ def large(target: float) -> dict[str, float | None]:
 # fmt: off
 CASES = [
     Case("Adam", 28, ADAM, TORCH_ADAMW,
-         {**large(1.05), "GPT-2 kernel": 1.03, "ResNet-50 wall": 1.3, "LoRA wall": 2}),
+         {**large(1.05), "GPT-2 kernel": 1.03, "ResNet-50 wall": 1.3, "LoRA wall": None}),
     Case("SGD", 20, SGD, TORCH_SGD, large(1.05)),
     Case("clip + Adam", 32, step(optimizers.FusedAdam, max_grad_norm=1.0), torch_clipped_adamw,
          large(1.08)),
@@ -174,7 +174,8 @@ def run(bench: Bench) -> None:
                     contenders(bench, case, params),
                     measure=measure,
                     floor_bytes=case.traffic * sum(map(Tensor.numel, params)),
-                    target=target,
+                    versus="pytorch" if model == "LoRA" else "floor",
+                    target=0.4 if model == "LoRA" else target,
                     calls=5 if model == "1.3B" else 20,
                     rounds=3 if row == "1.3B wall" else None,
                 )

@@ -105,8 +105,9 @@ class Oracle:
         return (m / c1) / ((v / c2).sqrt() + group["eps"]) + (decay if decoupled else 0)
 
     def FusedAdam(self, group, p, g, state):
-        if self.optimizer.max_grad_norm:
-            g = g * min(1, self.optimizer.max_grad_norm / (self.norm + 1e-6))
+        limit = group.get("max_grad_norm", self.optimizer.max_grad_norm)
+        if limit:
+            g = g * min(1, limit / (self.norm + 1e-6))
         return self._adam_direction(group, p, g, state)
 
     def FusedLAMB(self, group, p, g, state):

@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex._core import compat, dispatch
+from apex._core import modes
+from apex._core.compat import optimizers as native
 from apex._optimizers import narrow, storage
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex.optimizers import FusedAdam
@@ -120,7 +121,7 @@ def test_16_bit_remainders_give_the_run_of_fp32_weights(device):
         for param, other in zip(params, wide):
             other.grad = param.grad.float()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(compat, "HAS_FUSED_CPU_OPTIMIZERS", False)  # It rounds in another order.
+            patch.setattr(native, "HAS_FUSED_CPU_OPTIMIZERS", False)  # It rounds in another order.
             optimizer.step(), expected.step()
     for param, other in zip(params, wide):
         bits, remainder = other.view(torch.int32), optimizer.state[param][REMAINDERS[16]]
@@ -174,7 +175,7 @@ def test_kernel_and_pytorch_draw_the_same_codes(kernel_device, monkeypatch):
         optimizer = lean_adam(kernel_device, **LEAN)[1]
         train(optimizer, [0])
         results.append(optimizer.state_dict()["state"])
-        monkeypatch.setattr(dispatch, "on_nvidia_gpu", lambda tensor: False)
+        monkeypatch.setattr(modes, "on_nvidia_gpu", lambda tensor: False)
     for name, state in results[1].items():
         for key, expected in state.items():
             assert (results[0][name][key] != expected).float().mean() < 0.01, key

@@ -122,7 +122,8 @@ def test_state_stays_with_its_parameter_as_gradients_come_and_go(name, device):
 def test_an_added_group_is_trained_with_its_own_values(name, device):
     params = make_params(device)
     oracle = follow(build(name, params[:2]), params[:2], steps=1)
-    oracle.optimizer.add_param_group({"params": params[2:], "lr": 0.5, "max_grad_norm": 3.0})
+    limit = {"max_grad_norm": 3.0} if name in NAMES[:3] else {}
+    oracle.optimizer.add_param_group({"params": params[2:], "lr": 0.5, **limit})
     assert oracle.optimizer.param_groups[1]["lr"] == 0.5
     for seed in range(2):
         give_grads(params, seed)

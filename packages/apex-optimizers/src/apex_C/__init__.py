@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import Sequence
 
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from apex._core.compat import optimizers as native
 
 __all__ = ["flatten", "unflatten"]
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """The 1-D concatenation of `tensors`."""
-    return _flatten_dense_tensors(tensors)
+    return native.flatten(tensors)
 
 
 def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Consecutive views of `flat`, shaped like `tensors`."""
-    return list(_unflatten_dense_tensors(flat, tensors))
+    return list(native.unflatten(flat, tensors))

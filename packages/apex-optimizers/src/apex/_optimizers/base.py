@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import functools
 from itertools import repeat
-from typing import Any, Callable, ClassVar, Container, Dict, Iterable, List, Optional, Sequence
+from typing import Any, Callable, ClassVar, Container, Iterable, List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._optimizers import checkpoints, rules, storage
+from apex._core.compat.optimizers import zero_all
+from apex._optimizers import checkpoints, groups, rules, storage
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.gather import Gatherer, Part
+from apex._optimizers.groups import Group as Group
 from apex._optimizers.layout import HALF_DTYPES
 from apex._optimizers.loss_scale import read_loss_scale
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex._optimizers.storage import MASTER
 
-Group = Dict[str, Any]
 Closure = Optional[Callable[[], Any]]
 Marks = Optional[List[Any]]
 
 _DEFAULTS = Controls()
-_DEVICE_SCALARS = {"lr": (torch.float32, ()), "step": (torch.int32, (1,))}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -40,7 +40,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     _OPTIONS: ClassVar[tuple[str, ...]] = ()
     # Whether the rule depends on the step count.
     _COUNTS_STEPS: ClassVar[bool] = True
+    # Whether it heeds a group's `max_grad_norm`.
+    _CLIPS: ClassVar[bool] = False
 
+    _had_state = False
+    # Whether state has been loaded since the last step.
+    _just_loaded = False
     # A pickle may lack these.
     state_bits = 32
     remainder_bits: int | None = None
@@ -113,23 +118,33 @@ class FusedOptimizer(torch.optim.Optimizer):
             return
         grads = [param.grad for param in params if param.grad is not None]
         if grads and all(type(g) is Tensor and not (g.requires_grad or g.is_sparse) for g in grads):
-            torch._foreach_zero_(grads)  # PyTorch's method would launch a kernel for each.
+            zero_all(grads)  # PyTorch's method would launch a kernel for each.
         else:
             super().zero_grad(False)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:
+            groups.check_heeded(self, self.param_groups[-1], self._CLIPS)
             self._adopt(self.param_groups[-1])
         except Exception:
             self.param_groups.pop()
             raise
 
+    def state_dict(self) -> dict[str, Any]:
+        self._notice_clearing()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint, or raise `ValueError` and change nothing if it does not fit."""
         checkpoints.load(self, state_dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._had_state = self._just_loaded = any(self.state.values())
+
     def __getstate__(self) -> dict[str, Any]:
+        self._notice_clearing()
         shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
         names = (*shared, "state_bits", "remainder_bits", "_early_masters", *self._OPTIONS)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
@@ -144,14 +159,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check(self, group: Group) -> None:
         """Raise if the rule cannot run with the group's values."""
-        for key in ("lr", "eps", "weight_decay", "momentum", "dampening"):
-            if key in self.defaults and not _is_number(group.get(key)):
-                raise TypeError(f"a group's {key} must be a number, got {group.get(key)!r}")
-        betas = group.get("betas")
-        if "betas" in self.defaults and not (
-            hasattr(betas, "__len__") and list(map(_is_number, group["betas"])) == [True, True]
-        ):
-            raise TypeError(f"a group's betas must be two numbers, got {betas!r}")
+        keys = self._option_keys(group)
+        groups.check_types(group, keys)
+        groups.check_values(group, keys)
+
+    def _option_keys(self, group: Group) -> Container[str]:
+        return self.defaults
+
+    def _needs_count(self, group: Group) -> bool:
+        return self._COUNTS_STEPS
+
+    def _counts(self, group: Group) -> bool:
+        """Stochastic rounding draws its noise from the count."""
+        rounds = self.stochastic_rounding or self.state_bits < 32
+        return rounds or self.capturable or self._needs_count(group)
 
     def _state_keys(self, group: Group) -> tuple[str, ...]:
         return self._STATE
@@ -179,27 +200,30 @@ class FusedOptimizer(torch.optim.Optimizer):
             return marks
         return [2 * (SCALES in state) + half for state, half in zip(states, marks or repeat(0))]
 
+    def _load_options(self, current: Group, saved: Group) -> None:
+        """Check that the group `saved`, from a checkpoint, is one of this rule."""
+        checkpoints.check_rule(self, saved)
+
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
         """Check and complete a group from a checkpoint, given the state of each parameter."""
 
+    def _restart(self, group: Group) -> None:
+        """Forget what the group holds of earlier steps."""
+        if "step" in group:
+            group["step"] = group["step"].zero_() if torch.is_tensor(group["step"]) else 0
+
+    def _prime(self, group: Group) -> None:
+        """Give the group all that a step would, but no history."""
+        self._count(group, torch.ones(()) if self.capturable else True, False)
+
     def _adopt(self, group: Group) -> None:
         """Bring a new or restored group into the form that `step` keeps it in."""
-        for key in ("amsgrad", "maximize"):
-            if group.get(key) and key not in self.defaults:
-                raise ValueError(
-                    f"a group has {key}={group[key]}, which {type(self).__name__} does not have; "
-                    "leave it out, or use torch.optim"
-                )
-        for key in ("stochastic_rounding", "remainder_bits"):
-            if getattr(self, key) and any(p.dtype is torch.float16 for p in group["params"]):
-                raise ValueError(
-                    f"{key} is for bfloat16 parameters, got a float16 one; use master_weights=True"
-                )
+        groups.check_options(self, group)
+        groups.check_values(group, self._option_keys(group))
         if self.capturable and group["params"]:
             self._check(group)
-            for key, (dtype, shape) in _DEVICE_SCALARS.items():
-                if key in group:
-                    group[key] = _on_device(group[key], group["params"][0].device, dtype, shape)
+            for key in group.keys() & groups.DEVICE_SCALARS:
+                group[key] = groups.on_device(key, group[key], group["params"][0].device)
         elif "step" in group and not self.capturable:
             group["step"] = int(group["step"])
 
@@ -212,6 +236,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self, grad_scaler: Any) -> None:
+        self._notice_clearing()
         gatherer, work = Gatherer(self), []
         for seed, group in enumerate(self.param_groups):
             if group["params"]:
@@ -224,17 +249,29 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._check_capture(bool(gatherer.created))
         # All input has been checked. From here on things change.
         for param, entries in gatherer.created:
-            state = self.state.setdefault(param, {})
-            state.update(entries)
-            for key in REMAINDERS.values() if MASTER in entries else ():
-                state.pop(key, None)
+            self.state.setdefault(param, {}).update(entries)
             self._early_masters.pop(param, None)
+        if self._just_loaded:
+            self._drop_spare_bits()
+        if everything and not self._had_state:
+            self._had_state = True
+            if gatherer.created and _only_makes_state(self.param_groups, everything):
+                for _, group, _ in work:
+                    self._prime(group)
+                return
         shared = read_loss_scale(self, grad_scaler) if self.capturable else _DEFAULTS
         shared = self._inspect(everything, shared)
         for seed, group, parts in work:
             step = self._count(group, shared.skip, capturing)
             rounding = seed if self.stochastic_rounding else None
             self._update(group, parts, shared.for_group(group["lr"], step, rounding))
+
+    def _drop_spare_bits(self) -> None:
+        """Loading kept masters and remainders in case the model would yet be loaded or cast."""
+        self._just_loaded = False
+        for group in self.param_groups if self.master_weights or self.remainder_bits else ():
+            for param in group["params"]:
+                storage.drop_spare_bits(self.state.get(param) or {}, param, self.master_weights)
 
     def _missing_state(self, group: Group, param: Tensor, known: Group) -> dict[str, Tensor]:
         coded = storage.MOMENTS[0] not in known and self._takes_codes(group, param)
@@ -260,25 +297,31 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
 
-    def _count(self, group: Group, skip: Tensor | None, capturing: bool) -> Any:
-        """Advance the group's step count, and return it."""
-        if not (self._COUNTS_STEPS or self.stochastic_rounding):
+    def _count(self, group: Group, skip: Any, capturing: bool) -> Any:
+        """Advance the group's step count, unless `skip`, and return it."""
+        if not self._counts(group):
             return 1
         if not self.capturable:
-            group["step"] = group.get("step", 0) + 1
+            group["step"] = group.get("step", 0) + (not skip)
             return group["step"]
         device = group["params"][0].device
-        for key, (dtype, shape) in _DEVICE_SCALARS.items():
+        for key in groups.DEVICE_SCALARS:
             value = group.get(key, 0)
             if not (capturing or (isinstance(value, Tensor) and value.device == device)):
-                group[key] = _on_device(value, device, dtype, shape)
+                group[key] = groups.on_device(key, value, device)
         if capturing:  # The graph reads these for as long as it lives, even once they are replaced.
             self.__dict__.setdefault("_captured", []).append((group["lr"], group["step"]))
         return group["step"].add_(1 if skip is None else skip.to(device).logical_not().reshape(()))
 
+    def _notice_clearing(self) -> None:
+        if self._had_state and not any(self.state.values()):
+            self._had_state = False
+            for group in self.param_groups:
+                self._restart(group)
+
     def _check_capture(self, creates_state: bool) -> None:
         name = type(self).__name__
-        if not self.capturable and (self._COUNTS_STEPS or self.stochastic_rounding):
+        if not self.capturable and any(map(self._counts, self.param_groups)):
             raise RuntimeError(
                 f"this {name} counts its steps on the host, so a CUDA graph would repeat one step "
                 "for ever; use FusedAdam(capturable=True) or FusedMixedPrecisionLamb"
@@ -297,13 +340,11 @@ def gradient_norm(parts: Sequence[Part], scale: float | Tensor) -> Tensor:
     return rules.total_norm(Batch([grads], ("grads",)), scale)
 
 
-def _is_number(value: Any) -> bool:
-    if type(value) is not float and isinstance(value, Tensor):
-        return value.numel() == 1
-    return hasattr(value, "__float__")
+def _only_makes_state(param_groups: Sequence[Group], parts: Sequence[Part]) -> bool:
+    """Whether a first step has only zeros as rates and gradients.
 
-
-def _on_device(value: Any, device: torch.device, dtype: torch.dtype, shape: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach().to(device, dtype, copy=True).reshape(shape)
-    return torch.full(shape, value, dtype=dtype, device=device)
+    That is how `torch.distributed.checkpoint` makes state. If it counted, taking a checkpoint
+    before the first step would change the run.
+    """
+    idle = all(groups.on_host(group["lr"]) == 0 for group in param_groups)
+    return idle and bool(gradient_norm(parts, 1.0) == 0)

@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from apex._core.compat.optimizers import load_hooks, local
 from apex._optimizers import narrow, storage
+from apex._optimizers.groups import check_types, is_number
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex._optimizers.storage import MASTER, MOMENTS
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 # What holds the bits that a 16-bit weight lacks.
 _LOW_BITS = (MASTER, *REMAINDERS.values())
+_FIRST_MOMENTS = (MOMENTS[0], CODED_MOMENTS[0])
 # The state of our rules and of PyTorch's. Any other key may be a subclass's, and is kept.
 _RULE_STATE = {
     *(*MOMENTS, *CODED_MOMENTS, "momentum_buffer", "sum", "max_exp_avg_sq", "exp_inf"),
@@ -38,14 +41,23 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
     if not isinstance(checkpoint, Mapping):
         raise ValueError(f"state_dict must be a dict, got {type(checkpoint).__name__}")
     checkpoint = dict(checkpoint)
-    for hook in getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", {}).values():
+    for hook in load_hooks(optimizer, "pre"):
         checkpoint = hook(optimizer, checkpoint) or checkpoint
     if not {"state", "param_groups"} <= set(checkpoint):
         raise ValueError(
             f"state_dict must have 'state' and 'param_groups', got the keys {list(checkpoint)}"
         )
+    saved_groups = checkpoint["param_groups"]
+    if not (
+        isinstance(checkpoint["state"], Mapping)
+        and isinstance(saved_groups, (list, tuple))
+        and all(isinstance(group, Mapping) and "params" in group for group in saved_groups)
+    ):
+        raise ValueError(
+            "state_dict must have a dict as 'state', and dicts with 'params' as 'param_groups'"
+        )
     sizes = [len(group["params"]) for group in optimizer.param_groups]
-    saved_sizes = [len(group["params"]) for group in checkpoint["param_groups"]]
+    saved_sizes = [len(group["params"]) for group in saved_groups]
     if saved_sizes != sizes:
         raise ValueError(
             f"state_dict must have groups of {sizes} parameters, as this optimizer has, "
@@ -53,20 +65,48 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
         )
 
     saved_states = checkpoint["state"]
-    names = {name for group in checkpoint["param_groups"] for name in group["params"]}
+    names = {name for group in saved_groups for name in group["params"]}
     state = defaultdict(dict, {key: saved_states[key] for key in saved_states if key not in names})
-    groups = []
-    for current, saved in zip(optimizer.param_groups, checkpoint["param_groups"]):
+    for key, value in state.items():
+        if isinstance(value, Mapping) and not _RULE_STATE.isdisjoint(value):
+            raise ValueError(
+                "the keys of a parameter's state must be those that the groups list, such as "
+                f"{next(iter(names), 0)!r}, got {key!r}"
+            )
+    groups, has_state = [], any(saved_states.get(name) for name in names)
+    for current, saved in zip(optimizer.param_groups, saved_groups):
         states = [
             _load_state(optimizer, current, param, saved_states.get(name, {}), f"state[{name!r}]")
             for name, param in zip(saved["params"], current["params"])
         ]
-        groups.append(_load_group(optimizer, current, saved, states))
+        groups.append(_load_group(optimizer, current, saved, states, has_state))
         state.update((param, own) for param, own in zip(current["params"], states) if own)
 
+    if optimizer.capturable:
+        _keep_rate_tensors(optimizer.param_groups, groups)
     optimizer.__setstate__({"state": state, "param_groups": groups, "_early_masters": {}})
-    for hook in getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values():
+    for hook in load_hooks(optimizer, "post"):
         hook(optimizer)
+
+
+def check_rule(optimizer: FusedOptimizer, group: dict[str, Any]) -> None:
+    """Without state, only their keys tell the groups of two rules apart."""
+    name, own = type(optimizer).__name__, optimizer.defaults
+    telling = {"ns_steps", "momentum_decay"}
+    if "maximize" in group:  # PyTorch's, and not a group with keys of the user's own.
+        telling.add("eps")
+        for key in ("betas", "momentum"):
+            if key in own and key not in group:
+                raise ValueError(
+                    f"the groups of state_dict must have {key!r} for {name}, "
+                    f"got {list(group)}; it may be another optimizer's"
+                )
+    foreign = sorted(telling.intersection(group).difference(own))
+    if foreign:
+        raise ValueError(
+            f"the groups of state_dict must not have {foreign} for {name}; "
+            "it may be another optimizer's"
+        )
 
 
 def _load_group(
@@ -74,6 +114,7 @@ def _load_group(
     current: dict[str, Any],
     saved: dict[str, Any],
     states: Sequence[dict[str, Any]],
+    has_state: bool,
 ) -> dict[str, Any]:
     group = copy.deepcopy({key: saved[key] for key in saved if key != "params"})
     for key in _FOREIGN_RULES:
@@ -82,33 +123,75 @@ def _load_group(
                 f"state_dict was saved with {key}={group[key]}, which "
                 f"{type(optimizer).__name__} does not have; resume with torch.optim"
             )
-    if "maximize" in group:  # PyTorch's, and not a group with keys of the user's own.
-        for key in ("betas", "momentum"):  # Without state, only these tell its classes apart.
-            if key in optimizer.defaults and key not in group:
-                raise ValueError(
-                    f"the groups of state_dict must have {key!r} for {type(optimizer).__name__}, "
-                    f"got {list(group)}; it may be another optimizer's"
-                )
+    optimizer._load_options(current, group)
+    if "maximize" in group:
         for key in _FOREIGN_RULES + _FOREIGN_CHOICES:
             group.pop(key, None)
-    steps = {int(state.pop("step")) for state in states if "step" in state}
-    if steps and optimizer._COUNTS_STEPS:
-        group["step"] = max(steps)
-        if len(steps) > 1:
-            warnings.warn(
-                f"the parameters of one group have taken from {min(steps)} to {max(steps)} steps; "
-                f"{type(optimizer).__name__} keeps one count a group, and takes {max(steps)}",
-                stacklevel=4,
-            )
     group["params"] = current["params"]
+    _load_count(optimizer, group, states)
+    if not (has_state or "step" in optimizer.defaults):
+        optimizer._restart(group)
     optimizer._restore(group, states)
     for key, default in optimizer.defaults.items():
         if key not in _FOREIGN_CHOICES:
             group.setdefault(key, default if key == "step" else current.get(key, default))
-    if "param_names" in current:
-        group.setdefault("param_names", current["param_names"])
-    optimizer._adopt(group)
+    for key in current.keys() & {"param_names", "max_grad_norm"}:
+        group.setdefault(key, current[key])
+    try:
+        check_types(group, optimizer._option_keys(group))
+        optimizer._adopt(group)
+    except TypeError as error:
+        raise ValueError(f"in state_dict, {error}") from error
     return group
+
+
+def _load_count(
+    optimizer: FusedOptimizer, group: dict[str, Any], states: Sequence[dict[str, Any]]
+) -> None:
+    name = type(optimizer).__name__
+    steps = {_count(state.pop("step")) for state in states if "step" in state}
+    if "step" in group:
+        _count(group["step"])
+    if not optimizer._needs_count(group):
+        return
+    if steps:
+        group["step"] = max(steps)
+    if len(steps) > 1:
+        warnings.warn(
+            f"the parameters of one group have taken from {min(steps)} to {max(steps)} steps; "
+            f"{name} keeps one count a group, and takes {max(steps)}",
+            stacklevel=5,
+        )
+    # Some programs make state ahead of the first step, as zeros.
+    moments = (state[key] for state in states for key in _FIRST_MOMENTS if key in state)
+    if not group.get("step") and any(local(some).any() for some in moments):
+        if "step" not in group:
+            raise ValueError(f"a group of state_dict that has state must have a 'step' for {name}")
+        warnings.warn(
+            f"state_dict has moments but a step count of 0, so {name} restarts its bias "
+            "correction. To resume from a distributed checkpoint of torch.optim, load it into "
+            "the optimizer that saved it, and then load that one's state_dict()",
+            stacklevel=5,
+        )
+
+
+def _count(value: Any) -> int:
+    if not (is_number(value) and 0 <= float(value) < 2**31 and float(value).is_integer()):
+        raise ValueError(f"a 'step' in state_dict must be a whole number from 0 on, got {value!r}")
+    return int(value)
+
+
+def _keep_rate_tensors(old: Sequence[dict[str, Any]], new: Sequence[dict[str, Any]]) -> None:
+    """Load rates into the tensors that hold them now, which a caller or a graph may still have."""
+    filled = set()
+    for current, group in zip(old, new):
+        rate, loaded = current["lr"], group["lr"]
+        if isinstance(rate, Tensor) and not rate.requires_grad:
+            if id(rate) not in filled:
+                rate.fill_(float(loaded))
+                filled.add(id(rate))
+            if rate == rate.new_tensor(float(loaded)):  # Groups that shared it may now differ.
+                group["lr"] = rate
 
 
 def _load_state(

@@ -13,15 +13,10 @@ from apex._optimizers.statements import Moments
 class Lamb(FusedOptimizer):
     _STATE = ("exp_avg", "exp_avg_sq")
     _OPTIONS: ClassVar[tuple[str, ...]] = ("adam_w_mode", "use_nvlamb")
+    _CLIPS = True
 
     adam_w_mode: int
     use_nvlamb: bool
-
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        limit = group["max_grad_norm"]
-        if limit is not None and not hasattr(limit, "__float__"):
-            raise TypeError(f"a group's max_grad_norm must be a number or None, got {limit!r}")
 
     def _inspect(self, parts: Sequence[Part], controls: Controls) -> Controls:
         if parts and any(_limit(group) > 0 for group in self.param_groups):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.compat.optimizers import check_gradients
 from apex._core.dispatch import Operation
 from apex._core.gpu import get_gpu
 from apex._optimizers import plans
@@ -20,13 +21,11 @@ def read_loss_scale(optimizer: torch.optim.Optimizer, scaler: Any) -> Controls:
 
     A scaler passes itself to a `step` that takes `grad_scaler`, and else sets two attributes.
     """
-    scale, found = getattr(optimizer, "grad_scale", None), [getattr(optimizer, "found_inf", None)]
+    scale = getattr(optimizer, "grad_scale", None)
+    found: list[Any] = [getattr(optimizer, "found_inf", None)]
     if scaler is not None and scaler.is_enabled():
-        record = scaler._per_optimizer_states[id(optimizer)]
-        if record["stage"].name == "READY":
-            scaler._check_inf_per_device(optimizer)
-            scale = scaler._get_scale_async()
-        found = list(record["found_inf_per_device"].values())
+        unscaled_by, found = check_gradients(scaler, optimizer)
+        scale = scale if unscaled_by is None else unscaled_by
     skip = None
     for flag in found:
         if isinstance(flag, Tensor):

@@ -30,6 +30,9 @@ LAMB_MOMENTS = Rule(plans.LAMB_MOMENTS, statements.lamb_moments)
 LAMB_WEIGHTS = Rule(plans.LAMB_WEIGHTS, statements.lamb_weights)
 LAMB_STAGE1 = Rule(plans.LAMB_STAGE1, statements.lamb_stage1)
 LAMB_STAGE2 = Rule(plans.LAMB_STAGE2, statements.lamb_stage2)
+MUON_MOMENTUM = Rule(plans.MUON_MOMENTUM, statements.muon_momentum)
+MUON_MOMENTUM_16 = Rule(plans.MUON_MOMENTUM._replace(state_bits=16), statements.muon_momentum)
+MUON_DIRECTION = Rule(plans.MUON_DIRECTION, statements.muon_direction)
 L2_NORMS = Rule(plans.L2_NORMS, statements.l2_norms)
 MAX_NORMS = Rule(plans.MAX_NORMS, statements.max_norms)
 SCALE = Rule(plans.SCALE, statements.scale)
@@ -43,10 +46,12 @@ def total_norm(batch: Batch, scale: float | Tensor = 1.0) -> Tensor:
     return torch.linalg.vector_norm(L2_NORMS.norms(batch, Controls(scale=scale)))
 
 
-def adam(batch: Batch, controls: Controls, moments: Moments, state_bits: int) -> None:
+def adam(
+    batch: Batch, controls: Controls, moments: Moments, state_bits: int, unscale: bool
+) -> None:
     """Under a `state_bits` of 8, a batch without scales has bf16 moments."""
     bits = 8 if SCALES in batch.names else max(state_bits, 16)
-    ADAMS[bits, isinstance(controls.scale, Tensor)](batch, controls, *moments)
+    ADAMS[bits, unscale](batch, controls, *moments)
 
 
 def sgd(batch: Batch, controls: Controls, momentum: float, *rest: Any) -> None:

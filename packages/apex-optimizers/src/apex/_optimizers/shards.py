@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.compat.optimizers import arrived, local
 
 
 def has_dtensor(tensors: Sequence[Any]) -> bool:
@@ -31,16 +32,13 @@ def local_lists(lists: Sequence[Sequence[Any]], names: Sequence[str]) -> list[li
                     f"{name}[{index}] must be sharded or replicated, got the pending sum "
                     f"{split[1]}; redistribute it first"
                 )
-    return [[getattr(tensor, "_local_tensor", tensor) for tensor in tensors] for tensors in lists]
+    return [list(map(local, tensors)) for tensors in lists]
 
 
 def placed_like(grad: Any, param: Any) -> Tensor:
     """Finish a pending reduction, such as tensor parallelism leaves in a replicated weight."""
     if compat.is_dtensor(grad) and compat.is_dtensor(param) and grad.placements != param.placements:
-        grad = grad.redistribute(param.device_mesh, param.placements)
-        local = grad._local_tensor
-        if hasattr(local, "wait"):  # The collective may still be under way.
-            grad._local_tensor = local.wait()
+        grad = arrived(grad.redistribute(param.device_mesh, param.placements))
     return grad
 
 
@@ -84,4 +82,4 @@ def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:
 
 
 def _split(tensor: Any) -> tuple[Any, Any] | None:
-    return (tensor.device_mesh, tensor.placements) if hasattr(tensor, "_local_tensor") else None
+    return (tensor.device_mesh, tensor.placements) if compat.is_dtensor(tensor) else None

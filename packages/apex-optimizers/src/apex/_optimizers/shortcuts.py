@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from apex._core import compat
+from apex._core.compat import optimizers as native
 from apex._optimizers.eager import Scalars, is_one
 from apex._optimizers.job import Job
 from apex._optimizers.statements import Moments
@@ -14,12 +14,13 @@ _ENDLESS = 1e30
 
 
 def adam(job: Job, now: Scalars) -> bool:
-    if not _is_plain(job, now):
-        return False
     h = Moments(*job.arguments)
+    # PyTorch always corrects bias, which no step count undoes for a beta of 1.
+    if not _is_plain(job, now) or max(now.rounded(h.beta1), now.rounded(h.beta2)) >= 1:
+        return False
     grads, params, first_moments, second_moments = map(list, job.lists)
     step = torch.tensor(now.step if h.debias else _ENDLESS, dtype=torch.float32, device="cpu")
-    (torch._fused_adamw_ if h.decoupled else torch._fused_adam_)(
+    (native.fused_adamw if h.decoupled else native.fused_adam)(
         params,
         grads,
         first_moments,
@@ -42,7 +43,7 @@ def sgd(job: Job, now: Scalars) -> bool:
     if not _is_plain(job, now) or (decay_after and decay):
         return False
     grads, params, buffers = map(list, job.lists)
-    torch._fused_sgd_(
+    native.fused_sgd(
         params,
         grads,
         buffers if momentum else [],
@@ -59,7 +60,7 @@ def sgd(job: Job, now: Scalars) -> bool:
 
 def _is_plain(job: Job, now: Scalars) -> bool:
     return (
-        compat.HAS_FUSED_CPU_OPTIMIZERS
+        native.HAS_FUSED_CPU_OPTIMIZERS
         and now.device.type == "cpu"
         and set(job.bucket.dtypes) == {now.dtype}
         and not job.model

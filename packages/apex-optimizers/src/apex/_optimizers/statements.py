@@ -166,6 +166,26 @@ def lamb_stage2(
     _descend(p, u, now.lr * _trust_ratio(weight_norm, update_norm, adapt))
 
 
+def muon_momentum(
+    now: Scalars, g: Tensor, p: Tensor, b: Tensor, rate: float, ahead: float
+) -> tuple[Tensor]:
+    g = gradient(now, g)
+    return (_squares(b.lerp_(g, rate).lerp(g, ahead)),)
+
+
+def muon_direction(
+    now: Scalars,
+    g: Tensor,
+    b: Tensor,
+    x: Tensor,
+    norm: Tensor,
+    ahead: float,
+    eps: float,
+    size: float,
+) -> None:
+    torch.mul(b.lerp(gradient(now, g), ahead), size / norm.clamp(min=eps), out=x)
+
+
 def l2_norms(now: Scalars, x: Tensor) -> tuple[Tensor]:
     return (_squares(times(x, now.scale)),)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.compat.optimizers import local
 from apex._optimizers import narrow
-from apex._optimizers.layout import state_dtype
+from apex._optimizers.layout import HALF_DTYPES, state_dtype
 from apex._optimizers.narrow import CODED_MOMENTS, GROUP, REMAINDERS, SCALES
 
 # The key of a 16-bit parameter's fp32 copy in its state.
@@ -45,7 +46,7 @@ def dtype_of(key: str, param: Tensor, state_bits: int) -> torch.dtype:
     return narrow.DTYPES.get(key) or (state_dtype(param) if wide else torch.bfloat16)
 
 
-def scales_shape(shape: torch.Size) -> tuple[int, ...] | None:
+def scales_shape(shape: Sequence[int]) -> tuple[int, ...] | None:
     """No group spans two rows, so scales can be split by rows as their parameter is."""
     for dim in range(len(shape) - 1, 0, -1):
         if math.prod(shape[dim:]) % GROUP == 0:
@@ -112,15 +113,23 @@ def remainder(state: Mapping[str, Any], param: Tensor, key: str) -> Tensor | Non
     return None
 
 
-def local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+def drop_spare_bits(state: dict[str, Any], param: Tensor, master_weights: bool) -> None:
+    """Leave a master or a remainder in `state` only if the step reads it."""
+    if param.dtype not in HALF_DTYPES:
+        state.pop(MASTER, None)
+    elif not master_weights:
+        return
+    elif MASTER not in state and not state.keys().isdisjoint(REMAINDERS.values()):
+        state[MASTER] = master(state, param)
+    for key in REMAINDERS.values():
+        state.pop(key, None)
 
 
 def shaped(flat: Tensor, param: Any, key: str) -> Tensor:
     """This rank's elements of an entry of the state, shaped and distributed to suit `param`."""
-    shape, own = param.shape, local(param).shape
+    shape, own = tuple(param.shape), tuple(local(param).shape)
     if key == SCALES:
-        shape = scales_shape(shape)
+        shape = scales_shape(shape) or ()
         own = (*own[: len(shape) - 1], math.prod(own[len(shape) - 1 :]) // GROUP)
     if not compat.is_dtensor(param):
         return flat.view(own)

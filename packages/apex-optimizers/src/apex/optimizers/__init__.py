@@ -8,7 +8,8 @@ parameters). The step count lives in the parameter group. All have these options
 - `stochastic_rounding` instead rounds new bf16 weights up or down at random, without bias.
 - `set_grad_none` is what `zero_grad()` takes for `set_to_none`.
 
-`FusedMixedPrecisionLamb` has `reduced_precision_dtype` in their place.
+`FusedMixedPrecisionLamb` has `reduced_precision_dtype` in their place. `FusedAdam` and `FusedMuon`
+can also hold their state in fewer bits.
 """
 
 from apex.optimizers.fused_adagrad import FusedAdagrad
@@ -16,6 +17,7 @@ from apex.optimizers.fused_adam import FusedAdam
 from apex.optimizers.fused_lamb import FusedLAMB
 from apex.optimizers.fused_lion import FusedLion
 from apex.optimizers.fused_mixed_precision_lamb import FusedMixedPrecisionLamb
+from apex.optimizers.fused_muon import FusedMuon
 from apex.optimizers.fused_novograd import FusedNovoGrad
 from apex.optimizers.fused_sgd import FusedSGD
 
@@ -25,6 +27,7 @@ __all__ = [
     "FusedLAMB",
     "FusedLion",
     "FusedMixedPrecisionLamb",
+    "FusedMuon",
     "FusedNovoGrad",
     "FusedSGD",
 ]

@@ -9,15 +9,16 @@ from torch import Tensor
 
 import amp_C
 from apex._optimizers import rules, storage
-from apex._optimizers.base import Closure, FusedOptimizer, Group, Part, gradient_norm
-from apex._optimizers.controls import CLIP_EPS, Controls
+from apex._optimizers.base import Closure, Group, Part
+from apex._optimizers.clipping import Clipping
+from apex._optimizers.controls import Controls
 from apex._optimizers.narrow import SCALES
 from apex._optimizers.statements import Moments
 
 __all__ = ["FusedAdam"]
 
 
-class FusedAdam(FusedOptimizer):
+class FusedAdam(Clipping):
     """AdamW, or with `adam_w_mode=False` Adam with an L2 penalty.
 
         m = beta1 * m + (1 - beta1) * g
@@ -63,13 +64,7 @@ class FusedAdam(FusedOptimizer):
         state_bits: int = 32,
         remainder_bits: int | None = None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm >= 0:
-            raise ValueError(
-                f"max_grad_norm must be positive, or None or 0 not to clip, got {max_grad_norm}"
-            )
         self.adam_w_mode = int(bool(adam_w_mode))
-        self.max_grad_norm = max_grad_norm
-        self.grad_norm: Tensor | None = None
         super().__init__(
             params,
             {
@@ -82,6 +77,7 @@ class FusedAdam(FusedOptimizer):
             amsgrad=amsgrad,
             set_grad_none=set_grad_none,
             capturable=capturable,
+            max_grad_norm=max_grad_norm,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
             state_bits=state_bits,
@@ -142,18 +138,13 @@ class FusedAdam(FusedOptimizer):
                 f"to go on with that rule, build FusedAdam with adam_w_mode={decoupled}"
             )
         group.setdefault("bias_correction", True)
-
-    def _inspect(self, parts: Sequence[Part], controls: Controls) -> Controls:
-        if not (self.max_grad_norm and parts):
-            self.grad_norm = None
-            return controls
-        self.grad_norm = gradient_norm(parts, controls.scale)
-        limit = float(self.max_grad_norm)
-        return controls._replace(norm=self.grad_norm, max_norm=limit, clip_eps=CLIP_EPS)
+        if "grad_averaging" in group:  # LAMB's limit is on by default, and was not meant for Adam.
+            group.pop("max_grad_norm", None)
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
+        controls, unscale = self._clipped(group, controls), isinstance(controls.scale, Tensor)
         moments = Moments.of(group, bool(self.adam_w_mode))
         if not moments.averaging:  # A key of LAMB's, in a shared group.
             moments = moments._replace(averaging=True)
         for part in parts:
-            rules.adam(part.batch, controls, moments, self.state_bits)
+            rules.adam(part.batch, controls, moments, self.state_bits, unscale)

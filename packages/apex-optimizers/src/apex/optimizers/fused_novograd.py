@@ -97,11 +97,24 @@ class FusedNovoGrad(FusedOptimizer):
             device = group["params"][0].device if group["params"] else None
             group[_NORMS] = [norms.to(device) for norms in group[_NORMS]]
 
+    def _restart(self, group: Group) -> None:
+        super()._restart(group)
+        group.pop(_NORMS, None)
+
+    def _prime(self, group: Group) -> None:
+        super()._prime(group)
+        owners = _owners(group, map(self.state.get, group["params"]))
+        like = group["params"][0].device
+        group[_NORMS] = [
+            torch.zeros(len(some), dtype=torch.float32, device=like) for some in owners
+        ]
+
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
         moments = Moments.of(group, bool(self.moment_mode))
         empty = torch.empty(0, dtype=torch.float32, device=group["params"][0].device)
         stored = list(group.get(_NORMS, (empty, empty)))
         owners = _owners(group, map(self.state.get, group["params"]))
+        primed = controls.step == 1 and _NORMS in group and not any(map(Tensor.any, stored))
         for kind in (0, 1):
             own = [part for part in parts if _kind(part.params[0]) == kind]
             fresh = {id(p) for part in own if part.fresh for p in part.params}
@@ -111,7 +124,7 @@ class FusedNovoGrad(FusedOptimizer):
             order: list[Tensor] = []
             for part in own:
                 running: Tensor | None
-                if old and not part.fresh:
+                if old and not (part.fresh or primed):
                     running = _select(stored[kind], old, part.params)
                 else:
                     running = empty.new_zeros(len(part.params)) if group["init_zero"] else None

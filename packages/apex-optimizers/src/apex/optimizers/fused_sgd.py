@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any, Iterable, Sequence
 
 from torch import Tensor
 from torch.optim.optimizer import required
 
 import amp_C
+from apex._core.compat.optimizers import local
 from apex._optimizers import rules
-from apex._optimizers.base import FusedOptimizer, Group, Part
+from apex._optimizers.base import FusedOptimizer, Group, Marks, Part
 from apex._optimizers.controls import Controls
 
 __all__ = ["FusedSGD"]
@@ -19,7 +21,7 @@ class FusedSGD(FusedOptimizer):
     """The rule of `torch.optim.SGD`.
 
         g = g + weight_decay * p
-        b = momentum * b + (1 - dampening) * g        (b = g in a parameter's first step)
+        b = momentum * b + (1 - dampening) * g        (b = g in its first step with momentum)
         p = p - lr * (g + momentum * b if nesterov else b)
 
     `wd_after_momentum` adds the decay to the last line's direction instead. Gradients are first
@@ -65,6 +67,8 @@ class FusedSGD(FusedOptimizer):
         self.materialize_master_grads = materialize_master_grads
         self.most_recent_scale = 1.0
         self.scale_set_by_backward = False
+        # The parameters whose buffers exist, but have had no step with momentum.
+        self._unused: set[Tensor] = set()
         super().__init__(
             params,
             {
@@ -91,6 +95,29 @@ class FusedSGD(FusedOptimizer):
             buffers.append(state["momentum_buffer"])
         return buffers, first_run
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._unused = {
+            param
+            for group in self.param_groups
+            for param in group["params"]
+            if _is_unused(self.state.get(param, {}).get("momentum_buffer"), group)
+        }
+
+    def _new_state(self, param: Tensor, key: str) -> Tensor:
+        new = super()._new_state(param, key)
+        return new.neg_() if key == "momentum_buffer" else new
+
+    def _prime(self, group: Group) -> None:
+        super()._prime(group)
+        self._unused.update(param for param in group["params"] if param in self.state)
+
+    def _split(self, group: Group, params: Sequence[Tensor], states: Sequence[Any]) -> Marks:
+        marks = super()._split(group, params, states)
+        if not (self._unused and group["momentum"]):
+            return marks
+        return [(p in self._unused, half) for p, half in zip(params, marks or repeat(False))]
+
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
         group.setdefault("nesterov", False)
 
@@ -102,5 +129,18 @@ class FusedSGD(FusedOptimizer):
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
         numbers = [float(group[key]) for key in ("momentum", "dampening", "weight_decay")]
         for part in parts:
-            switches = map(bool, (group["nesterov"], part.fresh, self.wd_after_momentum))
+            first = part.fresh or (group["momentum"] and part.params[0] in self._unused)
+            if first and group["momentum"]:
+                self._unused.difference_update(part.params)
+            elif first:
+                self._unused.update(part.params)
+            switches = map(bool, (group["nesterov"], first, self.wd_after_momentum))
             rules.sgd(part.batch, controls, *numbers, *switches)
+
+
+def _is_unused(buffer: Any, group: Group) -> bool:
+    """A buffer is made of negative zeros, by which a checkpoint shows that it has had no step."""
+    if not isinstance(buffer, Tensor):
+        return False
+    buffer = local(buffer)
+    return not buffer.any() and (not group["momentum"] or bool(buffer.signbit().all()))

@@ -72,10 +72,6 @@ def mark_written(tensors: Sequence[Tensor]) -> None:
             tensor.detach().as_strided((0,), (1,)).zero_()
 
 
-# Whether `torch._fused_adam_`, `_fused_adamw_` and `_fused_sgd_` take CPU tensors.
-HAS_FUSED_CPU_OPTIMIZERS = TORCH_VERSION >= (2, 4)
-
-
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, made to run as it is between the graphs if torch.compile is tracing."""
     return torch._dynamo.disable(function) if is_compiling() else function

@@ -21,6 +21,9 @@ struct Moments {
   }
 
   INLINE float direction(float p, float m, float v) const {
+    if constexpr (STATE_BITS == 8) {  // This kernel is short of time, and keeps no subnormal v.
+      return m * debias1 * fast_reciprocal(fast_sqrt_normal(v * debias2) + eps) + decoupled_decay * p;
+    }
     return __fdividef(m * debias1, fast_sqrt(v * debias2) + eps) + decoupled_decay * p;
   }
 };

@@ -33,11 +33,22 @@ template <int LIST> using Element = typename ElementOf<LIST>::Type;
 template <class T>
 constexpr bool IS_CODE = Same<T, i16>::value || Same<T, i8>::value || Same<T, u8>::value;
 
-template <class T> INLINE float read_one(const T* source) {
-  if constexpr (IS_CODE<T>) {
-    return __int_as_float(*source);
+template <class T> INLINE u32 bits_at(const T* source) {
+  if constexpr (sizeof(T) == 4) {
+    return *reinterpret_cast<const u32*>(source);
+  } else if constexpr (sizeof(T) == 2) {
+    return *reinterpret_cast<const u16*>(source);
   } else {
-    return to_float(*source);
+    return *reinterpret_cast<const u8*>(source);
+  }
+}
+
+template <class T> INLINE float item_of(const Packed<T, VEC>& run, int i) {
+  if constexpr (IS_CODE<T>) {
+    constexpr int EACH = 4 / sizeof(T);
+    return __int_as_float(T(run.word[i / EACH] >> i % EACH * 32 / EACH));
+  } else {
+    return run[i];
   }
 }
 
@@ -46,20 +57,6 @@ template <class T> INLINE void write_one(T* target, float value) {
     *target = T(__float_as_int(value));
   } else {
     *target = from_float<T>(value);
-  }
-}
-
-template <class T> INLINE Floats<VEC> read_run(const T* source) {
-  if constexpr (IS_CODE<T>) {
-    constexpr int EACH = 4 / sizeof(T);
-    const Packed<T, VEC> packed = load_packed<VEC>(source);
-    Floats<VEC> values;
-    UNROLL for (int i = 0; i < VEC; ++i) {
-      values[i] = __int_as_float(T(packed.word[i / EACH] >> i % EACH * 32 / EACH));
-    }
-    return values;
-  } else {
-    return load<VEC>(source);
   }
 }
 
@@ -103,6 +100,7 @@ class Tile {
     } else {
       read<0, false>();
     }
+    unpack_runs<0>();
   }
 
   // Where this thread's item `i` lies in the tile.
@@ -152,22 +150,36 @@ class Tile {
     }
   }
 
+  // Leaves each run packed in its first items, so that it takes few registers until it is used.
   template <int LIST, bool WHOLE> INLINE void read() {
     if constexpr (LIST < LISTS) {
+      using T = Element<LIST>;
       UNROLL for (int run = 0; run < ITEMS; run += VEC) {
-        Floats<VEC> values = {};
-        if constexpr (Same<Element<LIST>, i32>::value) {
-          if (WHOLE || has(run)) values[0] = __int_as_float(*address<LIST>(run));
+        Packed<T, VEC> packed = {};
+        if constexpr (Same<T, i32>::value) {
+          if (WHOLE || has(run)) packed.word[0] = *address<LIST>(run);
         } else if constexpr ((READS >> LIST & 1) && WHOLE) {
-          values = read_run(address<LIST>(run));
+          packed = load_packed<VEC>(address<LIST>(run));
         } else if constexpr (READS >> LIST & 1) {
+          constexpr int EACH = 4 / sizeof(T);
           UNROLL for (int i = 0; i < VEC; ++i) {
-            if (has(run + i)) values[i] = read_one(address<LIST>(run) + i);
+            if (has(run + i)) packed.word[i / EACH] |= bits_at(address<LIST>(run) + i) << i % EACH * 32 / EACH;
           }
         }
-        UNROLL for (int i = 0; i < VEC; ++i) at[LIST][run + i] = values[i];
+        UNROLL for (int i = 0; i < packed.WORDS; ++i) at[LIST][run + i] = __uint_as_float(packed.word[i]);
       }
       read<LIST + 1, WHOLE>();
+    }
+  }
+
+  template <int LIST> INLINE void unpack_runs() {
+    if constexpr (LIST < LISTS) {
+      UNROLL for (int run = 0; run < ITEMS; run += VEC) {
+        Packed<Element<LIST>, VEC> packed;
+        UNROLL for (int i = 0; i < packed.WORDS; ++i) packed.word[i] = __float_as_uint(at[LIST][run + i]);
+        UNROLL for (int i = 0; i < VEC; ++i) at[LIST][run + i] = item_of(packed, i);
+      }
+      unpack_runs<LIST + 1>();
     }
   }
 

@@ -26,9 +26,11 @@ def clip_grad_norm_(
 
     Returns T as a plain 0-dim tensor on the first GPU among them: fp32, or fp64 if a gradient is.
     For DTensors it is the norm over all shards. Only `error_if_nonfinite` waits for the device.
-    Norms other than L2, and complex gradients, are left to PyTorch's function.
+    Norms other than L2, and complex gradients, are left to PyTorch's function. A parameter
+    that is listed twice counts once.
     """
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    params = list(dict(zip(map(id, listed), listed)).values())
     grads = shards.reduced_gradients(params)
     if not grads:
         return torch.tensor(0.0, device="cpu")

@@ -32,3 +32,10 @@ def gloo_rank(tmp_path_factory):
     ranks = Ranks(1, "gloo", tmp_path_factory)
     yield ranks
     ranks.stop()
+
+
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory):
+    ranks = Ranks(4, "gloo", tmp_path_factory)
+    yield ranks
+    ranks.stop()

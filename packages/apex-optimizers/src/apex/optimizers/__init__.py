@@ -12,6 +12,7 @@ parameters). The step count lives in the parameter group. All have these options
 can also hold their state in fewer bits.
 """
 
+from apex.optimizers.fp16_optimizer import FP16_Optimizer
 from apex.optimizers.fused_adagrad import FusedAdagrad
 from apex.optimizers.fused_adam import FusedAdam
 from apex.optimizers.fused_lamb import FusedLAMB
@@ -22,6 +23,7 @@ from apex.optimizers.fused_novograd import FusedNovoGrad
 from apex.optimizers.fused_sgd import FusedSGD
 
 __all__ = [
+    "FP16_Optimizer",
     "FusedAdagrad",
     "FusedAdam",
     "FusedLAMB",

@@ -1,0 +1,1 @@
+"""The declaration of the family that has `fused_adam_cuda`."""

@@ -1,0 +1,1 @@
+"""The optimizers of 2019, whose `step` is handed scaled gradients and the model's weights."""

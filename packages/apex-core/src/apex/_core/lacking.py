@@ -6,7 +6,31 @@ covers the names inside it too. A test fails if a name that we have is listed.
 
 from __future__ import annotations
 
+from typing import Callable, NoReturn
+
 _MEGATRON = "Use Megatron Core (megatron.core), which took over Apex's model parallelism."
+_LAYERS = "ColumnParallelLinear RowParallelLinear VocabParallelEmbedding"
+# By their module within `apex.transformer`.
+_LEFT_TO_MEGATRON = {
+    "": "testing",
+    "parallel_state.": "get_embedding_group get_position_embedding_group",
+    "pipeline_parallel.": "build_model get_forward_backward_func p2p_communication",
+    "pipeline_parallel.schedules.": (
+        "fwd_bwd_no_pipelining fwd_bwd_pipelining_with_interleaving "
+        "fwd_bwd_pipelining_without_interleaving get_forward_backward_func"
+    ),
+    "pipeline_parallel.schedules.common.": "backward_step build_model forward_step",
+    "pipeline_parallel.utils.": "average_losses_across_data_parallel_group get_kth_microbatch",
+    "tensor_parallel.": (
+        f"{_LAYERS} broadcast_data checkpoint cross_entropy data get_cuda_rng_tracker "
+        "model_parallel_cuda_manual_seed random utils vocab_parallel_cross_entropy"
+    ),
+    "tensor_parallel.layers.": _LAYERS,
+    "tensor_parallel.mappings.": (
+        "gather_from_sequence_parallel_region reduce_scatter_to_sequence_parallel_region"
+    ),
+    "utils.": "gather_split_1d_tensor split_tensor_into_1d_equal_chunks",
+}
 
 
 def _behind(public: str) -> str:
@@ -20,23 +44,11 @@ LACKING = {
     "apex.pyprof": "Use torch.profiler, or torch.autograd.profiler.emit_nvtx.",
     "apex.reparameterization": "Use torch.nn.utils.parametrizations.weight_norm.",
     "apex.transformer.amp": "Use torch.amp.GradScaler.",
-    "apex.transformer.pipeline_parallel.build_model": _MEGATRON,
-    "apex.transformer.pipeline_parallel.get_forward_backward_func": _MEGATRON,
-    "apex.transformer.pipeline_parallel.p2p_communication": _MEGATRON,
-    "apex.transformer.pipeline_parallel.schedules": _MEGATRON,
-    "apex.transformer.tensor_parallel.ColumnParallelLinear": _MEGATRON,
-    "apex.transformer.tensor_parallel.RowParallelLinear": _MEGATRON,
-    "apex.transformer.tensor_parallel.VocabParallelEmbedding": _MEGATRON,
-    "apex.transformer.tensor_parallel.checkpoint": _MEGATRON,
-    "apex.transformer.tensor_parallel.cross_entropy": _MEGATRON,
-    "apex.transformer.tensor_parallel.data": _MEGATRON,
-    "apex.transformer.tensor_parallel.get_cuda_rng_tracker": _MEGATRON,
-    "apex.transformer.tensor_parallel.layers.ColumnParallelLinear": _MEGATRON,
-    "apex.transformer.tensor_parallel.layers.RowParallelLinear": _MEGATRON,
-    "apex.transformer.tensor_parallel.layers.VocabParallelEmbedding": _MEGATRON,
-    "apex.transformer.tensor_parallel.random": _MEGATRON,
-    "apex.transformer.tensor_parallel.vocab_parallel_cross_entropy": _MEGATRON,
-    "apex.transformer.testing": _MEGATRON,
+    **{
+        f"apex.transformer.{module}{name}": _MEGATRON
+        for module, names in _LEFT_TO_MEGATRON.items()
+        for name in names.split()
+    },
     "bnp": _behind("apex.contrib.groupbn"),
     "cudnn_gbn_lib": _behind("apex.contrib.cudnn_gbn"),
     "distributed_adam_cuda": _behind("apex.contrib.optimizers.distributed_fused_adam"),
@@ -59,3 +71,15 @@ def advice(name: str) -> str | None:
     while name and name not in LACKING:
         name = name.rpartition(".")[0]
     return LACKING.get(name)
+
+
+def explained(module: str) -> Callable[[str], NoReturn]:
+    """A module `__getattr__` with the advice, which an import would drop from an AttributeError."""
+
+    def __getattr__(name: str) -> NoReturn:
+        instead = LACKING.get(f"{module}.{name}")
+        if instead is not None:
+            raise ModuleNotFoundError(f"apex-kernels does not have {module}.{name}. {instead}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return __getattr__

@@ -2,7 +2,7 @@
 
 import torch
 
-from apex._norm.rows import normalize
+from apex.normalization import normalize
 from tests.support.numerics import assert_accurate
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -52,7 +52,7 @@ def check(
         "bias": draw(bias, cols, low=-0.5, high=0.5),
         "residual": draw(residual, rows, cols),
     }
-    options = ((cols,), 1e-5, centered, y or x, zero_centered, memory_efficient)
+    options = (1e-5, centered, zero_centered, y, None, memory_efficient)
     outputs = normalize(*inputs.values(), *options)
     outputs = outputs if residual else (outputs,)
     assert outputs[0].dtype == (y or x) and all(output.is_contiguous() for output in outputs)

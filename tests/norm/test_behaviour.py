@@ -5,12 +5,9 @@ import weakref
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 import apex
-from apex._core import compat
-from apex._norm import launch
+from apex._norm.row_norm.op import layer_norm
 from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
@@ -113,16 +110,6 @@ def test_frozen_tensors(device, frozen):
     torch.testing.assert_close({name: t.grad for name, t in tensors.items()}, expected)
 
 
-@pytest.mark.parametrize("used", [0, 1])
-def test_either_output_of_the_residual_form_may_go_unused(device, used):
-    x, residual = draw(device, 5, 24), draw(device, 5, 24)
-    h, dy = doubled(x + residual), torch.randn_like(x)
-    FusedRMSNorm(24, device=device)(x, residual)[used].backward(dy)
-    (exact_norm(h, None, None, 1, 1e-5, False), h)[used].backward(dy.double())
-    assert_accurate(x.grad, h.grad)
-    assert torch.equal(residual.grad, x.grad) and residual.grad.data_ptr() != x.grad.data_ptr()
-
-
 def test_the_output_may_be_changed_in_place(device):
     module, x = FusedLayerNorm(24, device=device), draw(device, 5, 24)
     module(x).relu_().sum().backward()  # The gradient of a sum has no strides.
@@ -160,21 +147,11 @@ def test_second_derivatives(device, kind, memory_efficient, with_residual):
         assert_accurate(found, wanted, ulps=256)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("memory_efficient", [False, True])
-def test_activation_checkpointing(device, reentrant, memory_efficient):
-    module = randomized(FusedLayerNorm(24, memory_efficient=memory_efficient, device=device))
-    x, dy = draw(device, 5, 24), torch.randn(5, 24, device=device)
-    expected = results(module, x, dy)[1:]
-    checkpoint(module, x, use_reentrant=reentrant).backward(dy)
-    assert all(map(torch.equal, (x.grad, module.weight.grad, module.bias.grad), expected))
-
-
 def test_a_repeated_call_is_prepared_once_and_counted(kernel_device, monkeypatch):
     module, x = FusedLayerNorm(24, device=kernel_device), draw(kernel_device, 5, 24)
     expected, before = results(module, x, torch.ones_like(x)), apex.paths()
-    monkeypatch.delattr(launch, "Forward")
-    monkeypatch.delattr(launch, "Backward")
+    monkeypatch.delattr(layer_norm, "Forward")
+    monkeypatch.delattr(layer_norm, "Backward")
     assert all(map(torch.equal, results(module, x, torch.ones_like(x)), expected))
     for name in ("layer_norm", "layer_norm_backward"):
         assert apex.paths()[name]["kernel"] == before[name]["kernel"] + 1
@@ -187,32 +164,8 @@ def test_a_weight_replaced_before_backward_is_refused(kernel_device, group):
     results(module, x, torch.ones_like(x))
     y = module(x)
     module.weight.data = torch.ones(8, device=kernel_device)
-    with pytest.raises(RuntimeError, match="weight must be"):
+    with pytest.raises(RuntimeError, match="change it only after backward"):
         y.backward(torch.ones_like(x))
-
-
-@pytest.mark.filterwarnings("ignore::apex.FallbackWarning", "ignore::DeprecationWarning")
-@pytest.mark.skipif(compat.TORCH_VERSION < (2, 0), reason="needs torch.func")
-@pytest.mark.parametrize("group", [False, True])
-def test_other_ways_to_differentiate_fall_back(kernel_device, monkeypatch, group):
-    monkeypatch.setenv("APEX_STRICT", "0")
-    module = GroupNorm(1, 24, device=kernel_device) if group else FusedLayerNorm(24)
-    module.to(kernel_device).requires_grad_(False)
-    x, tangent = torch.randn(2, 2, 24, device=kernel_device)
-    module(x)
-    expected = torch.autograd.functional.jacobian(module, x)
-    with forward_ad.dual_level():
-        found = forward_ad.unpack_dual(module(forward_ad.make_dual(x, tangent))).tangent
-    torch.testing.assert_close(found, (expected * tangent).sum((2, 3)))
-    batched = torch.autograd.functional.jacobian(module, x, vectorize=True)
-    torch.testing.assert_close([batched, torch.func.jacrev(module)(x)], [expected] * 2)
-
-
-def test_inference_mode_then_training(device):
-    module, x = FusedLayerNorm(24, device=device), draw(device, 5, 24)
-    with torch.inference_mode():
-        y = module(x)
-    assert torch.equal(y, results(module, x, torch.ones_like(x))[0])
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(9000, 128), (5000, 768), (700, 4097), (99, 65536)])

@@ -11,6 +11,7 @@ from apex import _autocast_utils
 from apex._core import compat
 from apex.contrib.layer_norm.layer_norm import FastLayerNormFN, _fast_layer_norm
 from apex.normalization import fused_layer_norm as api
+from apex.normalization import normalize
 from tests.norm.oracle import BF16, F16, F32, check_gradients, doubled, exact_norm
 from tests.support.numerics import assert_accurate, strided
 
@@ -111,6 +112,16 @@ def test_second_derivatives_of_a_derived_function(device, form):
     assert_accurate(found, penalty_gradient(problem.expected, problem.exact[0]), ulps=256)
     with pytest.raises(RuntimeError, match="memory_efficient=False"):
         penalty_gradient(function.apply(*problem.inputs, SHAPE, EPS, True), problem.x)
+
+
+def test_normalize_ignores_autocast(device):
+    problem = Problem(device, FORMS[0])
+    with torch.autocast(device.type, BF16):
+        y = normalize(*problem.inputs, eps=EPS, shape=SHAPE)
+        assert normalize(problem.x, centered=False, dtype=F16).dtype == F16
+    problem.check(y)
+    with pytest.raises(RuntimeError, match="dtype must be a floating-point"):
+        normalize(problem.x, dtype=torch.int32)
 
 
 def test_timm_passes_permuted_input_and_no_parameters(device):

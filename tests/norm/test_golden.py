@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from apex._norm import direct
+from apex._norm import adapters
 from tests.norm.oracle import doubled, exact_norm
 from tests.support import golden
 
@@ -36,10 +36,9 @@ def test_recorded_case(device, case):
         centered, shape = parameters[1] is not None, module.normalized_shape
         exact = [doubled(tensor) for tensor in (x, *parameters)]
         exact_norm(*exact, len(shape), module.eps, centered).backward(case["dy"].double())
-        rstd = direct.forward(x, *parameters, shape, module.eps, centered)[-1]
-        recovered = direct.backward(
-            case["dy"], None, rstd, case["y"], *parameters, shape, module.eps, centered, True
-        )
+        options = adapters.options_of(shape, module.eps, True, centered=centered)
+        rstd = adapters.forward(options, x, *parameters)[-1]
+        recovered = adapters.backward(options, case["dy"], None, rstd, case["y"], *parameters)
         for name, value, leaf in zip(("dx", "weight", "bias"), recovered, exact):
             compare(name, value)
             slack[name] = (recorded[name] - leaf.grad).abs().max().item()

@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from apex._core import compat, dispatch
-from apex._norm import operators
+from apex._core import compat, modes
+from apex._core.errors import KernelUnavailable
+from apex._core.family import resolve
+from apex._norm.family import FAMILY
 from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
-from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm
+from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm, normalize
 from apex.normalization import fused_layer_norm as api
 from tests.conftest import launches
 from tests.norm.oracle import BF16, F32, check_module, randomized
@@ -39,6 +41,18 @@ class Model(nn.Module):
         return self.group(y.permute(0, 3, 1, 2))
 
 
+def take_operators(monkeypatch):
+    """Put custom operators into graphs on the CPU too. They run the reference there."""
+
+    def decline(*args):
+        raise KernelUnavailable("there is no GPU", expected=True)
+
+    monkeypatch.setattr(modes, "takes_kernels", lambda tensor: True)
+    for operator in map(resolve, FAMILY.operators):
+        monkeypatch.setattr(operator, "Forward", decline)
+        monkeypatch.setattr(operator, "Backward", decline)
+
+
 def sample(device, samples=2):
     return torch.randn(samples, 4, 4, 24, device=device, requires_grad=True)
 
@@ -53,8 +67,8 @@ def results(run, model, x):
 def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monkeypatch):
     # On the CPU, one of the two cases takes the operators too.
     by_operators = real_device.type == "cuda" or autocast
-    if real_device.type == "cpu":
-        monkeypatch.setattr(dispatch, "_takes_kernels", lambda tensor: by_operators)
+    if real_device.type == "cpu" and by_operators:
+        take_operators(monkeypatch)
     torch.compiler.reset()
     graphs, model = [], Model(real_device)
 
@@ -80,8 +94,7 @@ def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monke
             slack = tolerance * eager.abs().max().item()
             torch.testing.assert_close(ours, eager, rtol=0, atol=slack)
     assert len(graphs) == 1
-    assert graphs[0].count("= torch.ops.apex.norm_forward(") == 5 * by_operators
-    assert graphs[0].count("= torch.ops.apex.group_norm_nhwc_fprop(") == by_operators
+    assert graphs[0].count("_norm_forward.default(") == 6 * by_operators
 
 
 @needs_operators
@@ -91,7 +104,8 @@ def test_compile_makes_one_graph_for_all_row_counts(real_device, autocast, monke
 def test_compiled_autograd_functions_keep_their_gradients(
     real_device, by_operators, memory_efficient, monkeypatch
 ):
-    monkeypatch.setattr(dispatch, "_takes_kernels", lambda tensor: by_operators)
+    if real_device.type == "cpu" and by_operators:
+        take_operators(monkeypatch)
     torch.compiler.reset()
     *problems, fast = (Problem(real_device, form, (24,)) for form in (*FORMS[:4], FORMS[0]))
     functions = [getattr(api, problem.function_name) for problem in problems]
@@ -108,24 +122,37 @@ def test_compiled_autograd_functions_keep_their_gradients(
 
 @needs_operators
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize("with_residual", [False, True])
-def test_row_operator_is_well_formed(real_device, centered, with_residual):
-    x, residual, weight = (
-        torch.randn(shape, device=real_device, dtype=dtype, requires_grad=True)
+def test_the_operators_of_released_graphs(device, centered):
+    x, residual, weight = leaves = [
+        torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
         for shape, dtype in (((5, 24), BF16), ((5, 24), F32), (24, F32))
-    )
-    arguments = (x, weight, None, residual if with_residual else None)
-    settings = operators.Settings((24,), 24, 1e-5, centered, BF16)
-    torch.library.opcheck(torch.ops.apex.norm_forward, (*arguments, *operators._flatten(settings)))
+    ]
+    options = ([24], 1e-5, centered, BF16, True, False)
+    *found, statistics = torch.ops.apex.norm_forward(x, weight, None, residual, *options)
+    expected = normalize(x, weight, None, residual, 1e-5, centered, zero_centered_gamma=True)
+    torch.testing.assert_close(found, expected)
+    grads = [torch.randn_like(result) for result in found]
+    gradients = torch.autograd.grad(expected, leaves, grads)
+    torch.testing.assert_close(torch.autograd.grad(found, leaves, grads), gradients)
+    arguments = (found[1], *grads, weight, None, statistics, *options, BF16, F32, F32, None)
+    torch.testing.assert_close(torch.ops.apex.norm_backward(*arguments), gradients)
 
 
 @needs_operators
-@pytest.mark.parametrize("affine", [False, True])
-def test_group_operator_is_well_formed(real_device, affine):
-    weight, bias = (torch.randn(24, device=real_device, requires_grad=True) for _ in range(2))
-    x = sample(real_device).detach().permute(0, 3, 1, 2).requires_grad_()
-    arguments = (x, 3, *((weight, bias) if affine else (None, None)), 1e-5, "silu")
-    torch.library.opcheck(torch.ops.apex.group_norm_nhwc_fprop, arguments)
+@pytest.mark.parametrize("by_operators", [False, True])
+def test_apex_operators_compile(by_operators, monkeypatch):
+    if by_operators:
+        take_operators(monkeypatch)
+    x, weight = torch.randn(5, 24), torch.randn(24)
+
+    def run(x):
+        y, *statistics = api.fused_layer_norm_affine_fwd(x, weight, weight, [24], EPS)
+        dx = api.fused_layer_norm_affine_bwd(y, *statistics, x, [24], weight, weight, EPS)[0]
+        y, sums = torch.ops.apex.group_norm_nhwc_fprop(dx, 3, weight, None, EPS)
+        return torch.ops.apex.group_norm_nhwc_bprop(x, sums, y, 3, weight, None, EPS)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x))
 
 
 @pytest.mark.skipif(compat.TORCH_VERSION < (2, 7), reason="export is told apart from 2.7 on")

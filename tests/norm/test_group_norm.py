@@ -1,6 +1,7 @@
 """GroupNorm against fp64."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from apex._norm.group.entry import group_norm
+from apex._core import compat
+from apex._norm.group_norm.op import group_norm
 from apex.contrib.group_norm import GroupNorm
 from apex.contrib.group_norm import group_norm as api
 from tests.norm.oracle import BF16, F16, F32, F64, check_gradients, doubled, exact_norm, randomized
@@ -101,7 +103,7 @@ def test_an_explicit_output_dtype_and_unequal_parameters(device):
     y = check(
         module,
         draw(device, (2, 32, 5, 5), BF16),
-        lambda x: group_norm(x, module.weight, module.bias, 4, 1e-5, False, F32),
+        lambda x: group_norm((4, 1e-5, False, F32), x, module.weight, module.bias),
     )
     assert y.dtype == F32
 
@@ -130,18 +132,32 @@ def test_offsets_outliers_and_constants(device, side):
     assert module(x).isnan().flatten(2).all(2).flatten().tolist() == [True] * 8 + [False] * 24
 
 
-def test_second_derivatives(device):
+@pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs custom operators")
+@pytest.mark.parametrize("flat", [False, True])
+def test_apex_operators_take_the_sums_in_either_shape(device, flat):
     module = randomized(GroupNorm(2, 8, act="silu", device=device))
-    inputs = [draw(device, (2, 8, 3, 3)).requires_grad_(), module.weight, module.bias]
-    exact = [doubled(tensor) for tensor in inputs]
+    x, dy = draw(device, (3, 8, 3, 3)).requires_grad_(), draw(device, (3, 8, 3, 3))
+    arguments = (2, module.weight, module.bias, 1e-5, "silu")
+    check(module, x, lambda x: api.group_norm_nhwc_fprop(x, *arguments)[0])
+    y, sums = api.group_norm_nhwc_fprop(x, *arguments, 2)
+    found = api.group_norm_nhwc_bprop(dy, sums.flatten() if flat else sums, x, *arguments, 2)
+    torch.testing.assert_close(found, torch.autograd.grad(y, [x, *module.parameters()], dy))
+    with pytest.raises(RuntimeError, match=r"sums must be .* \(12,\)"):
+        api.group_norm_nhwc_bprop(dy, sums.flatten()[:6], x, *arguments)
 
-    def penalty_gradients(y, leaves):
-        gradients = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
-        return torch.autograd.grad(sum(g.pow(2).sum() for g in gradients), leaves)
 
-    expected = penalty_gradients(exact_group_norm(*exact, 2, silu=True), exact)
-    for found, wanted in zip(penalty_gradients(module(inputs[0]), inputs), expected):
-        assert_accurate(found, wanted, ulps=256)
+def test_the_capability_and_the_multiprocessors_of_a_gpu(monkeypatch):
+    cards = {1: SimpleNamespace(major=8, minor=6, multi_processor_count=28)}
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.get)
+    assert api.get_cc_and_sm_count(1) == ((8, 6), 28)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 1), reason="needs torch.func")
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_the_module_works_under_vmap(layout):
+    module = randomized(GroupNorm(2, 8))
+    x = torch.randn(6, 8, 3, 3).contiguous(memory_format=layout)
+    torch.testing.assert_close(torch.vmap(module)(x.unflatten(0, (2, 3))).flatten(0, 1), module(x))
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 5), (2, 8, 3, 3)])

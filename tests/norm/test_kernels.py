@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex._norm import plans
+from apex._core.gpu import Kernel, get_gpu
+from apex._norm.row_norm import launch, plans
 from tests.norm.oracle import BF16, F16, F32, check
+from tests.support.driver import Card
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS
 
 
@@ -93,12 +95,25 @@ def test_plans_cover_the_row_and_fit_the_chip(cols, arch):
     chip = plans.Chip.of(arch)
     for width in (cols, cols // 8 + 1, cols // 64 + 1, cols // 64 * 8 + 8):
         for t in ("bf16", "f32"):
-            forward = plans.Forward(width, True, t, t, t, t, t, t)
-            backward = plans.Backward(width, True, t, t, t, t, t, t, dstream=t)
-            for plan in (plans.forward_plan(forward, chip), plans.backward_plan(backward, chip)):
+            forward = plans.ForwardProblem(width, True, t, t, t, t, t, t)
+            backward = plans.BackwardProblem(width, True, t, t, t, t, t, t, dtotal=t)
+            for plan in (plans.plan(forward, chip), plans.plan(backward, chip)):
                 layout = plan.layout
                 span = layout.row_threads * layout.vecs * forward.vec
                 assert span * layout.cluster * plan.parts >= width
                 assert layout.threads <= 1024 and layout.threads % 32 == 0
-                assert layout.cluster == 1 or chip.clusters
+                assert layout.cluster <= chip.max_cluster
                 assert plan.variants[0].shared_bytes <= chip.shared_bytes
+
+
+@pytest.mark.parametrize("largest", [8, 4, 1])
+def test_a_cluster_that_does_not_fit_gives_way_to_another_plan(stand_in, monkeypatch, largest):
+    stand_in.cards[0] = Card(clusters=0)
+    ask = Kernel.resident_clusters
+    monkeypatch.setattr(
+        Kernel, "resident_clusters", lambda self, size: 3 if size <= largest else ask(self, size)
+    )
+    forward = plans.ForwardProblem(65536, True, *["bf16"] * 4)
+    for problem in (forward, plans.BackwardProblem(65536, True, *["bf16"] * 6)):
+        layout = launch.Loaded(get_gpu(0), problem).layout
+        assert layout.cluster <= largest and (layout.cluster == largest or layout.split)

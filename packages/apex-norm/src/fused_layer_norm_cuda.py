@@ -10,7 +10,9 @@ from typing import Sequence
 
 from torch import Tensor
 
-from apex._norm import direct as _direct
+from apex._norm.adapters import backward as _backward
+from apex._norm.adapters import forward as _forward
+from apex._norm.adapters import options_of as _options
 
 __all__ = [
     "backward",
@@ -34,14 +36,14 @@ def _require_contiguous(**parameters: Tensor) -> None:
 
 def forward(x: Tensor, shape: Sequence[int], eps: float) -> list[Tensor]:
     """Return y, mean and invvar."""
-    return _direct.forward(x, None, None, shape, eps, True)
+    return _forward(_options(shape, eps, centered=True), x)
 
 
 def forward_affine(
     x: Tensor, shape: Sequence[int], weight: Tensor, bias: Tensor, eps: float
 ) -> list[Tensor]:
     """Return y, mean and invvar."""
-    return _direct.forward(x, weight, bias, shape, eps, True)
+    return _forward(_options(shape, eps, centered=True), x, weight, bias)
 
 
 def forward_affine_mixed_dtypes(
@@ -49,7 +51,7 @@ def forward_affine_mixed_dtypes(
 ) -> list[Tensor]:
     """Return y, mean and invvar, with y in the weight's dtype."""
     _require_contiguous(weight=weight, bias=bias)
-    return _direct.forward(x, weight, bias, shape, eps, True, mixed=True)
+    return _forward(_options(shape, eps, centered=True, mixed=True), x, weight, bias)
 
 
 def backward(
@@ -62,9 +64,8 @@ def backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Return dx."""
-    return _direct.backward(
-        dy, mean, invvar, saved, None, None, shape, eps, True, memory_efficient
-    )[0]
+    options = _options(shape, eps, memory_efficient, centered=True)
+    return _backward(options, dy, mean, invvar, saved)[0]
 
 
 def backward_affine(
@@ -79,19 +80,18 @@ def backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Return dx, dweight and dbias."""
-    return _direct.backward(
-        dy, mean, invvar, saved, weight, bias, shape, eps, True, memory_efficient
-    )
+    options = _options(shape, eps, memory_efficient, centered=True)
+    return _backward(options, dy, mean, invvar, saved, weight, bias)
 
 
 def rms_forward(x: Tensor, shape: Sequence[int], eps: float) -> list[Tensor]:
     """Return y and invvar."""
-    return _direct.forward(x, None, None, shape, eps, False)
+    return _forward(_options(shape, eps, centered=False), x)
 
 
 def rms_forward_affine(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> list[Tensor]:
     """Return y and invvar."""
-    return _direct.forward(x, weight, None, shape, eps, False)
+    return _forward(_options(shape, eps, centered=False), x, weight)
 
 
 def rms_forward_affine_mixed_dtypes(
@@ -99,7 +99,7 @@ def rms_forward_affine_mixed_dtypes(
 ) -> list[Tensor]:
     """Return y and invvar, with y in the weight's dtype."""
     _require_contiguous(weight=weight)
-    return _direct.forward(x, weight, None, shape, eps, False, mixed=True)
+    return _forward(_options(shape, eps, centered=False, mixed=True), x, weight)
 
 
 def rms_backward(
@@ -111,9 +111,8 @@ def rms_backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Return dx."""
-    return _direct.backward(
-        dy, None, invvar, saved, None, None, shape, eps, False, memory_efficient
-    )[0]
+    options = _options(shape, eps, memory_efficient, centered=False)
+    return _backward(options, dy, None, invvar, saved)[0]
 
 
 def rms_backward_affine(
@@ -126,6 +125,5 @@ def rms_backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Return dx and dweight."""
-    return _direct.backward(
-        dy, None, invvar, saved, weight, None, shape, eps, False, memory_efficient
-    )
+    options = _options(shape, eps, memory_efficient, centered=False)
+    return _backward(options, dy, None, invvar, saved, weight)

@@ -87,11 +87,12 @@ class FusedLayerNorm(nn.Module):
         if torch.jit.is_scripting():
             return scripted_norm(
                 input, self.weight, self.bias, residual, list(self.normalized_shape), self.eps,
-                True, self._mixed, self.zero_centered_gamma,
+                centered=True, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
             )  # fmt: skip
         return normalize_with_autocast(
             input, self.weight, self.bias, residual, self.normalized_shape, self.eps,
-            True, self._mixed, self.zero_centered_gamma, self.memory_efficient,
+            centered=True, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
+            memory_efficient=self.memory_efficient,
         )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -141,11 +142,12 @@ class FusedRMSNorm(nn.Module):
         if torch.jit.is_scripting():
             return scripted_norm(
                 input, self.weight, None, residual, list(self.normalized_shape), self.eps,
-                False, self._mixed, self.zero_centered_gamma,
+                centered=False, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
             )  # fmt: skip
         return normalize_with_autocast(
             input, self.weight, None, residual, self.normalized_shape, self.eps,
-            False, self._mixed, self.zero_centered_gamma, self.memory_efficient,
+            centered=False, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
+            memory_efficient=self.memory_efficient,
         )  # fmt: skip
 
     def extra_repr(self) -> str:

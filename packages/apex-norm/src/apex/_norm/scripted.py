@@ -15,7 +15,7 @@ def scripted_norm(
     eps: float,
     centered: bool,
     mixed: bool,
-    zero_centered: bool,
+    zero_centered: bool = False,
 ) -> Tensor:
     if residual is not None:
         raise RuntimeError("a scripted norm takes no residual: add it first, or use torch.export")

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._norm.checks import check_arguments
+from apex._core.declare import Operator
 
 
 def normalize_sharded(
-    normalize: Callable[..., Any],
-    x: Any,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    options: tuple[Any, ...],
-) -> Any:
+    operator: Operator, options: Any, x: Any, weight: Any, bias: Any, residual: Any
+) -> tuple[Any, ...]:
     """Rows that are split or partial are gathered first. Plain tensors count as replicated."""
-    shape, eps = options[:2]
-    check_arguments(x, weight, bias, residual, shape, eps)
+    shape = operator.checked(options, (x, weight, bias, residual)).shape
     api = compat.dtensor_api()
     mesh, leading = x.device_mesh, x.dim() - len(shape)
     whole = [api.Replicate()] * mesh.ndim
@@ -41,19 +35,18 @@ def normalize_sharded(
             tensor = tensor.redistribute(mesh, placements)
         return _arrived(tensor.to_local(grad_placements=gradient))
 
-    result = normalize(
+    results = operator(
+        options,
         local(x, rows, rows),
         local(weight, whole, summed),
         local(bias, whole, summed),
         local(residual, rows, rows),
-        options,
     )
     stride = torch.empty(x.shape, device="meta").stride()
-    outputs = tuple(
+    return tuple(
         api.DTensor.from_local(output, mesh, rows, run_check=False, shape=x.shape, stride=stride)
-        for output in ((result,) if residual is None else result)
+        for output in results[: 1 if residual is None else 2]
     )
-    return outputs[0] if residual is None else outputs
 
 
 def _arrived(tensor: Tensor) -> Tensor:

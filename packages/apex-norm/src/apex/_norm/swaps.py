@@ -107,7 +107,7 @@ def _forward(module: Any, x: Tensor) -> Tensor | None:
     if norm is None:
         return None
     weight, bias, shape, eps, centered, zero_centered, dtype = norm
-    return normalize(x, weight, bias, None, shape, eps, centered, dtype, zero_centered)
+    return normalize(x, weight, bias, None, eps, centered, zero_centered, dtype, shape)
 
 
 def choose(module: nn.Module) -> Swap | None:

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm."""
 
+from apex._norm.rows import normalize
 from apex.normalization.fused_layer_norm import (
     FusedLayerNorm,
     FusedRMSNorm,
@@ -7,4 +8,10 @@ from apex.normalization.fused_layer_norm import (
     MixedFusedRMSNorm,
 )
 
-__all__ = ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm"]
+__all__ = [
+    "FusedLayerNorm",
+    "FusedRMSNorm",
+    "MixedFusedLayerNorm",
+    "MixedFusedRMSNorm",
+    "normalize",
+]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.functions import PublicFunction
+from apex._norm.adapters import NAMED_OPERATORS, function_backward, function_forward, options_of
 from apex._norm.checks import as_shape
-from apex._norm.direct import PublicFunction, function_backward, function_forward
 from apex._norm.modules import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
-from apex._norm.named_operators import OPERATORS
 from apex._norm.rows import normalize, normalize_with_autocast
 
 __all__ = [
@@ -42,7 +42,7 @@ __all__ = [
 # Pickles name a class by its module, and must keep loading.
 for _kind in (FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm):
     _kind.__module__ = __name__
-globals().update(OPERATORS)
+globals().update(NAMED_OPERATORS)
 
 
 def supports_custom_op() -> bool:
@@ -58,7 +58,17 @@ def manual_rms_norm(
     if weight is not None:
         narrow = weight.element_size() < 4
         dtype = weight.dtype if narrow else torch.promote_types(dtype, weight.dtype)
-    return normalize(input, weight, None, None, as_shape(normalized_shape), eps, False, dtype)
+    return normalize(
+        input, weight, eps=eps, centered=False, dtype=dtype, shape=as_shape(normalized_shape)
+    )
+
+
+def _call(
+    x: Tensor, weight: Any, bias: Any, shape: Any, eps: float, efficient: bool, **kind: bool
+) -> Any:
+    return normalize_with_autocast(
+        x, weight, bias, None, as_shape(shape), eps, memory_efficient=efficient, **kind
+    )
 
 
 def fused_layer_norm_affine(
@@ -70,18 +80,7 @@ def fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """LayerNorm with a weight and a bias."""
-    return normalize_with_autocast(
-        input,
-        weight,
-        bias,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        True,
-        False,
-        False,
-        memory_efficient,
-    )
+    return _call(input, weight, bias, normalized_shape, eps, memory_efficient, centered=True)
 
 
 def fused_layer_norm(
@@ -91,18 +90,7 @@ def fused_layer_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """LayerNorm without parameters."""
-    return normalize_with_autocast(
-        input,
-        None,
-        None,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        True,
-        False,
-        False,
-        memory_efficient,
-    )
+    return _call(input, None, None, normalized_shape, eps, memory_efficient, centered=True)
 
 
 def mixed_dtype_fused_layer_norm_affine(
@@ -114,17 +102,8 @@ def mixed_dtype_fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """LayerNorm whose output has the weight's dtype."""
-    return normalize_with_autocast(
-        input,
-        weight,
-        bias,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        True,
-        True,
-        False,
-        memory_efficient,
+    return _call(
+        input, weight, bias, normalized_shape, eps, memory_efficient, centered=True, mixed=True
     )
 
 
@@ -136,18 +115,7 @@ def fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """RMSNorm with a weight."""
-    return normalize_with_autocast(
-        input,
-        weight,
-        None,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        False,
-        False,
-        False,
-        memory_efficient,
-    )
+    return _call(input, weight, None, normalized_shape, eps, memory_efficient, centered=False)
 
 
 def fused_rms_norm(
@@ -157,18 +125,7 @@ def fused_rms_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """RMSNorm without parameters."""
-    return normalize_with_autocast(
-        input,
-        None,
-        None,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        False,
-        False,
-        False,
-        memory_efficient,
-    )
+    return _call(input, None, None, normalized_shape, eps, memory_efficient, centered=False)
 
 
 def mixed_dtype_fused_rms_norm_affine(
@@ -179,17 +136,8 @@ def mixed_dtype_fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """RMSNorm whose output has the weight's dtype."""
-    return normalize_with_autocast(
-        input,
-        weight,
-        None,
-        None,
-        as_shape(normalized_shape),
-        eps,
-        False,
-        True,
-        False,
-        memory_efficient,
+    return _call(
+        input, weight, None, normalized_shape, eps, memory_efficient, centered=False, mixed=True
     )
 
 
@@ -206,13 +154,12 @@ class FusedLayerNormAffineFunction(PublicFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, weight, bias, normalized_shape, eps, True, False, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=True)
+        return function_forward(ctx, options, input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return function_backward(ctx, grads[0], 3)
+        return function_backward(ctx, grads[0])
 
 
 class FusedLayerNormFunction(PublicFunction):
@@ -226,13 +173,12 @@ class FusedLayerNormFunction(PublicFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, None, None, normalized_shape, eps, True, False, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=True)
+        return function_forward(ctx, options, input)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return function_backward(ctx, grads[0], 1)
+        return function_backward(ctx, grads[0])
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
@@ -248,9 +194,8 @@ class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, weight, bias, normalized_shape, eps, True, True, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=True, mixed=True)
+        return function_forward(ctx, options, input, weight, bias)
 
 
 class FusedRMSNormAffineFunction(PublicFunction):
@@ -265,13 +210,12 @@ class FusedRMSNormAffineFunction(PublicFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, weight, None, normalized_shape, eps, False, False, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=False)
+        return function_forward(ctx, options, input, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return function_backward(ctx, grads[0], 2)
+        return function_backward(ctx, grads[0])
 
 
 class FusedRMSNormFunction(PublicFunction):
@@ -285,13 +229,12 @@ class FusedRMSNormFunction(PublicFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, None, None, normalized_shape, eps, False, False, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=False)
+        return function_forward(ctx, options, input)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return function_backward(ctx, grads[0], 1)
+        return function_backward(ctx, grads[0])
 
 
 class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
@@ -306,6 +249,5 @@ class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, input, weight, None, normalized_shape, eps, False, True, memory_efficient
-        )
+        options = options_of(normalized_shape, eps, memory_efficient, centered=False, mixed=True)
+        return function_forward(ctx, options, input, weight)

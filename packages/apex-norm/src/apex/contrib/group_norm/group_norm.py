@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._norm.group import reference
-from apex._norm.group.checks import check_arguments, wants_silu
-from apex._norm.group.entry import group_norm
+from apex._norm.group_norm import reference
+from apex._norm.group_norm.adapters import group_norm_nhwc_bprop, group_norm_nhwc_fprop
+from apex._norm.group_norm.op import group_norm, wants_silu
 from apex._norm.modules import add_parameters
 
 __all__ = [
@@ -17,16 +17,24 @@ __all__ = [
     "cuda_group_norm_nhwc_one_pass",
     "cuda_group_norm_nhwc_two_pass",
     "cuda_group_norm_v2_nhwc",
+    "get_cc_and_sm_count",
+    "group_norm_nhwc_bprop",
+    "group_norm_nhwc_fprop",
     "torch_group_norm",
 ]
+
+
+def get_cc_and_sm_count(device_index: int) -> tuple[tuple[int, int], int]:
+    """The compute capability of a GPU, as a pair, and how many multiprocessors it has."""
+    properties = torch.cuda.get_device_properties(device_index)
+    return (properties.major, properties.minor), properties.multi_processor_count
 
 
 def torch_group_norm(
     x: Tensor, g: int, w: Tensor | None, b: Tensor | None, eps: float, act: str | None = ""
 ) -> Tensor:
     """The same result by PyTorch's own operators."""
-    check_arguments(x, w, b, g, eps)
-    return reference.unfused(x, w, b, g, eps, wants_silu(act), x.dtype)
+    return reference.unfused(group_norm.checked((g, eps, wants_silu(act)), (x, w, b)), x, w, b)
 
 
 def cuda_group_norm_nhwc_one_pass(
@@ -34,13 +42,12 @@ def cuda_group_norm_nhwc_one_pass(
 ) -> Tensor:
     """GroupNorm of a channels-last `x`. As in Apex, a bad argument raises `AssertionError`."""
     try:
-        check_arguments(x, weight, bias, G, eps)
-        silu = wants_silu(act)
+        options = group_norm.checked((G, eps, wants_silu(act)), (x, weight, bias))
     except (RuntimeError, ValueError) as error:
         raise AssertionError(str(error)) from None
     if not reference.is_channels_last(x):
         raise AssertionError(f"x must be channels-last, got strides {x.stride()}")
-    return group_norm(x, weight, bias, G, eps, silu, x.dtype)
+    return group_norm(options, x, weight, bias)
 
 
 # The number of launches follows from the shape, whichever name is called.
@@ -110,10 +117,10 @@ class GroupNorm(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        silu = wants_silu(self.act)
-        return group_norm(
-            input, self.weight, self.bias, self.num_groups, self.eps, silu, input.dtype
-        )
+        groups, weight, bias = self.num_groups, self.weight, self.bias
+        if not reference.is_channels_last(input):
+            return torch_group_norm(input, groups, weight, bias, self.eps, self.act)
+        return group_norm((groups, self.eps, wants_silu(self.act)), input, weight, bias)
 
     def extra_repr(self) -> str:
         text = f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"

@@ -8,7 +8,8 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from apex._norm.direct import PublicFunction, function_backward, function_forward
+from apex._core.functions import PublicFunction
+from apex._norm.adapters import function_backward, function_forward, options_of
 from apex._norm.modules import add_parameters
 from apex._norm.rows import normalize_with_autocast
 from apex._norm.scripted import scripted_norm
@@ -28,13 +29,12 @@ class FastLayerNormFN(PublicFunction):
         epsilon: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return function_forward(
-            ctx, x, gamma, beta, gamma.shape, epsilon, True, True, memory_efficient
-        )
+        options = options_of(gamma.shape, epsilon, memory_efficient, centered=True, mixed=True)
+        return function_forward(ctx, options, x, gamma, beta)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tuple[Optional[Tensor], ...]:
-        return function_backward(ctx, grads[0], 3)
+        return function_backward(ctx, grads[0])
 
 
 def _fast_layer_norm(
@@ -46,8 +46,9 @@ def _fast_layer_norm(
 ) -> Tensor:
     """LayerNorm over the shape of `weight`. Under autocast the output has the autocast dtype."""
     return normalize_with_autocast(
-        x, weight, bias, None, weight.shape, epsilon, True, True, False, memory_efficient
-    )
+        x, weight, bias, None, weight.shape, epsilon,
+        centered=True, mixed=True, memory_efficient=memory_efficient,
+    )  # fmt: skip
 
 
 torch.fx.wrap("_fast_layer_norm")
@@ -85,5 +86,7 @@ class FastLayerNorm(nn.Module):
         weight = self.weight
         if torch.jit.is_scripting():
             shape = list(weight.shape)
-            return scripted_norm(x, weight, self.bias, None, shape, self.epsilon, True, True, False)
+            return scripted_norm(
+                x, weight, self.bias, None, shape, self.epsilon, centered=True, mixed=True
+            )
         return _fast_layer_norm(x, weight, self.bias, self.epsilon, self.memory_efficient)

@@ -58,7 +58,7 @@ INLINE Moments merged(const Floats<4>* parts, const Tile& tile, RowSum<CLUSTER>&
 }
 
 INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residual, const W* __restrict__ weight,
-                           const B* __restrict__ bias, Y* __restrict__ y, H* __restrict__ stream, float* statistics,
+                           const B* __restrict__ bias, Y* __restrict__ y, H* __restrict__ total, float* statistics,
                            Floats<4>* parts, i64 rows, int cols, float eps) {
   const Tile tile(cols);
   u8* shared = dynamic_shared<u8>();
@@ -102,7 +102,7 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
       h[v] = unpack(xs[v]);
       if (HAS_RESIDUAL) {
         h[v] = unpack(pack<H>(Sum()(h[v], unpack(residuals[v]))));
-        if (PASS != GATHER && live && tile.touches(v)) tile.write(stream, row, v, h[v]);
+        if (PASS != GATHER && live && tile.touches(v)) tile.write(total, row, v, h[v]);
       }
       h[v] = tile.masked(v, h[v]);
     }
@@ -142,7 +142,7 @@ INLINE void normalize_rows(const X* __restrict__ x, const R* __restrict__ residu
 }
 
 #define NORM_FORWARD(name)                                                                     \
-  name(const X* x, const R* residual, const W* weight, const B* bias, Y* y, H* stream,         \
+  name(const X* x, const R* residual, const W* weight, const B* bias, Y* y, H* total,         \
        float* statistics, Floats<4>* parts, i64 rows, int cols, float eps) {                   \
-    normalize_rows(x, residual, weight, bias, y, stream, statistics, parts, rows, cols, eps);  \
+    normalize_rows(x, residual, weight, bias, y, total, statistics, parts, rows, cols, eps);  \
   }

@@ -1,6 +1,6 @@
 """Launch choices of LayerNorm and RMSNorm. Needs no PyTorch and no GPU.
 
-Types are the prelude's names, and None marks an absent tensor. `kernels/row_tile.cuh` explains
+Types are the prelude's names, and None marks an absent tensor. `row_tile.cuh` explains
 the terms of a layout.
 """
 
@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
+from apex._core import archs
 from apex._core.errors import KernelUnavailable
 from apex._core.variant import ITEM_SIZES, Constant, Variant
 
-KERNELS = Path(__file__).with_name("kernels")
+KERNELS = Path(__file__).parent
 WHOLE, GATHER, FINISH = range(3)
 MAX_PARTS = 65535  # Of a grid's second dimension.
 MAX_CLUSTER = 8
-STATIC_BYTES = 4096  # Of shared memory, left to the reductions.
-GRAD_COLUMNS = 16  # That a block of norm_parameter_grads sums.
+STATIC_BYTES = 4096  # So much shared memory is left to the reductions.
+GRAD_COLUMNS = 16  # A block of norm_parameter_grads sums so many columns.
 # The bytes that backward keeps under way on each SM. On an H100, 20 KiB or 64 KiB cost up to 10%.
 FETCH_BYTES = 28 * 1024
 
@@ -27,15 +28,14 @@ class Chip(NamedTuple):
     """What a GPU offers one block."""
 
     shared_bytes: int
-    clusters: bool
+    max_cluster: int  # The most blocks that work together, which is 1 without clusters.
 
     @classmethod
     def of(cls, arch: int) -> Chip:
-        kib = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(arch, 99)
-        return cls(kib * 1024, arch >= 90)
+        return cls(archs.shared_bytes(arch), MAX_CLUSTER if arch >= 90 else 1)
 
 
-class Forward(NamedTuple):
+class ForwardProblem(NamedTuple):
     cols: int
     centered: bool
     x: str
@@ -43,15 +43,15 @@ class Forward(NamedTuple):
     weight: str | None
     bias: str | None
     residual: str | None = None
-    stream: str | None = None  # x + residual
+    total: str | None = None  # x + residual
     zero_centered: bool = False
 
     @property
     def vec(self) -> int:
-        return _vector(self.x, self.y, self.residual, self.stream)
+        return _vector(self.x, self.y, self.residual, self.total)
 
 
-class Backward(NamedTuple):
+class BackwardProblem(NamedTuple):
     cols: int
     centered: bool
     saved: str
@@ -60,15 +60,18 @@ class Backward(NamedTuple):
     weight: str | None
     dweight: str | None
     dbias: str | None
-    dstream: str | None = None
+    dtotal: str | None = None
     dresidual: str | None = None  # Only where it differs from dx.
+    bias: str | None = None  # Only where `saved` is the output.
     zero_centered: bool = False
     from_output: bool = False
-    bias: str | None = None  # Only where `saved` is the output.
 
     @property
     def vec(self) -> int:
-        return _vector(self.saved, self.dy, self.dx, self.dstream, self.dresidual)
+        return _vector(self.saved, self.dy, self.dx, self.dtotal, self.dresidual)
+
+
+Problem = Union[ForwardProblem, BackwardProblem]
 
 
 class Layout(NamedTuple):
@@ -77,7 +80,7 @@ class Layout(NamedTuple):
     groups: int = 1
     stages: int = 0
     cluster: int = 1
-    blocks_per_sm: int = 1  # That the compiler leaves registers for.
+    blocks_per_sm: int = 1  # The compiler leaves registers for so many.
     split: bool = False
 
     @property
@@ -93,12 +96,20 @@ class Plan(NamedTuple):
     variants: tuple[Variant, ...]  # To launch in turn, with the same arguments.
     layout: Layout
     parts: int  # The grid's second dimension.
-    per_sm: int  # The most blocks to run on an SM, which then visit several rows. Or 0: no limit.
-    block_multiple: int  # Of blocks or clusters, where they visit several rows.
+    # If it is not 0, an SM runs at most this many blocks, and each visits several rows.
+    per_sm: int
+    # The number of such blocks, or of their clusters, must be a multiple of this.
+    block_multiple: int
 
 
-def forward_plan(problem: Forward, chip: Chip, layout: Layout | None = None) -> Plan:
-    layout = layout or _forward_layout(problem, chip)
+def plan(problem: Problem, chip: Chip) -> Plan:
+    if isinstance(problem, ForwardProblem):
+        return _forward_plan(problem, chip)
+    return _backward_plan(problem, chip)
+
+
+def _forward_plan(problem: ForwardProblem, chip: Chip) -> Plan:
+    layout = _forward_layout(problem, chip)
     return _plan(
         "norm_forward",
         "P" * 8 + "q i f",
@@ -108,13 +119,13 @@ def forward_plan(problem: Forward, chip: Chip, layout: Layout | None = None) -> 
         X=problem.x,
         Y=problem.y,
         R=problem.residual or "f32",
-        H=problem.stream or "f32",
+        H=problem.total or "f32",
         HAS_RESIDUAL=problem.residual is not None,
     )
 
 
-def backward_plan(problem: Backward, chip: Chip, layout: Layout | None = None) -> Plan:
-    layout = layout or _backward_layout(problem, chip)
+def _backward_plan(problem: BackwardProblem, chip: Chip) -> Plan:
+    layout = _backward_layout(problem, chip)
     return _plan(
         "norm_backward",
         "P" * 10 + "q i f",
@@ -124,9 +135,9 @@ def backward_plan(problem: Backward, chip: Chip, layout: Layout | None = None) -
         S=problem.saved,
         Y=problem.dy,
         X=problem.dx,
-        H=problem.dstream or "f32",
+        H=problem.dtotal or "f32",
         R=problem.dresidual or "f32",
-        HAS_DSTREAM=problem.dstream is not None,
+        HAS_DTOTAL=problem.dtotal is not None,
         HAS_DRESIDUAL=problem.dresidual is not None,
         FROM_OUTPUT=problem.from_output,
         WEIGHT_GRAD=problem.dweight is not None,
@@ -146,7 +157,7 @@ def parameter_grads_variant(dweight: str | None, dbias: str | None) -> Variant:
 def _plan(
     name: str,
     parameters: str,
-    problem: Forward | Backward,
+    problem: Problem,
     layout: Layout,
     shared_bytes: int,
     **constants: Constant,
@@ -184,7 +195,9 @@ def _plan(
         )
         for which in ((GATHER, FINISH) if layout.split else (WHOLE,))
     )
-    per_sm = 1 if isinstance(problem, Backward) and not layout.split else 32 * (layout.stages > 0)
+    per_sm = (
+        1 if isinstance(problem, BackwardProblem) and not layout.split else 32 * (layout.stages > 0)
+    )
     return Plan(variants, layout, parts, per_sm, vec // math.gcd(vec, problem.cols * layout.groups))
 
 
@@ -197,18 +210,18 @@ def _vector(*types: str | None) -> int:
     return 16 // max(map(_size, types))
 
 
-def _vectors(problem: Forward | Backward) -> int:
+def _vectors(problem: Problem) -> int:
     """The most aligned vectors that one row touches."""
     vec = problem.vec
     return -(-(problem.cols + vec - math.gcd(vec, problem.cols)) // vec)
 
 
-def _forward_stage_bytes(problem: Forward, layout: Layout) -> int:
+def _forward_stage_bytes(problem: ForwardProblem, layout: Layout) -> int:
     return layout.threads * layout.vecs * problem.vec * _size(problem.x, problem.residual)
 
 
-def _backward_stage_bytes(problem: Backward, layout: Layout) -> int:
-    row = layout.vecs * problem.vec * _size(problem.saved, problem.dy, problem.dstream)
+def _backward_stage_bytes(problem: BackwardProblem, layout: Layout) -> int:
+    row = layout.vecs * problem.vec * _size(problem.saved, problem.dy, problem.dtotal)
     return layout.threads * (row + 8)
 
 
@@ -228,16 +241,16 @@ def _spread(vectors: int, most_vecs: int) -> Layout:
 def _cut(vectors: int, threads: int, most_vecs: int, chip: Chip) -> Layout | None:
     """Share a row among blocks of up to `threads`, or None if that takes too many."""
     blocks = 1 << (-(-vectors // (threads * most_vecs)) - 1).bit_length()
-    if blocks > (MAX_CLUSTER if chip.clusters else 1):
+    if blocks > chip.max_cluster:
         return None
     return _spread(-(-vectors // blocks), most_vecs)._replace(cluster=blocks)
 
 
-def _forward_layout(problem: Forward, chip: Chip) -> Layout:
+def _forward_layout(problem: ForwardProblem, chip: Chip) -> Layout:
     vectors, most_vecs = _vectors(problem), 32 // problem.vec
     ragged = problem.cols % problem.vec != 0
     if vectors <= 512 * most_vecs:
-        # The most vectors for a thread, by the longest row that an H100 does best so.
+        # On an H100, rows of up to so many vectors are fastest with so many for each thread.
         best = {64: 4, 96: 1, 128: 4, 512: 2, 2048: 4}
         vecs = next((best[limit] for limit in best if vectors <= limit), most_vecs)
         layout = _spread(vectors, max(vecs, 4) if ragged else vecs)
@@ -253,15 +266,17 @@ def _forward_layout(problem: Forward, chip: Chip) -> Layout:
     return layout if layout.stages * stage_bytes <= chip.shared_bytes - STATIC_BYTES else SPLIT
 
 
-def _light(problem: Forward | Backward) -> bool:
+def _light(problem: Problem) -> bool:
     """Whether it needs no more registers than a plain norm of one dtype."""
-    extras = problem.residual if isinstance(problem, Forward) else problem.dstream or problem.bias
+    extras = (
+        problem.residual if isinstance(problem, ForwardProblem) else problem.dtotal or problem.bias
+    )
     return (
         not extras and _size(problem.weight) * problem.vec <= 16 and not problem.cols % problem.vec
     )
 
 
-def _backward_layout(problem: Backward, chip: Chip) -> Layout:
+def _backward_layout(problem: BackwardProblem, chip: Chip) -> Layout:
     vec, vectors = problem.vec, _vectors(problem)
     # A thread holds two column sums for each of its elements, and its share of the weight.
     cuts = [_cut(vectors, 512, elements // vec, chip) for elements in (16, 24, 32)]
@@ -271,22 +286,22 @@ def _backward_layout(problem: Backward, chip: Chip) -> Layout:
     fitting = [layout for layout in layouts if layout is not None]
     if not fitting:
         return SPLIT
-    # Rather more rows side by side than more stages, which hide no arithmetic.
+    # More rows side by side are better than more stages, which hide no arithmetic.
     enough = (layout for layout in fitting if layout.stages <= 2)
     return next(enough, fitting[0]) if fitting[0].row_threads > 32 else fitting[0]
 
 
-def _staged(problem: Backward, layout: Layout, chip: Chip) -> Layout | None:
+def _staged(problem: BackwardProblem, layout: Layout, chip: Chip) -> Layout | None:
     """Add the groups and stages that make up `FETCH_BYTES`. None if two stages do not fit."""
     elements = layout.vecs * problem.vec
-    row_bytes = problem.cols * _size(problem.saved, problem.dy, problem.dstream) // layout.cluster
+    row_bytes = problem.cols * _size(problem.saved, problem.dy, problem.dtotal) // layout.cluster
     if layout.cluster > 1 and elements <= 16 and row_bytes >= 24 * 1024 and _light(problem):
         return layout  # One row ahead is enough, and a cluster is faster with it in registers.
     if layout.cluster == 1:
         threads = -(-FETCH_BYTES // row_bytes) * layout.row_threads
         if layout.row_threads <= 32:
             threads += -threads % 128  # As many warps for each scheduler.
-        # As far as registers allow.
+        # The registers allow this many threads.
         most = (
             512 if elements <= 16 else 384 if elements <= (32 if _light(problem) else 24) else 256
         )

@@ -1,7 +1,7 @@
 // LayerNorm (CENTERED) and RMSNorm backward. With n the normalized value and g = gain * dy:
-// dx = rstd * (g - mean(g) - n * mean(g * n)) + dstream, dweight = sum(dy * n), dbias = sum(dy).
+// dx = rstd * (g - mean(g) - n * mean(g * n)) + dtotal, dweight = sum(dy * n), dbias = sum(dy).
 //
-// Traffic   One read of the saved tensor, dy and dstream; one write of dx, and a second as
+// Traffic   One read of the saved tensor, dy and dtotal; one write of dx, and a second as
 //           dresidual if that has another type. Each block writes one row of partial sums.
 // Mapping   See row_tile.cuh. Blocks walk down the matrix with the column sums in registers. Rows
 //           wait in a ring of STAGES in shared memory, or with STAGES = 0 in registers.
@@ -41,7 +41,7 @@ INLINE void write_partials(const Vector (&sums)[VECS], const Tile& tile, float* 
   }
 }
 
-INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, const W* weight, const B* bias,
+INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dtotal, const W* weight, const B* bias,
                                const float* rstds, X* dx, R* dresidual, float* partials, Floats<2>* parts,
                                i64 rows, int cols, float least_gain) {
   constexpr bool HAS_MEAN = CENTERED && !FROM_OUTPUT;
@@ -50,14 +50,14 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
   u8* shared = dynamic_shared<u8>();
   Rows<S> saved_rows(saved, shared);
   Rows<Y> dy_rows(dy, shared);
-  Rows<H> dstream_rows(dstream, shared, HAS_DSTREAM);
+  Rows<H> dtotal_rows(dtotal, shared, HAS_DTOTAL);
   float* statistics = reinterpret_cast<float*>(shared) + threadIdx.x;  // [2][STAGES][THREADS]
   float next_rstd = 0.0f, next_mean = 0.0f;                            // Or these, if STAGES = 0.
   const auto fetch = [&](int stage, i64 row) {
     if (row < rows) {
       saved_rows.fetch(tile, stage, row, rows);
       dy_rows.fetch(tile, stage, row, rows);
-      if (HAS_DSTREAM && PASS != GATHER) dstream_rows.fetch(tile, stage, row, rows);
+      if (HAS_DTOTAL && PASS != GATHER) dtotal_rows.fetch(tile, stage, row, rows);
       if (STAGES == 0) {
         next_rstd = rstds[row];
         if (HAS_MEAN) next_mean = means[row];
@@ -85,7 +85,7 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
     const i64 row = lead + tile.group();
     const bool live = GROUPS == 1 || row < rows;
     if (STAGES > 0) wait_copies<AHEAD - 1>();
-    saved_rows.advance(), dy_rows.advance(), dstream_rows.advance();
+    saved_rows.advance(), dy_rows.advance(), dtotal_rows.advance();
     const float rstd = STAGES == 0 ? next_rstd : statistics[stage * THREADS];
     const float mean = !HAS_MEAN ? 0.0f : STAGES == 0 ? next_mean : statistics[(STAGES + stage) * THREADS];
     fetch(stage > 0 ? stage - 1 : AHEAD, row + AHEAD * tile.row_step);
@@ -137,7 +137,7 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
         Vector n, d, g, out;
         read(v, n, d, g);
         UNROLL for (int i = 0; i < VEC; ++i) out[i] = rstd * ((CENTERED ? g[i] - offset : g[i]) - n[i] * slope);
-        if (HAS_DSTREAM) out = Sum()(out, unpack(dstream_rows.read(stage, v)));
+        if (HAS_DTOTAL) out = Sum()(out, unpack(dtotal_rows.read(stage, v)));
         tile.write(dx, row, v, out);
         if (HAS_DRESIDUAL) tile.write(dresidual, row, v, out);
       }
@@ -149,9 +149,9 @@ INLINE void differentiate_rows(const Y* dy, const S* saved, const H* dstream, co
 }
 
 #define NORM_BACKWARD(name)                                                                      \
-  name(const Y* dy, const S* saved, const H* dstream, const W* weight, const B* bias,            \
+  name(const Y* dy, const S* saved, const H* dtotal, const W* weight, const B* bias,            \
        const float* statistics, X* dx, R* dresidual, float* partials, Floats<2>* parts,          \
        i64 rows, int cols, float least_gain) {                                                   \
-    differentiate_rows(dy, saved, dstream, weight, bias, statistics, dx, dresidual, partials,    \
+    differentiate_rows(dy, saved, dtotal, weight, bias, statistics, dx, dresidual, partials,    \
                        parts, rows, cols, least_gain);                                           \
   }

@@ -1,13 +1,13 @@
-"""Launch choices of GroupNorm. Needs no PyTorch; `kernels/group_tile.cuh` explains the terms."""
+"""Launch choices of GroupNorm. Needs no PyTorch; `group_tile.cuh` explains the terms."""
 
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 from apex._core.errors import KernelUnavailable
 from apex._core.variant import ITEM_SIZES, Variant
-from apex._norm.plans import KERNELS
 
 THREADS = 256
 MAX_SLAB_GROUPS = 64
@@ -30,7 +30,7 @@ def vector(channels: int, x: str, y: str) -> int:
 
 def variant(backward: bool, vec: int, x: str, y: str, weight: str) -> Variant:
     return Variant.of(
-        KERNELS / f"group_norm_{'backward' if backward else 'forward'}.cu",
+        Path(__file__).with_name(f"group_norm_{'backward' if backward else 'forward'}.cu"),
         "P" * 8 + "i" * 9 if backward else "P" * 6 + "i" * 6 + "f ii",
         threads=THREADS,
         X=x,
@@ -61,7 +61,7 @@ def cut(samples: int, pixels: int, channels: int, groups: int, vec: int, residen
         return -(-pixels // (THREADS * vec // (count * size)))
 
     def narrowest(lanes: int) -> int:
-        """Of the slabs of at least so many vectors. An even number keeps sectors whole."""
+        """The narrowest slab of at least `lanes` vectors. An even number keeps sectors whole."""
         wide = (n for n in fitting if n * size >= lanes * vec and n * size % (2 * vec) == 0)
         return next(wide, fitting[-1])
 

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, which normalize each row of a matrix."""

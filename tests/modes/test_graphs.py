@@ -115,10 +115,11 @@ class Model(torch.nn.Module):
         self.operator, self.options, self.places = case.operator, case.options, case.places
         self.count = len(case.inputs)
         for place, tensor in enumerate(case.inputs):
-            self.register_buffer(f"input{place}", None if place in case.places else tensor)
+            if tensor is not None and place not in case.places:
+                self.register_buffer(f"input{place}", tensor)
 
     def forward(self, *values):
-        inputs = [getattr(self, f"input{place}") for place in range(self.count)]
+        inputs = [getattr(self, f"input{place}", None) for place in range(self.count)]
         for place, value in zip(self.places, values):
             inputs[place] = value
         found = self.operator(self.options, *inputs)

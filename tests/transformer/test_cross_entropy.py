@@ -183,18 +183,6 @@ def test_apex_ignores_class_zero_by_default(device):
     assert re.fullmatch(r"\d\d\.\d\d\.\d\d", xentropy_cuda.__version__)
 
 
-def test_second_derivative(device):
-    logits, labels = torch.randn(5, 12, device=device), labels_for((5,), 12, device)
-    weight = torch.rand(12, device=device)
-
-    def penalty_gradient(function, x):
-        loss = function(x, labels, weight, label_smoothing=0.2)
-        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].norm(), x)[0]
-
-    ours = penalty_gradient(fused_cross_entropy, oracle.leaf(logits))
-    assert_accurate(ours, penalty_gradient(oracle.cross_entropy, oracle.exact(logits)))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

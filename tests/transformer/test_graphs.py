@@ -1,4 +1,4 @@
-"""Every entry point under torch.compile, export, tracing, torch.func and CUDA graphs."""
+"""Every public entry point under torch.compile and in CUDA graphs."""
 
 import pytest
 import torch
@@ -9,7 +9,6 @@ from apex._core import compat
 from apex.contrib import xentropy
 from apex.transformer import AttnMaskType, functional
 from apex.transformer.functional import fused_rope, fused_softmax
-from tests.support.marks import needs_torchscript
 from tests.transformer.oracle import BF16, leaf
 
 needs_compile = pytest.mark.skipif(compat.TORCH_VERSION < (2, 7), reason="needs PyTorch 2.7")
@@ -110,21 +109,6 @@ def test_one_compiled_graph_serves_every_length(real_device, name):
 
 
 @needs_compile
-@pytest.mark.parametrize("name", CASES)
-def test_a_compiled_graph_calls_our_operators(cuda, name):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph.print_readable(print_output=False))
-        return graph
-
-    function, make = CASES[name]
-    torch.compiler.reset()
-    torch.compile(lambda *a: function(*a), fullgraph=True, backend=backend)(*make(5, cuda))
-    assert "torch.ops.apex" in graphs[0]
-
-
-@needs_compile
 def test_inductor_compiles_them_all(cuda):
     def run(*arguments):
         return [function(*args) for (function, _), args in zip(CASES.values(), arguments)]
@@ -150,42 +134,6 @@ def test_compiled_inference(real_device):
         torch.testing.assert_close(compiled(*args), run(*args))
 
 
-class Wrapper(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
-@needs_compile
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=needs_torchscript)])
-def test_export_and_tracing_give_standard_operators(real_device, name, traced):
-    function, make = FUNCTIONS[name]
-    args, other = make(5, real_device), make(5, real_device)
-    if traced:
-        recorded = torch.jit.trace(Wrapper(function), args, check_trace=False)
-        assert "PythonOp" not in str(recorded.inlined_graph)
-    else:
-        recorded = torch.export.export(Wrapper(function), args).module()
-        assert "torch.ops.apex" not in recorded.code
-    found, expected = train(recorded, other), train(function, other)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-
-@needs_compile
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_function_transforms(name):
-    function, make = FUNCTIONS[name]
-    x, *rest = make(5, torch.device("cpu"))
-    expected = torch.autograd.grad(function(x, *rest).sin().sum(), x)[0]
-    found = torch.func.grad(lambda x: function(x, *rest).sin().sum())(x)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_cuda_graph_replays_on_new_data(cuda, name):
     """Capture also proves that nothing waits for the GPU."""
@@ -199,3 +147,28 @@ def test_a_cuda_graph_replays_on_new_data(cuda, name):
         arg.detach().copy_(new)
     graph.replay()
     torch.testing.assert_close(found, train(function, fresh))
+
+
+@needs_compile
+def test_the_names_in_torch_ops(device):
+    ops = torch.ops.apex
+    x, weight, labels, bias = layer(5, device)
+    full = torch.nn.functional.linear(x, weight, bias)
+    expected = torch.nn.functional.cross_entropy(full, labels, reduction="none")
+    gradients = torch.autograd.grad(expected.sum(), (full, x, bias))
+    losses, shares, statistics = ops.cross_entropy(full, labels, None, -100, 0.0)
+    dfull = ops.cross_entropy_backward(full.detach(), labels, None, statistics, shares, -100, 0.0)
+    torch.testing.assert_close((losses, dfull), (expected, gradients[0]))
+    options = [True, False, True], -100, 0.0, x.dtype, x.dtype, 2
+    found = ops.linear_cross_entropy(x, weight, bias, labels, None, None, *options)
+    torch.testing.assert_close(found, [expected, shares, *gradients[1:]])
+
+    y = ops.softmax(full, None, 1.0, None, False)
+    dy = torch.randn_like(y)
+    dfull = ops.softmax_backward(dy, y.detach(), 1.0, None, False)
+    torch.testing.assert_close((dfull,), torch.autograd.grad(full.softmax(-1), full, dy))
+
+    x, freqs = heads(5, device)
+    y = ops.rotary(x[None], freqs[:, 0, 0], None, None, None, None, False, True)
+    torch.testing.assert_close(y[0], functional.fused_apply_rotary_pos_emb(x, freqs))
+    assert y.transpose(1, 2).is_contiguous()

@@ -1,6 +1,7 @@
 """The fused linear cross entropy."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -10,8 +11,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from apex._core import compat
-from apex._transformer import linear_chunks
-from apex.contrib.xentropy import FusedLinearCrossEntropyLoss, fused_linear_cross_entropy
+from apex._transformer.linear_cross_entropy import plans
+from apex.contrib.xentropy import (
+    FusedLinearCrossEntropyLoss,
+    fused_linear_cross_entropy,
+    fused_linear_log_probs,
+)
 from tests.support.numerics import LAYOUTS, assert_accurate
 from tests.transformer.oracle import BF16, F16, F32, exact, labels_for, leaf
 
@@ -27,9 +32,15 @@ def layer(device, shape=(13,), width=16, classes=203, dtype=F32):
     return tensors, labels_for(shape, classes, device)
 
 
-def unfused(x, weight, labels, bias=None, class_weight=None, **options):
-    logits = functional.linear(x, weight, bias)
-    logits = logits.to(torch.promote_types(logits.dtype, F32)).reshape(-1, len(weight))
+def unfused_logits(x, weight, bias, logit_scale=1.0, softcap=None):
+    logits = functional.linear(x, weight, bias) * logit_scale
+    logits = logits.to(torch.promote_types(logits.dtype, F32))
+    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+
+def unfused(x, weight, labels, bias=None, class_weight=None, max_targets=None, **options):
+    changes = {name: options.pop(name) for name in ("logit_scale", "softcap") if name in options}
+    logits = unfused_logits(x, weight, bias, **changes).reshape(-1, len(weight))
     class_weight = None if class_weight is None else class_weight.to(logits.dtype)
     losses = functional.cross_entropy(logits, labels.reshape(-1), class_weight, **options)
     return losses.view(labels.shape) if losses.dim() else losses
@@ -81,6 +92,58 @@ def test_options(device, reduction, smoothing, weighted):
 )
 def test_large_vocabularies(device, classes, dtype):
     check(*layer(device, (5,), 8, classes, dtype))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("scale", "softcap"), [(0.25, None), (-3.0, 2.0), (1.0, 30.0)])
+def test_scale_and_soft_cap(device, reduction, scale, softcap):
+    tensors, labels = layer(device)
+    options = {"reduction": reduction, "logit_scale": scale, "softcap": softcap}
+    check(tensors, labels, **options)
+    check([*tensors[:2], None], labels, **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("counted", [1, 128, 129])
+def test_ignored_tokens_are_skipped(device, reduction, counted):
+    tensors, labels = layer(device, (3, 100), 8, 24)
+    labels.clamp_(min=0).view(-1)[torch.randperm(300)[counted:]] = -100
+    check(tensors, labels, None, reduction=reduction, max_targets=counted)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 4), reason="needs FlopCounterMode")
+def test_skipping_spares_products_and_never_drops_a_target():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    (x, weight, _), labels = layer(torch.device("cpu"), (512,))
+    labels[130:] = -100
+    with FlopCounterMode(display=False) as counter:
+        assert fused_linear_cross_entropy(x, weight, labels, max_targets=129).isfinite()
+    assert counter.get_total_flops() == 2 * 256 * weight.numel()
+    assert fused_linear_cross_entropy(x, weight, labels, max_targets=128).isnan()
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize(("tokens", "classes"), [(100, 24), (2, 9001)])
+def test_log_probabilities(device, softcap, tokens, classes):
+    tensors, labels = layer(device, (2, tokens), 8, classes)
+    tensors[2].data[5] = -math.inf if softcap is None else -50
+    wide = [exact(t) for t in tensors]
+    scores = (unfused_logits(*wide, 2.0, softcap) / 0.7).log_softmax(-1)
+    labels[1], labels[:, 40:] = scores[1].argmax(-1), -100
+    kept, classes = labels != -100, labels.masked_fill_(labels == 5, 6).clamp(min=0)
+    options = {"logit_scale": 2.0, "softcap": softcap, "temperature": 0.7, "max_targets": 80}
+    found, entropies, hits = fused_linear_log_probs(
+        *tensors[:2], labels, tensors[2], return_metrics=True, **options
+    )
+    expected = scores.gather(-1, classes[..., None])[..., 0] * kept
+    dy = torch.randn_like(found)
+    pairs = zip(torch.autograd.grad(found, tensors, dy), torch.autograd.grad(expected, wide, dy))
+    for ours, wanted in ((found, expected), *pairs):
+        assert_accurate(ours, wanted, ulps=32)
+    assert_accurate(entropies, torch.special.entr(scores.exp()).sum(-1) * kept, ulps=32)
+    assert torch.equal(hits, scores.argmax(-1) == labels) and not entropies.requires_grad
+    assert torch.equal(fused_linear_log_probs(*tensors[:2], labels, tensors[2], **options), found)
 
 
 def test_any_shape_layout_and_chunk(device):
@@ -178,10 +241,10 @@ def test_a_label_out_of_range_gives_nan(device, label):
 
 
 def test_default_chunks_are_equal_and_bounded():
-    assert linear_chunks.chunk_rows(16384, 2 * 50304) == 4096
+    assert plans.chunk_rows(16384, 2 * 50304) == 4096
     for rows, row_bytes in itertools.product((1, 4097, 16384, 100001), (2, 64000, 2**19)):
-        size = linear_chunks.chunk_rows(rows, row_bytes)
-        assert 0 < size * row_bytes <= linear_chunks.CHUNK_BYTES
+        size = plans.chunk_rows(rows, row_bytes)
+        assert 0 < size * row_bytes <= plans.CHUNK_BYTES
 
 
 @pytest.mark.parametrize(
@@ -196,6 +259,8 @@ def test_default_chunks_are_equal_and_bounded():
         ({"target": torch.ones(1, 3, dtype=torch.long)}, "target must be"),
         ({"class_weight": torch.ones(3)}, "class_weight must be"),
         ({"chunk_size": 0}, "chunk_size must be"),
+        ({"softcap": 0.0}, "softcap must be"),
+        ({"max_targets": -1}, "max_targets must be"),
         ({"chunk_size": 2.5}, "chunk_size must be"),
     ],
 )

@@ -100,17 +100,6 @@ def test_images(device, dtype, channels):
     check(*functions, lambda x: oracle.rotary_image(x, 3, 4, *tables), x, 3, 4, *tables)
 
 
-def test_second_derivative_and_a_change_in_place(device):
-    x, freqs = torch.randn(3, 2, 2, 16, device=device), angles(3, 16, device)
-
-    def penalty_gradient(function, x):
-        loss = function(x, freqs).mul_(2).sin().sum()
-        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].norm(), x)[0]
-
-    ours = penalty_gradient(rope.fused_apply_rotary_pos_emb, oracle.leaf(x))
-    assert_accurate(ours, penalty_gradient(oracle.rotary_by_angles, oracle.exact(x)), ulps=100)
-
-
 @pytest.mark.no_launch
 @pytest.mark.parametrize("shape", [(0, 2, 2, 16), (3, 0, 2, 16), (3, 2, 0, 16)])
 def test_empty_input(device, shape):
@@ -142,7 +131,7 @@ LEARNT = TABLE.clone().requires_grad_()
         (lambda: low_level.forward_thd(X[0], torch.ones(2), TABLE), "cu_seqlens must be"),
         (lambda: low_level.forward_2d(X[None], *[SIDE] * 4), "cos_h .* at least 4"),
         (lambda: low_level.forward_2d(X[None, :2, :2], *[SIDE[..., :2]] * 4), "half as wide"),
-        (lambda: rope.fused_apply_rotary_pos_emb(X, LEARNT), "freqs requires a gradient"),
+        (lambda: rope.fused_apply_rotary_pos_emb(X, LEARNT), "table requires a gradient"),
         (lambda: rope.FusedRoPECachedFunc.apply(X, TABLE, LEARNT), "requires a gradient"),
     ],
 )

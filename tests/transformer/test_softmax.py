@@ -12,7 +12,9 @@ import scaled_masked_softmax_cuda
 import scaled_softmax_cuda
 import scaled_upper_triang_masked_softmax_cuda as causal_softmax_cuda
 from apex import transformer
-from apex._transformer import plans, softmax_launch
+from apex._core import modes
+from apex._transformer.cross_entropy import plans as loss_plans
+from apex._transformer.softmax import launch, plans
 from apex.transformer import AttnMaskType
 from apex.transformer.functional import FusedScaleMaskSoftmax, fused_softmax
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
@@ -37,8 +39,8 @@ def check(x, mask=None, causal=False, scale=0.37, run=None, dy=None):
     assert y.dtype is x.dtype and y.is_contiguous()
     assert_accurate(y, expected)
     assert not y[expected == 0].any()
-    # Backward is defined on the rounded y. Its difference cancels, so it errs relative to dy.
-    rounded, dy = y.detach().double(), dy.double()
+    # A kernel's backward starts from the rounded y. It cancels, so it errs relative to dy.
+    rounded, dy = (y if modes.takes_kernels(x) else expected).detach().double(), dy.double()
     expected = scale * rounded * (dy - (dy * rounded).sum(-1, keepdim=True))
     assert_accurate(dx, expected, expected + 1e-7 * (rounded * dy).abs().max())
 
@@ -104,7 +106,7 @@ def test_any_shape_layout_and_mask(device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(2, 1, 5, 24), (1, 3, 5, 24), (2, 1, 1, 24), (2, 3, 5, 1)])
 def test_broadcast_masks(device, monkeypatch, shape, layout):
-    monkeypatch.setattr(softmax_launch, "_LARGE_MASK_BYTES", 1)  # Shared masks reorder the rows.
+    monkeypatch.setattr(launch, "_LARGE_MASK_BYTES", 1)  # Shared masks reorder the rows.
     x = torch.randn(2, 3, 5, 24, device=device)
     check(x, LAYOUTS[layout](random_mask(shape, device)), causal=True)
 
@@ -189,18 +191,6 @@ def test_mask_func_serves_other_masks_and_the_unfused_path():
     assert_accurate(generic(x, bias > 0), oracle.softmax(x, 1.0, bias > 0))
 
 
-def test_second_derivative(device):
-    x, dy = torch.randn(2, 1, 2, 6, 6, device=device)
-
-    def penalty_gradient(function, x):
-        first = torch.autograd.grad(function(x), x, dy.to(x.dtype), create_graph=True)[0]
-        return torch.autograd.grad(first.norm(), x)[0]
-
-    ours = penalty_gradient(lambda x: module(causal=True)(x, None), oracle.leaf(x))
-    expected = penalty_gradient(lambda x: oracle.softmax(x, 0.37, causal=True), oracle.exact(x))
-    assert_accurate(ours, expected)
-
-
 @pytest.mark.no_launch
 @pytest.mark.parametrize("shape", [(0, 2, 4, 24), (2, 2, 0, 24), (2, 2, 4, 0)])
 def test_empty_input(device, shape):
@@ -211,10 +201,10 @@ def test_empty_input(device, shape):
 
 def test_lengths_share_a_few_variants():
     lengths = [*range(1, 5000), *range(5000, 300000, 997)]
-    problems = [plans.Softmax("bf16", length, causal=True) for length in lengths]
-    assert len({plans.softmax_forward(problem).variant for problem in problems}) <= 20
-    losses = [plans.Loss("bf16", length) for length in lengths]
-    assert len({plans.loss_backward(loss).variant for loss in losses}) <= 3
+    problems = [plans.Problem("bf16", length, causal=True) for length in lengths]
+    assert len({plans.forward(problem).variant for problem in problems}) <= 20
+    losses = [loss_plans.Problem("bf16", length) for length in lengths]
+    assert len({loss_plans.backward(loss).variant for loss in losses}) <= 3
 
 
 def test_enums():

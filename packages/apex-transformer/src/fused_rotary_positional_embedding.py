@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._transformer import rotary
+from apex._core.checks import check_floating
+from apex._transformer.adapters import without_autograd
+from apex._transformer.rotary.op import image, packed, rotary, sequence
 
 __all__ = [
     "backward",
@@ -23,38 +25,42 @@ __all__ = [
 
 
 def forward(input: Tensor, freqs: Tensor, transpose_output: bool) -> Tensor:
-    return rotary.low_level(input, rotary.sbhd(input, freqs, transpose_output), False)
+    return without_autograd(rotary, *sequence(input, freqs, None, transpose_output))
 
 
 def backward(grads: Tensor, freqs: Tensor, transpose_output: bool) -> Tensor:
-    return rotary.low_level(grads, rotary.sbhd(grads, freqs, transpose_output), True)
+    return without_autograd(rotary, *sequence(grads, freqs, None, transpose_output, transpose=True))
 
 
 def forward_cached(input: Tensor, cos: Tensor, sin: Tensor, transpose_output: bool) -> Tensor:
-    return rotary.low_level(input, rotary.cached(input, cos, sin, transpose_output), False)
+    return without_autograd(rotary, *sequence(input, cos, sin, transpose_output))
 
 
 def backward_cached(grads: Tensor, cos: Tensor, sin: Tensor, transpose_output: bool) -> Tensor:
-    return rotary.low_level(grads, rotary.cached(grads, cos, sin, transpose_output), True)
+    return without_autograd(rotary, *sequence(grads, cos, sin, transpose_output, transpose=True))
 
 
 def forward_thd(input: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
-    return rotary.low_level(input, rotary.packed(input, cu_seqlens, freqs), False)
+    return without_autograd(rotary, *packed(input, cu_seqlens, freqs))
 
 
 def backward_thd(grads: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
-    return rotary.low_level(grads, rotary.packed(grads, cu_seqlens, freqs), True)
+    return without_autograd(rotary, *packed(grads, cu_seqlens, freqs, transpose=True))
 
 
 def forward_2d(input: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor) -> Tensor:
     """Takes [batch, height, width, heads, channels], and returns height and width merged."""
-    rotation = rotary.image(input, cos_h, sin_h, cos_w, sin_w)
-    return rotary.low_level(input, rotation, False).flatten(1, 2)
+    return _image(input, cos_h, sin_h, cos_w, sin_w, transpose=False)
 
 
 def backward_2d(
     grads: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor
 ) -> Tensor:
     """Has the shapes of `forward_2d`."""
-    rotation = rotary.image(grads, cos_h, sin_h, cos_w, sin_w)
-    return rotary.low_level(grads, rotation, True).flatten(1, 2)
+    return _image(grads, cos_h, sin_h, cos_w, sin_w, transpose=True)
+
+
+def _image(x: Tensor, *tables: Tensor, transpose: bool) -> Tensor:
+    check_floating("input", x, "batch", "height", "width", "heads", "channels")
+    call = image(x.flatten(1, 2), x.shape[1], x.shape[2], *tables, transpose=transpose)
+    return without_autograd(rotary, *call)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from apex._transformer import softmax
-from apex._transformer.softmax import Scale
+from apex._transformer import adapters
+from apex._transformer.softmax.op import Scale, arguments, softmax
 
 __all__ = ["backward", "forward"]
 
 
 def forward(input: Tensor, scale_factor: Scale) -> Tensor:
-    softmax.check_square("input", input)
-    return softmax.forward(input, None, scale_factor, True)
+    return adapters.without_autograd(
+        softmax, *arguments(input, None, scale_factor, causal=True, square=True)
+    )
 
 
 def backward(output_grads: Tensor, softmax_results: Tensor, scale_factor: Scale) -> Tensor:
     """The gradient of the input, as a new tensor."""
-    return softmax.backward(output_grads, softmax_results, scale_factor, True)
+    return adapters.softmax_backward(output_grads, softmax_results, scale_factor, square=True)

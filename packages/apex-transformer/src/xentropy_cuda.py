@@ -7,7 +7,8 @@ from torch import Tensor
 
 from apex._core.checks import check_like
 from apex._core.tensors import compute_type
-from apex._transformer.cross_entropy.op import Options, check_labels, cross_entropy
+from apex._transformer.adapters import check_rows
+from apex._transformer.cross_entropy.op import Options, cross_entropy
 
 __all__ = ["backward", "forward"]
 # Apex puts its build date here. This is the date of the Apex whose interface is provided.
@@ -18,7 +19,7 @@ _NO_NEEDS = (None, None, None)
 
 
 def _checked(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Options, Tensor]:
-    check_labels("labels", labels, logits.shape[:1], logits)
+    check_rows(logits, labels)
     options = cross_entropy.checked((_NO_LABEL, float(smoothing)), (logits, labels, None))
     return options, labels.long().clamp(min=-1)
 

@@ -4,38 +4,27 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from apex._core import archs
 from apex._core.family import Family
-from apex._core.variant import ITEM_SIZES, Variant
-from apex._transformer import plans
-from apex._transformer.plans import Loss, Softmax
+from apex._core.variant import Variant
+from apex._transformer.cross_entropy import plans as cross_entropy
+from apex._transformer.linear_cross_entropy import plans as linear_cross_entropy
+from apex._transformer.rotary import plans as rotary
+from apex._transformer.softmax import plans as softmax
 
-_VOCABULARY = 50257  # Any large one has the same forward and backward.
-_SHARED_KIB = {70: 96, 75: 64, 80: 163, 90: 227, 100: 227}  # For a block; 99 on the others.
+_OPERATORS = ("cross_entropy", "linear_cross_entropy", "softmax", "rotary")
 
 
 def _prebuilt(arch: int) -> Iterator[Variant]:
-    for dtype in ITEM_SIZES:
-        yield plans.loss_forward(Loss(dtype, _VOCABULARY)).variant
-        yield plans.loss_backward(Loss(dtype, _VOCABULARY)).variant
     half = "bf16" if arch >= 80 else "f16"
-    shared_bytes = _SHARED_KIB.get(arch, 99) * 1024
-    yield from dict.fromkeys(
-        plans.loss_in_place(Loss(half, classes), shared_bytes) for classes in (32000, 128256)
-    )
-    for source, target in ((half, half), (half, "f32"), ("f32", "f32")):
-        yield plans.scale_gradient(source, target)
-    for softmax in (
-        *(Softmax(half, cols, causal=True) for cols in (1024, 2048, 4096, 8192)),
-        *(Softmax(half, cols, masked=True) for cols in (512, 2048)),
-    ):
-        yield plans.softmax_forward(softmax).variant
-        yield plans.softmax_backward(softmax).variant
-    for table, angles in (("f32", True), ("f32", False), (half, False)):
-        yield plans.rotary(half, table, angles, plans.vector_length(half))
+    yield from cross_entropy.prebuilt()
+    yield from linear_cross_entropy.prebuilt(half, archs.shared_bytes(arch))
+    yield from softmax.prebuilt(half)
+    yield from rotary.prebuilt(half)
 
 
 FAMILY = Family(
     name="transformer",
     prebuilt=_prebuilt,
-    operators=("apex._transformer.cross_entropy.op:cross_entropy",),
+    operators=tuple(f"apex._transformer.{name}.op:{name}" for name in _OPERATORS),
 )

@@ -70,7 +70,7 @@ def reference(options: Options, logits: Tensor, labels: Tensor, weights: Tensor 
         spread = surprises if weights is None else surprises * weights.to(x.dtype)
         losses = losses + options.smoothing * spread.mean(1)
     loss = launch.reduce(losses.masked_fill(ignored, 0), shares, options.reduction)[0]
-    return loss.to(options.dtype)
+    return loss.to(options.dtype or loss.dtype)
 
 
 def extras(options: Options, needs: Any, *inputs: Any) -> tuple[Tensor, Tensor]:

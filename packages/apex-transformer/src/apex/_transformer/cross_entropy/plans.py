@@ -17,11 +17,13 @@ class Problem(NamedTuple):
     classes: int
     smoothed: bool = False
     weighted: bool = False
+    capped: bool = False
 
     def variant(self, source: Path, parameters: str, threads: int, **rest: int) -> Variant:
         """Of a kernel that includes cross_entropy.cuh."""
         flags = {"SMOOTHED": self.smoothed, "WEIGHTED": self.smoothed and self.weighted}
-        return Variant.of(source, parameters, threads=threads, T=self.dtype, **flags, **rest)
+        constants = {**flags, "CAPPED": self.capped, "ENTROPY": False, **rest}
+        return Variant.of(source, parameters, threads=threads, T=self.dtype, **constants)
 
 
 @cached

@@ -5,7 +5,8 @@
 //
 // where hit = (1 - s) * w[y], spread = s / cols and mass = hit + spread * sum(w).
 // L is kept as a maximum and a logarithm, since their sum would round the logarithm away.
-// SMOOTHED says that s > 0, and WEIGHTED that there are class weights too.
+// SMOOTHED says that s > 0, and WEIGHTED that there are class weights too. With CAPPED, x is
+// cap * tanh(logit / cap). With ENTROPY, the statistics also give that of the row's softmax.
 
 #include "row_reduce.cuh"
 #include "row_span.cuh"
@@ -14,12 +15,13 @@ struct Target {
   bool ignored;
   int col;      // -1 unless the label is a class.
   float share;  // The row's part in the divisor of a mean.
-  float hit, spread, all_weights;
+  float hit, spread, all_weights, cap, inverse_cap;
   const float* weights;
 
   // A label that is neither a class nor ignored makes the loss and the gradient NaN.
   INLINE Target(i64 label, i64 ignore_index, int cols, float smoothing, const float* weights,
-                const float* weight_sum) : weights(weights) {
+                const float* weight_sum, float cap = 1.0f)
+      : cap(cap), inverse_cap(1.0f / cap), weights(weights) {
     ignored = label == ignore_index;
     col = !ignored && u64(label) < u64(cols) ? int(label) : -1;
     share = ignored ? 0.0f : col >= 0 && weights ? weights[col] : 1.0f;
@@ -29,25 +31,31 @@ struct Target {
   }
 
   INLINE float weight(int at) const { return WEIGHTED ? weights[at] : 1.0f; }
+  INLINE float logit(float x) const { return CAPPED ? cap * tanhf(x * inverse_cap) : x; }
 };
 
 // One pass over a row: first a thread's part of it, and after `merge` the whole.
 struct Statistics {
   float maximum = LOWEST, exponentials = 0.0f, weighted = 0.0f;
+  float moment = 0.0f;  // The sum of d * exp(d), where d = x - maximum.
 
   INLINE void raise(float candidate) {
     candidate = fmaxf(candidate, maximum);
-    exponentials *= exp_below(maximum, candidate);
+    const float factor = exp_below(maximum, candidate);
+    if constexpr (ENTROPY) moment = factor * moment + factor * exponentials * fmaxf(maximum - candidate, LOWEST);
+    exponentials *= factor;
     maximum = candidate;
   }
 
   INLINE void add(float x, int col, const Target& target) {
-    exponentials += exp_below(x, maximum);
+    const float exponential = exp_below(x, maximum);
+    exponentials += exponential;
+    if constexpr (ENTROPY) moment += exponential * fmaxf(x - maximum, LOWEST);
     if constexpr (SMOOTHED) weighted += x * target.weight(col);
   }
 
   INLINE void add_edge(const T* row, int col, const Target& target) {
-    const float x = to_float(row[col]);
+    const float x = target.logit(to_float(row[col]));
     raise(x);
     add(x, col, target);
   }
@@ -63,10 +71,12 @@ struct Statistics {
       }
       UNROLL for (int i = 0; i < BATCH; ++i) {
         if (!inside(i)) break;
-        float highest = x[i][0];
-        UNROLL for (int j = 1; j < VEC; ++j) highest = fmaxf(highest, x[i][j]);
+        Floats<VEC> values;
+        UNROLL for (int j = 0; j < VEC; ++j) values[j] = target.logit(x[i][j]);
+        float highest = values[0];
+        UNROLL for (int j = 1; j < VEC; ++j) highest = fmaxf(highest, values[j]);
         raise(highest);
-        UNROLL for (int j = 0; j < VEC; ++j) add(x[i][j], span.vector_col(first + i * STEP) + j, target);
+        UNROLL for (int j = 0; j < VEC; ++j) add(values[j], span.vector_col(first + i * STEP) + j, target);
       }
     }
   }
@@ -75,9 +85,11 @@ struct Statistics {
     raise(reducer.max(maximum));
     const Floats<2> sums = reducer.sum(Floats<2>{{exponentials, weighted}});
     exponentials = sums[0], weighted = sums[1];
+    if constexpr (ENTROPY) moment = reducer.sum(moment);
   }
 
   INLINE float log_sum() const { return logf(exponentials); }
+  INLINE float entropy() const { return log_sum() - moment / exponentials; }
 
   INLINE float loss(float labelled, const Target& target) const {
     if (target.ignored) return 0.0f;
@@ -101,12 +113,18 @@ struct Gradient {
   // dx for the N elements from `col` on. An ignored row gets zeros, whatever it holds.
   template <int N> INLINE Floats<N> at(Floats<N> x, int col) const {
     if (target.ignored) return Floats<N>{};
+    Floats<N> slope;
     UNROLL for (int i = 0; i < N; ++i) {
+      x[i] = target.logit(x[i]);
+      slope[i] = 1.0f - (x[i] * target.inverse_cap) * (x[i] * target.inverse_cap);
       x[i] = mass * fast_exp2(fmaf(x[i] - maximum, LOG2_E, -log2_sum));
       if constexpr (SMOOTHED) x[i] -= spread * target.weight(col + i);
     }
     if (u32(target.col - col) < N) {
       UNROLL for (int i = 0; i < N; ++i) x[i] -= col + i == target.col ? hit : 0.0f;
+    }
+    if constexpr (CAPPED) {
+      UNROLL for (int i = 0; i < N; ++i) x[i] *= slope[i];
     }
     return x;
   }

@@ -4,6 +4,7 @@ from apex.contrib.xentropy.cross_entropy import FusedCrossEntropyLoss, fused_cro
 from apex.contrib.xentropy.linear_cross_entropy import (
     FusedLinearCrossEntropyLoss,
     fused_linear_cross_entropy,
+    fused_linear_log_probs,
 )
 from apex.contrib.xentropy.softmax_xentropy import SoftmaxCrossEntropyLoss
 
@@ -13,4 +14,5 @@ __all__ = [
     "SoftmaxCrossEntropyLoss",
     "fused_cross_entropy",
     "fused_linear_cross_entropy",
+    "fused_linear_log_probs",
 ]

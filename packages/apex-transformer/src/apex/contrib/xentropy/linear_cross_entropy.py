@@ -5,38 +5,41 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from apex._core import compat
-from apex._transformer import linear_loss, loss
-from apex._transformer.checks import check_floating, refuse
-from apex._transformer.linear_chunks import Options
+from apex._core import modes
+from apex._core.checks import refuse
+from apex._transformer.cross_entropy.op import check_labels
+from apex._transformer.linear_cross_entropy.op import Options, check_options, linear_cross_entropy
+from apex._transformer.linear_cross_entropy.plans import whole_tiles
 
-__all__ = ["FusedLinearCrossEntropyLoss", "fused_linear_cross_entropy"]
-
-
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    if tensor.dtype is torch.float64 or not tensor.is_floating_point():
-        return tensor.dtype
-    return compat.autocast_dtype(tensor.device.type) or tensor.dtype
+__all__ = ["FusedLinearCrossEntropyLoss", "fused_linear_cross_entropy", "fused_linear_log_probs"]
 
 
-def _check_layer(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_floating("weight", weight, "classes", "width")
-    classes, width = weight.shape
-    if classes == 0 or width == 0:
-        refuse("weight", "of shape [classes, width] with neither of them 0", weight)
-    if input.dim() == 0 or input.shape[-1] != width:
-        refuse("input", f"of shape [..., {width}] to match weight", input)
-    if bias is not None and bias.shape != (classes,):
-        refuse("bias", f"of shape ({classes},) to match weight", bias)
-    dtype = _product_dtype(weight)
-    for name, tensor in (("input", input), ("bias", bias)):
-        if tensor is not None and (_product_dtype(tensor), tensor.device) != (dtype, weight.device):
-            refuse(name, f"{dtype} on {weight.device} to match weight", tensor)
-
-
-def _check_chunk_size(chunk_size: int | None) -> None:
-    if chunk_size is not None and (isinstance(chunk_size, (bool, float)) or chunk_size < 1):
-        raise ValueError(f"chunk_size must be a positive int or None, got {chunk_size!r}")
+def _run(
+    options: Options, max_targets: int | None, input: Tensor, target: Tensor, *layer: Tensor | None
+) -> list[Tensor]:
+    """The loss and any metrics. `layer` is the weight, the bias and the class weights."""
+    if input.dim() == 0:
+        refuse("input", "of shape [..., width]", input)
+    if max_targets is not None and (isinstance(max_targets, (bool, float)) or max_targets < 0):
+        raise ValueError(f"max_targets must be an int from 0 up or None, got {max_targets!r}")
+    check_labels("target", target, input.shape[:-1], input)
+    x, labels = input.flatten(0, -2) if input.dim() > 1 else input[None], target.reshape(-1)
+    rows, order = labels.shape[0], None
+    # Whole tiles keep the number of shapes small. Gathering pays once it spares a sixteenth.
+    if max_targets is not None and 16 * whole_tiles(max(1, int(max_targets))) <= 15 * rows:
+        kept, labels = whole_tiles(max(1, int(max_targets))), labels.long()
+        ignored, order = (labels == options.ignore_index).byte().sort(stable=True)
+        order = order[:kept]
+        # If a target is left out, every label becomes one that is out of range.
+        bad = -2 if options.ignore_index == -1 else -1
+        x, labels = x.index_select(0, order), labels[order].masked_fill(ignored[kept] == 0, bad)
+    loss, metrics = linear_cross_entropy(options, x, layer[0], layer[1], labels, layer[2])
+    if options.reduction != "none":
+        return [loss]
+    found = [loss] if metrics is None else [loss, *metrics.unbind()]
+    if order is not None:
+        found = [values.new_zeros(rows).index_copy(0, order, values) for values in found]
+    return [values.view(target.shape) for values in found]
 
 
 def fused_linear_cross_entropy(
@@ -51,6 +54,9 @@ def fused_linear_cross_entropy(
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
     accumulate_in_fp32: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    max_targets: int | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, weight, bias), target)`, `chunk_size` tokens at a time.
 
@@ -60,25 +66,72 @@ def fused_linear_cross_entropy(
 
     The chunks' gradients for a bf16 weight are added up in bf16, as those of micro-batches are,
     unless `accumulate_in_fp32`. For other weights they are always added up in fp32.
+
+    The logits are multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
+    `max_targets` promises that at most so many targets are not ignored, which spares the products
+    of the others. If it is too low, the loss is either right or NaN.
     """
-    _check_layer(input, weight, bias)
-    _check_chunk_size(chunk_size)
-    loss.check_options(label_smoothing, reduction)
-    labels = loss.checked_labels("target", target, input.shape[:-1], input).reshape(-1)
-    class_weight = loss.checked_weights("class_weight", class_weight, weight.shape[0], input)
-    dtype = _product_dtype(weight)
-    narrow = weight.dtype is dtype is torch.bfloat16 and not accumulate_in_fp32
-    accumulator = dtype if narrow else torch.promote_types(dtype, torch.float32)
-    options = Options(ignore_index, float(label_smoothing), dtype, accumulator, chunk_size or 0)
-    x = input.reshape(-1, weight.shape[1])
-    result = linear_loss.reduced_loss(x, weight, bias, labels, class_weight, options, reduction)
-    return result.view(target.shape) if reduction == "none" else result
+    check_options(label_smoothing, reduction, chunk_size, softcap)
+    options = Options(
+        ignore_index,
+        float(label_smoothing),
+        reduction,
+        modes.autocast_dtype(weight),
+        torch.float32 if accumulate_in_fp32 else None,
+        chunk_size or 0,
+        float(logit_scale),
+        float(softcap or 0),
+    )
+    return _run(options, max_targets, input, target, weight, bias, class_weight)[0]
+
+
+def fused_linear_log_probs(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    max_targets: int | None = None,
+    chunk_size: int | None = None,
+    accumulate_in_fp32: bool = False,
+    return_metrics: bool = False,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """The differentiable log-probability of each target, or 0 where it is ignored.
+
+    The arguments are those of `fused_linear_cross_entropy`, and `temperature` divides the logits
+    after their scale and cap. Backward computes the logits again. `return_metrics` adds each
+    token's entropy, and whether no class is likelier than its target. Those two have no gradient,
+    and are 0 and False where the target is ignored.
+    """
+    check_options(0.0, "none", chunk_size, softcap)
+    if not temperature > 0:
+        raise ValueError(f"temperature must be positive, got {temperature!r}")
+    options = Options(
+        ignore_index,
+        0.0,
+        "none",
+        modes.autocast_dtype(weight),
+        torch.float32 if accumulate_in_fp32 else None,
+        chunk_size or 0,
+        float(logit_scale / temperature),
+        float((softcap or 0) / temperature),
+        bool(return_metrics),
+    )
+    losses, *metrics = _run(options, max_targets, input, target, weight, bias, None)
+    return (-losses, metrics[0], metrics[1] > 0) if metrics else -losses
 
 
 class FusedLinearCrossEntropyLoss(torch.nn.Module):
     """`fused_linear_cross_entropy` as a module. It is handed the weight, which is often tied."""
 
     class_weight: Tensor | None
+    # A module that was pickled without these two gets them from its class.
+    logit_scale: float = 1.0
+    softcap: float | None = None
 
     def __init__(
         self,
@@ -89,19 +142,28 @@ class FusedLinearCrossEntropyLoss(torch.nn.Module):
         label_smoothing: float = 0.0,
         chunk_size: int | None = None,
         accumulate_in_fp32: bool = False,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
     ) -> None:
         super().__init__()
-        loss.check_options(label_smoothing, reduction)
-        _check_chunk_size(chunk_size)
+        check_options(label_smoothing, reduction, chunk_size, softcap)
         self.register_buffer("class_weight", class_weight)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
         self.chunk_size = chunk_size
         self.accumulate_in_fp32 = accumulate_in_fp32
+        self.logit_scale = logit_scale
+        self.softcap = softcap
 
     def forward(
-        self, input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None
+        self,
+        input: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        *,
+        max_targets: int | None = None,
     ) -> Tensor:
         return fused_linear_cross_entropy(
             input,
@@ -114,4 +176,7 @@ class FusedLinearCrossEntropyLoss(torch.nn.Module):
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
             accumulate_in_fp32=self.accumulate_in_fp32,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            max_targets=max_targets,
         )

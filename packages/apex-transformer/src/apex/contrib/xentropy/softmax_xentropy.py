@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from apex._core.functions import PublicFunction, differentiate, record
+from apex._transformer.adapters import check_rows
 from apex._transformer.cross_entropy.op import cross_entropy
 
 __all__ = ["SoftmaxCrossEntropyLoss"]
@@ -29,6 +30,7 @@ class SoftmaxCrossEntropyLoss(PublicFunction):
         padding_idx: int = 0,
         half_to_float: bool = False,
     ) -> Tensor:
+        check_rows(logits, labels)
         options = (padding_idx, float(smoothing), "none", None)
         losses: Tensor = record(ctx, cross_entropy, options, logits, labels, None)
         return losses

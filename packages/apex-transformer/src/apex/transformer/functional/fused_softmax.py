@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from apex._autocast_utils import _cast_if_autocast_enabled
-from apex._transformer import softmax, softmax_reference
-from apex._transformer.softmax import Scale
+from apex._core.checks import check_floating
+from apex._core.functions import PublicFunction, differentiate, record
+from apex._transformer import adapters
+from apex._transformer.softmax import op
+from apex._transformer.softmax.op import Scale
 from apex.transformer.enums import AttnMaskType
 
 __all__ = [
@@ -30,60 +33,62 @@ __all__ = [
 ]
 
 
-class ScaledUpperTriangMaskedSoftmax(torch.autograd.Function):
+def _softmax(ctx: Any, x: Tensor, mask: Tensor | None, scale: Scale, **kind: bool) -> Tensor:
+    y: Tensor = record(ctx, op.softmax, *op.arguments(x, mask, scale, **kind))
+    return y
+
+
+class ScaledUpperTriangMaskedSoftmax(PublicFunction):
     """`apply(inputs, scale)`: causal softmax of [batch, length, length] scores."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: Scale) -> Tensor:
-        softmax.check_square("inputs", inputs)
-        return softmax.forward_and_save(ctx, inputs, None, scale, True)
+        return _softmax(ctx, inputs, None, scale, causal=True, square=True)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return softmax.differentiate(ctx, output_grads), None
+        return differentiate(ctx, op.softmax, output_grads)[0], None
 
 
-class ScaledMaskedSoftmax(torch.autograd.Function):
+class ScaledMaskedSoftmax(PublicFunction):
     """`apply(inputs, mask, scale)`: masked softmax of [batch, heads, queries, keys] scores."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: Scale) -> Tensor:
-        softmax.check_masked(inputs, mask)
-        return softmax.forward_and_save(ctx, inputs, mask, scale, False)
+        return _softmax(ctx, inputs, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return softmax.differentiate(ctx, output_grads), None, None
+        return differentiate(ctx, op.softmax, output_grads)[0], None, None
 
 
 class GenericScaledMaskedSoftmax(ScaledMaskedSoftmax):
     """The same as `ScaledMaskedSoftmax`, which takes every shape here."""
 
 
-class ScaledSoftmax(torch.autograd.Function):
+class ScaledSoftmax(PublicFunction):
     """`apply(inputs, scale)`: softmax of [batch, heads, queries, keys] scores."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: Scale) -> Tensor:
-        softmax.check_masked(inputs, None)
-        return softmax.forward_and_save(ctx, inputs, None, scale, False)
+        return _softmax(ctx, inputs, None, scale)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return softmax.differentiate(ctx, output_grads), None
+        return differentiate(ctx, op.softmax, output_grads)[0], None
 
 
 def scaled_upper_triang_masked_softmax(inputs: Tensor, _: object, scale: Scale) -> Tensor:
     """Causal softmax of [batch, heads, length, length] scores. The second argument is unused."""
-    softmax.check_masked(inputs, None)
+    check_floating("inputs", inputs, "batch", "heads", "length", "length")
     if inputs.shape[2] != inputs.shape[3]:  # Apex raises AssertionError.
         raise AssertionError(f"inputs must have as many queries as keys, got {tuple(inputs.shape)}")
-    return softmax.softmax(_cast_if_autocast_enabled(inputs)[0], None, scale, True)
+    return _softmax(None, _cast_if_autocast_enabled(inputs)[0], None, scale, causal=True)
 
 
 def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
     """Softmax of [batch, heads, queries, keys] scores, with or without a mask."""
-    return softmax.softmax(_cast_if_autocast_enabled(inputs)[0], mask, scale, False)
+    return _softmax(None, _cast_if_autocast_enabled(inputs)[0], mask, scale)
 
 
 def generic_scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
@@ -137,7 +142,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         return self.forward_torch_softmax(input, mask)
 
     def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
-        fits = mask is None or softmax.mask_fits(mask, (b, np, sq, sk))
+        fits = mask is None or op.mask_fits(mask, (b, np, sq, sk))
         return bool(self.scaled_masked_softmax_fusion) and fits and sk > 0
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
@@ -145,7 +150,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             input = _cast_if_autocast_enabled(input)[0]
         scale = 1.0 if self.scale is None else self.scale
         causal = self.attn_mask_type is AttnMaskType.causal
-        return self._narrowed(softmax.softmax(input, mask, scale, causal))
+        return self._narrowed(_softmax(None, input, mask, scale, causal=causal))
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         scores = input.float() if self.input_in_float16 and self.softmax_in_fp32 else input
@@ -153,14 +158,14 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             scores = scores * self.scale
         if mask is not None:
             scores = self.mask_func(scores, mask)
-        hidden = mask == 1 if mask is not None and mask.dtype in softmax.MASK_TYPES else None
+        hidden = mask == 1 if mask is not None and mask.dtype in op.MASK_TYPES else None
         if self.attn_mask_type is AttnMaskType.causal:
-            future = softmax_reference.future(scores)
+            future = op.future(scores)
             scores = scores.masked_fill(future, -math.inf)
             hidden = None if hidden is None else hidden | future
         if hidden is not None:
             scores = scores.masked_fill(hidden.all(-1, keepdim=True), -math.inf)
-        return self._narrowed(softmax_reference.softmax_or_zeros(scores))
+        return self._narrowed(op.softmax_or_zeros(scores))
 
     def _narrowed(self, probabilities: Tensor) -> Tensor:
         if self.input_in_float16 and self.softmax_in_fp32:
@@ -169,7 +174,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
 
     @staticmethod
     def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:
-        return softmax.batch_per_block(sk)
+        return adapters.batch_per_block(sk)
 
 
 class GenericFusedScaleMaskSoftmax(FusedScaleMaskSoftmax):

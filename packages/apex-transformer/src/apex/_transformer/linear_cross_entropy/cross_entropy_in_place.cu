@@ -4,6 +4,9 @@
 //           vectors for each thread. The rest is read last and again first, so L2 mostly has it.
 // Mapping   One block for each row. A thread touches only its own vectors, in either memory.
 // Requires  Elements of a row are adjacent. Without `dlosses`, each loss has the gradient 1.
+//
+// The rows of `out` get the losses and the shares. With ENTROPY there is no gradient, and two more
+// rows get the entropies, and 1 where no class is likelier than the label.
 
 #include "../include/cross_entropy.cuh"
 
@@ -22,17 +25,17 @@ INLINE void overwrite(T* x, const T* body, const RowSpan& span, int begin, int e
 
 KERNEL_FOR(1024 / THREADS) cross_entropy_in_place(
     T* logits, const i64* labels, const float* weights, const float* weight_sum, const float* dlosses,
-    float* losses, float* shares, i64 stride, i64 ignore_index, int cols, float smoothing) {
+    float* out, i64 stride, i64 out_stride, i64 ignore_index, int cols, float smoothing, float cap) {
   const int lane = threadIdx.x;
   const i64 row = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
-  const Target target(labels[row], ignore_index, cols, smoothing, weights, weight_sum);
+  const Target target(labels[row], ignore_index, cols, smoothing, weights, weight_sum, cap);
   T* x = logits + row * stride;
   const RowSpan span(x, cols);
   const T* body = x + span.head;
   T* stash = dynamic_shared<T>();
   const int stashed = smaller(span.vectors, STASH * THREADS);
   const float dloss = dlosses ? dlosses[row] : 1.0f;
-  const float labelled = lane == 0 && target.col >= 0 ? to_float(x[target.col]) : 0.0f;
+  const float labelled = lane == 0 && target.col >= 0 ? target.logit(to_float(x[target.col])) : 0.0f;
 
   Statistics seen;
   if (!target.ignored) {
@@ -45,7 +48,14 @@ KERNEL_FOR(1024 / THREADS) cross_entropy_in_place(
   }
   RowReducer<THREADS> reducer;
   seen.merge(reducer);  // Its barrier also puts the read of `labelled` before every write.
-  if (lane == 0) losses[row] = seen.loss(labelled, target), shares[row] = target.share;
+  if (lane == 0) out[row] = seen.loss(labelled, target), out[out_stride + row] = target.share;
+  if constexpr (ENTROPY) {
+    if (lane == 0) {
+      out[2 * out_stride + row] = target.ignored ? 0.0f : seen.entropy();
+      out[3 * out_stride + row] = target.col >= 0 && labelled >= seen.maximum;
+    }
+    return;
+  }
 
   const Gradient gradient(target, seen.maximum, seen.log_sum(), dloss);
   overwrite(x, body, span, stashed, span.vectors, gradient);

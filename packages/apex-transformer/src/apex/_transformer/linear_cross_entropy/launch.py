@@ -1,0 +1,118 @@
+"""The launches of linear cross entropy, which take a chunk of tokens at a time.
+
+A reduced loss gets its gradients in forward, while each chunk's logits exist, and backward only
+scales them. With `reduction="none"` each token's scale is unknown until backward, which therefore
+computes the logits again.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+from apex._core.tensors import compute_type
+from apex._transformer.cross_entropy.launch import reduce
+from apex._transformer.linear_cross_entropy import plans
+from apex._transformer.linear_cross_entropy.steps import IN_PLACE, SCALE
+
+
+def _cast_and_pad(tensor: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    if len(tensor) == length:
+        return tensor.to(dtype)
+    padded = tensor.new_empty(length, *tensor.shape[1:], dtype=dtype)
+    padded[: len(tensor)] = tensor
+    padded[len(tensor) :] = 0
+    return padded
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """`total += left @ right`, or `=` if `first`. `total` may be wider than the factors."""
+    beta = 0 if first else 1
+    if total.dtype is left.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif compat.has_matmul_out_dtype(total):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        # A sum over thousands of tokens needs headroom in fp16.
+        product = left.new_empty(total.shape).addmm_(left, right, beta=0, alpha=1 / 64)
+        (total.zero_() if first else total).add_(product, alpha=64)
+
+
+def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tuple[Any, ...]:
+    """Return the `out` of `IN_PLACE`, and the needed ones of dx, dweight and dbias.
+
+    Those lack the factor `options.scale`. Without `dlosses`, they belong to the losses' sum.
+    """
+    x, weight, bias, labels, weights = inputs
+    dtype, wide, scale = options.dtype, compute_type(options.dtype), options.scale
+    rows, classes = len(x), len(weight)
+    # cuBLAS is several times slower on rows that are not multiples of 16 bytes.
+    padded = plans.whole_tiles(classes) if classes % 8 else classes
+    weight = _cast_and_pad(weight, padded, dtype)
+    bias = None if bias is None else _cast_and_pad(bias, padded, dtype)
+    row_bytes = padded * weight.element_size()
+    step = options.chunk_size or plans.chunk_rows(rows, row_bytes, frozen=not needs[1])
+
+    out = x.new_empty(2 if any(needs) else 4, rows, dtype=wide)
+    dx = x.new_empty(x.shape, dtype=dtype) if needs[0] else None
+    dweight = x.new_empty(weight.shape, dtype=options.accumulator) if needs[1] else None
+    dbias = x.new_zeros(padded, dtype=wide) if needs[2] else None
+    scratch = weight.new_empty(min(step, rows), padded)
+    for start in range(0, rows, step):
+        chunk = slice(start, start + step)
+        tokens = x[chunk].to(dtype)
+        logits = scratch[: len(tokens)]
+        if bias is None:
+            logits.addmm_(tokens, weight.t(), beta=0, alpha=scale)
+        else:
+            torch.addmm(bias, tokens, weight.t(), beta=scale, alpha=scale, out=logits)
+        scales = None if dlosses is None else dlosses[chunk]
+        IN_PLACE(logits[:, :classes], labels[chunk], weights, scales, out[:, chunk], options)
+        # `logits` now holds their gradient, and its padding is still zero.
+        if dx is not None:
+            torch.mm(logits, weight, out=dx[chunk])
+        if dweight is not None:
+            _add_product(dweight, logits.t(), tokens, first=start == 0)
+        if dbias is not None:
+            dbias += logits.sum(0, dtype=wide)
+    if rows == 0 and dweight is not None:
+        dweight.zero_()
+    return (
+        out,
+        dx,
+        *[t if t is None or padded == classes else t[:classes] for t in (dweight, dbias)],
+    )
+
+
+class Forward:
+    def __init__(self, options: Any, needs: Sequence[Any], *tensors: Any) -> None:
+        self.options, self.needs = options, needs
+
+    def run(self, *inputs: Any) -> Sequence[Any]:
+        reduction = self.options.reduction
+        early = (None, None, None) if reduction == "none" else self.needs
+        out, *gradients = sweep(self.options, early, None, *inputs)
+        if reduction == "none":
+            metrics = out[2:].clone() if self.options.metrics else None
+            return out[0].clone(), metrics, None, *gradients
+        loss, divisor = reduce(out[0], out[1], reduction)
+        return loss, None, divisor if reduction == "mean" else None, *gradients
+
+
+class Backward(Forward):
+    def run(self, *tensors: Any) -> Sequence[Any]:
+        options, needs = self.options, self.needs
+        dloss, inputs, divisor, gradients = tensors[0], tensors[1:6], tensors[6], tensors[7:]
+        dloss = dloss if options.scale == 1 else dloss * options.scale
+        if options.reduction == "none":
+            found = sweep(options, needs, dloss, *inputs)[1:]
+            return [*[need and g.to(need) for g, need in zip(found, needs)], None, None]
+        if all(gradient is None for gradient in gradients):  # An earlier backward has used them.
+            out, *gradients = sweep(options, needs, None, *inputs)  # type: ignore[assignment]
+            divisor = out[1].sum()
+        if options.reduction == "mean":  # Over no tokens it is NaN, but has a zero gradient.
+            dloss = (dloss / divisor).masked_fill(divisor == 0, 0)
+        return [*[need and SCALE(g, dloss, need) for g, need in zip(gradients, needs)], None, None]

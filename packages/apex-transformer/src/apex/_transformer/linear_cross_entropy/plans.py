@@ -1,0 +1,69 @@
+"""The chunks and kernel variants of linear cross entropy. Needs no PyTorch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Iterator
+
+from apex._core.variant import Variant
+from apex._transformer.cross_entropy.plans import Problem
+from apex._transformer.rows import cached, vector_length
+
+# Every chunk reads and writes the weight's whole gradient, so few large chunks are fastest.
+CHUNK_BYTES = 512 * 2**20
+# Without that gradient, a chunk needs only enough tokens to hide the reading of the weight.
+FROZEN_CHUNK_BYTES = 128 * 2**20
+FROZEN_CHUNK_ROWS = 512
+TILE = 128  # Chunks and padded vocabularies are whole tiles of the matrix products.
+SCALE_BLOCK = 2048
+_FOLDER = Path(__file__).parent
+
+
+def whole_tiles(count: int) -> int:
+    return -(-count // TILE) * TILE
+
+
+def chunk_rows(rows: int, row_bytes: int, frozen: bool = False) -> int:
+    """The size of the fewest equal chunks that are small enough."""
+    most = CHUNK_BYTES // row_bytes
+    if frozen:
+        most = min(most, max(FROZEN_CHUNK_ROWS, FROZEN_CHUNK_BYTES // row_bytes))
+    chunks = max(1, -(-rows // (max(1, most // TILE) * TILE)))
+    return whole_tiles(max(1, -(-rows // chunks)))
+
+
+@cached
+def in_place(problem: Problem, gradient: bool, max_shared_bytes: int) -> Variant:
+    vectors = problem.classes // vector_length(problem.dtype)
+    # Two blocks on an SM take turns to wait, but a row that needs all its shared memory is better
+    # off with that: on an H100, 128256 classes take 1.06 times the floor in place of 1.32.
+    threads, blocks = (1024, 1) if 16 * vectors > 0.6 * max_shared_bytes else (512, 2)
+    stash = (max_shared_bytes // blocks - 1024) // (16 * threads)
+    if vectors <= 1024:
+        threads, stash = 128, 8
+    if not gradient:
+        threads, stash = 256, 0
+    return problem.variant(
+        _FOLDER / "cross_entropy_in_place.cu",
+        "PPPPPP qqq i ff",
+        threads,
+        shared_bytes=16 * threads * stash,
+        STASH=stash,
+        BATCH=2 if problem.smoothed or problem.capped else 4,
+        ENTROPY=not gradient,
+    )
+
+
+@cached
+def scale_gradient(source: str, target: str) -> Variant:
+    path = _FOLDER / "scale_gradient.cu"
+    return Variant.of(path, "PPP q", threads=SCALE_BLOCK // 8, SOURCE=source, TARGET=target)
+
+
+def prebuilt(half: str, max_shared_bytes: int) -> Iterator[Variant]:
+    cases = ((32000, True), (128256, True), (128256, False))
+    yield from dict.fromkeys(
+        in_place(Problem(half, classes), gradient, max_shared_bytes) for classes, gradient in cases
+    )
+    for source, target in ((half, half), (half, "f32"), ("f32", "f32")):
+        yield scale_gradient(source, target)

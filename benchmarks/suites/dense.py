@@ -11,8 +11,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from apex._dense import prepared, steps
-from apex._dense.settings import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID
+from apex._core import launches
+from apex._dense.activations import GELU_ERF, GELU_TANH, RELU, SIGMOID, SILU
+from apex._dense.steps.planned import Launch
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
 from apex.mlp import MLP
 from benchmarks import timing
@@ -150,25 +151,35 @@ def block(bench: Bench, case: Case) -> None:
     )
 
 
+def alone(statement: Callable[..., Any], *sources: Callable[[], Tensor]) -> timing.Call:
+    """Runs the steps of `statement(steps, *tensors)` on the next tensor of each source."""
+    tensors = [source() for source in sources]
+    launch = Launch(lambda steps, _, __, *given: statement(steps, *given), None, None, *tensors)
+    return lambda: launch.run(*[source() for source in sources])
+
+
 def elementwise(bench: Bench, rows: int = 16384, cols: int = 3072) -> None:
     """Our kernels alone. The backward ones sum the bias gradient too."""
     if not bench.wants("kernel"):
         return
     z, other, da = (matrices(rows, cols) for _ in range(3))
-    bias = z()[0].clone()
 
     def forward(kind: int) -> timing.Call:
-        return lambda: steps.ACTIVATION(z(), bias, kind, False)
+        return alone(lambda steps, z: [steps.activate(z, kind)], z)
 
     def backward(kind: int) -> timing.Call:
-        return lambda: steps.ACTIVATION_BACKWARD(da(), z(), None, kind, F32, False, True)
+        return alone(lambda steps, *both: steps.activation_backward(*both, kind, F32), da, z)
 
     kinds = {"GELU": GELU_TANH, "exact GELU": GELU_ERF, "ReLU": RELU, "sigmoid": SIGMOID}
     cases = [
         *((f"{name} forward", 2, forward(kind)) for name, kind in kinds.items()),
         *((f"{name} backward", 3, backward(kind)) for name, kind in kinds.items()),
-        ("gate forward", 3, lambda: steps.GATE(z(), other(), False)),
-        ("gate backward", 5, lambda: steps.GATE_BACKWARD(da(), z(), other(), False, True)),
+        ("gate forward", 3, alone(lambda steps, *both: [steps.gate(both, SILU)], z, other)),
+        (
+            "gate backward",
+            5,
+            alone(lambda steps, dh, *both: steps.gate_backward(dh, both, SILU)[0], da, z, other),
+        ),
     ]
     for name, passes, call in cases:
         floor = passes * 2 * rows * cols
@@ -180,7 +191,7 @@ def elementwise(bench: Bench, rows: int = 16384, cols: int = 3072) -> None:
 def bias_gradient(bench: Bench, rows: int, cols: int) -> None:
     dy = matrices(rows, cols)
     calls = {
-        OURS: lambda: steps.ACTIVATION_BACKWARD(dy(), None, None, NONE, F32, False, False),
+        OURS: alone(lambda steps, dy: [steps.column_sums(dy, F32)], dy),
         "pytorch": lambda: dy().sum(0),
     }
     bench.compare(f"kernel bias gradient {rows}x{cols}", calls, floor_bytes=2 * rows * cols)
@@ -228,7 +239,7 @@ def paths(bench: Bench, width: int, dtype: torch.dtype, rows: int = 8192) -> Non
 
         @mock.patch.dict(os.environ, settings)
         def forced_call() -> object:
-            prepared.blocks.clear()  # A plan remembers the settings that it was made under.
+            launches.forget()  # A launch remembers the settings that it was made under.
             return call()
 
         return forced_call

@@ -47,6 +47,8 @@ def plain(module, x):
         product = a @ weight.to(a.dtype).t()
         return product if bias is None else product + bias.to(a.dtype)
 
+    if hasattr(module, "formula"):
+        return module.formula(x, *[parameter.to(x.dtype) for parameter in module.parameters()])
     if isinstance(module, FusedDense):
         return layer(x, module.weight, module.bias)
     if isinstance(module, FusedDenseGeluDense):
@@ -71,7 +73,8 @@ def draw(module, *lead, dtype=None):
     Its products are then nearly exact, and rounding cannot move a unit across the kink.
     """
     first = next(module.parameters())
-    x = torch.randn(*lead, first.shape[1], device=first.device, dtype=dtype or first.dtype)
+    width = getattr(module, "in_features", None) or first.shape[1]
+    x = torch.randn(*lead, width, device=first.device, dtype=dtype or first.dtype)
     if getattr(module, "activation", None) == 1:
         x = x.round()
         for parameter in module.parameters():

@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils import checkpoint
 
+from apex._core.compat import TORCH_VERSION
 from tests.dense.oracle import (
     BLOCKS,
     build,
@@ -173,16 +174,6 @@ def test_output_may_be_changed_in_place(device, kind):
     check(module, draw(module, 2, 3), lambda x: module(x).mul_(2).div_(2))
 
 
-@every_block
-def test_backward_twice(device, kind):
-    module = build(kind, device)
-    x = draw(module, 4)
-    y, leaves = module(x), [x, *module.parameters()]
-    dy = torch.randn_like(y)
-    first = torch.autograd.grad(y, leaves, dy, retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(y, leaves, dy), first, rtol=0, atol=0)
-
-
 @pytest.mark.no_launch
 @pytest.mark.parametrize("kind", ["dense", "gelu", "gelu-recompute", "sigmoid", "swiglu"])
 def test_second_derivative_of_a_block_applied_twice(device, kind):
@@ -198,10 +189,21 @@ def test_second_derivative_of_a_block_applied_twice(device, kind):
     torch.testing.assert_close(penalty_gradients(module), expected, rtol=1e-4, atol=1e-4)
 
 
-@main_blocks
-def test_activation_checkpointing(device, kind):
-    module = build(kind, device)
-    check(module, draw(module, 2, 3), lambda x: checkpoint(module, x, use_reentrant=False))
+@pytest.mark.no_launch
+@pytest.mark.skipif(TORCH_VERSION < (2, 5), reason="needs selective checkpointing")
+@pytest.mark.parametrize("kind, trained", [("sigmoid", ""), ("swiglu", "down_proj")])
+def test_products_that_checkpointing_keeps_are_not_overwritten(device, kind, trained):
+    module = build(kind, device, sizes=(16, 16, 16))
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name.startswith(trained))
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+
+    def call(x):
+        contexts = lambda: checkpoint.create_selective_checkpoint_contexts(products)  # noqa: E731
+        return checkpoint.checkpoint(module, x, use_reentrant=False, context_fn=contexts)
+
+    for function in (call, module, call):
+        check(module, draw(module, 4).requires_grad_(not trained), function)
 
 
 @pytest.mark.no_launch

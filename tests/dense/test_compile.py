@@ -1,17 +1,15 @@
-"""torch.compile, export, tracing and torch.func."""
+"""The modules, Function classes and `torch.ops.apex` names under torch.compile and export."""
 
 import pytest
 import torch
 
 from apex._core import compat
-from apex._dense import operators
-from apex._dense.settings import GELU_TANH, NONE, RELU, Settings
+from apex._dense.activations import GELU_TANH, NONE, RELU
 from apex.fused_dense import FusedDenseGeluDenseFunc, silu_gate
 from apex.mlp import MlpFunction
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.conftest import launches
-from tests.dense.oracle import build, check, draw, every_block
-from tests.support.marks import needs_torchscript
+from tests.dense.oracle import build, check, draw, main_blocks, results
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
 
@@ -22,7 +20,7 @@ def compiled(function, device, **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-@every_block
+@main_blocks
 @pytest.mark.no_launch
 def test_one_graph(real_device, kind):
     module, before = build(kind, real_device), launches()
@@ -56,23 +54,32 @@ def test_compiled_cuda_graphs(cuda):
         check(module, draw(module, 8), call)
 
 
+@pytest.mark.no_launch
 @pytest.mark.parametrize(
-    "kind, settings",
+    "kind, options",
     [
-        ("dense", Settings((NONE,))),
-        ("gelu", Settings((GELU_TANH, NONE), recompute=True)),
-        ("relu", Settings((RELU,) * 3)),
-        ("swiglu", Settings((NONE,) * 3, gated=True)),
+        ("dense", ([NONE], False, False)),
+        ("gelu", ([GELU_TANH, NONE], False, True)),
+        ("relu", ([RELU] * 3, False, False)),
+        ("swiglu", ([NONE] * 3, True, False)),
     ],
 )
-def test_operators_on_the_cpu(kind, settings):
-    """Only a GPU tensor reaches them through a module."""
-    module = build(kind, "cpu")
-    call = compiled(
-        lambda x: operators.block(x.bfloat16(), settings, *module.parameters()),
-        torch.device("cpu"),
-        dynamic=True,
-    )
+def test_the_names_under_torch_ops(device, kind, options):
+    module = build(kind, device)
+    x, parameters = draw(module, 2, 5, dtype=torch.bfloat16), list(module.parameters())
+    call = ([True] * (len(parameters) // 2), [True] * (1 + len(parameters)), *options)
+    check(module, x, lambda x: torch.ops.apex.dense_forward(x, parameters, *call)[0])
+    y, *saved = torch.ops.apex.dense_forward(x, parameters, *call)
+    expected = results(y, y, [x, *parameters])[1:]
+    with torch.no_grad():
+        found = torch.ops.apex.dense_backward(y, x, y, parameters, saved, *call)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.no_launch
+def test_autocast_with_symbolic_shapes(device):
+    module = build("gelu-recompute", device)
+    call = torch.autocast(device.type, torch.bfloat16)(compiled(module, device, dynamic=True))
     check(module, draw(module, 2, 5), call, dtype=torch.bfloat16)
 
 
@@ -109,28 +116,9 @@ def test_export_gives_standard_operators(real_device, kind):
     torch.testing.assert_close(program.module()(other), module(other))
 
 
-@needs_torchscript
-@pytest.mark.no_launch
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("kind", ["dense", "gelu-recompute", "relu", "swiglu"])
-def test_tracing_gives_standard_operators(real_device, kind):
-    module = build(kind, real_device)
-    x, other = draw(module, 4).detach(), draw(module, 9).detach()
-    traced = torch.jit.trace(module, x)
-    assert "PythonOp" not in str(traced.inlined_graph)
-    torch.testing.assert_close(traced(other), module(other))
-
-
 @pytest.mark.no_launch
 def test_accumulation(real_device):
     x = torch.ones(257, 8, device=real_device, dtype=torch.bfloat16, requires_grad=True)
     dweight = torch.ones(8, 8, device=real_device)
     compiled(wgrad_gemm_accum_fp32, real_device)(x, x, dweight)
     assert dweight.eq(258).all()
-
-
-@every_block
-def test_vmap(kind):
-    module = build(kind, "cpu")
-    x = draw(module, 3, 4)
-    torch.testing.assert_close(torch.func.vmap(module)(x), module(x))

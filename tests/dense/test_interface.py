@@ -11,17 +11,16 @@ from torch import nn
 from apex import fused_dense
 from apex._core import compat
 from apex._core.compat import TORCH_VERSION
-from apex._dense import self_test
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
 from apex.mlp import MLP, MlpFunction, mlp_function
-from tests.dense.oracle import build, calls, check, draw, every_block, main_blocks
+from tests.dense.oracle import build, check, draw, every_block, main_blocks
 from tests.support import golden
 
 
 @pytest.mark.no_launch
 @pytest.mark.parametrize("path", ["plain", "epilogue"])
 @pytest.mark.parametrize("case", golden.cases("module", "apex.fused_dense", "apex.mlp"))
-def test_recorded_modules(device, needs_products, force, case, path):
+def test_recorded_modules(device, needs_products, force, epilogues, case, path):
     needs_products(device, case["x"].dtype)
     if case["x"].dtype == torch.bfloat16 and device.type == "cpu" and compat.TORCH_VERSION < (2, 1):
         pytest.skip("this PyTorch's bf16 products on the CPU are less accurate than the recording")
@@ -30,8 +29,6 @@ def test_recorded_modules(device, needs_products, force, case, path):
     x = case["x"].requires_grad_()
     module = golden.resolve(case["target"])(*case["args"], **case["kwargs"]).to(x)
     module.load_state_dict(case["state"])
-    steps = ("cublaslt_activation", "cublaslt_gelu_gradient")
-    before = [calls(step) for step in steps]
     y = module(x)
     y.backward(case["dy"])
     found = {"y": y, "dx": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
@@ -39,11 +36,7 @@ def test_recorded_modules(device, needs_products, force, case, path):
         bound = (2**-7 if x.dtype == torch.bfloat16 else 1e-5) * recorded.abs().max().item()
         torch.testing.assert_close(found[name], recorded, rtol=0, atol=bound)
     if x.is_cuda and isinstance(module, FusedDenseGeluDense):
-        assert [calls(step) - (path == "epilogue") for step in steps] == before
-
-
-def test_self_test(device):
-    self_test.run(device)
+        assert epilogues == ["activation", "gradient"] * (path == "epilogue")
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -196,3 +189,27 @@ def test_swiglu_calls_a_layer_that_was_changed(device, change):
     h = nn.functional.silu(module.gate_proj(x)) * module.up_proj(x)
     torch.testing.assert_close(module(x), module.down_proj(h))
     assert not torch.allclose(module(x) - module.down_proj.bias, expected)
+
+
+def test_swiglu_fires_a_global_hook_for_each_layer(device):
+    module, seen = build("swiglu", device), []
+    hook = nn.modules.module.register_module_forward_hook(lambda layer, *_: seen.append(layer))
+    try:
+        module(draw(module, 3))
+    finally:
+        hook.remove()
+    assert seen == [module.gate_proj, module.up_proj, module.down_proj, module]
+
+
+@main_blocks
+@pytest.mark.no_launch
+@pytest.mark.skipif(TORCH_VERSION < (2, 4), reason="needs the counter")
+def test_operations_are_counted_as_for_linear_layers(device, kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module = build(kind, device)
+    check(module, draw(module, 5))
+    with FlopCounterMode(display=False) as counter:
+        module(draw(module, 5)).sum().backward()
+    weights = sum(parameter.numel() for parameter in module.parameters() if parameter.dim() == 2)
+    assert counter.get_total_flops() == 6 * 5 * weights

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from apex._dense import steps
-from apex._dense.settings import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID
-from apex.fused_dense import FusedDenseGeluDense, silu_gate
+from apex._dense.activations import GELU_ERF, GELU_TANH, RELU, SIGMOID
+from apex._dense.steps import plans
+from apex._dense.steps.planned import Launch
+from apex.fused_dense import FusedDenseGeluDense, gated_activation, silu_gate
 from tests.dense.oracle import gelu, results
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate, misaligned
 
@@ -17,19 +18,39 @@ FORMULAS = {
 }
 
 
-def check_activation(z, bias, activation):
-    da = torch.randn_like(z)
-    wide = (z.double() + bias.double()).requires_grad_()
+GATES = {"silu": lambda z: z / (1 + torch.exp(-z)), "gelu": FORMULAS[GELU_ERF], "gelu_tanh": gelu}
+
+
+def run(statement, *tensors):
+    """The results of `statement(steps, *tensors)`, on kernels where there are any."""
+    launch = Launch(lambda steps, _, __, *arrays: statement(steps, *arrays), None, None, *tensors)
+    return launch.run(*tensors)
+
+
+def column_sums(dz):
+    return run(lambda steps, dz: [steps.column_sums(dz, torch.float32)], dz)[0]
+
+
+def backward(da, saved, activation):
+    again = activation in (GELU_TANH, GELU_ERF)
+    return run(
+        lambda steps, *both: steps.activation_backward(
+            *both, activation, torch.float32, again=again
+        ),
+        da,
+        saved,
+    )
+
+
+def check_activation(z, activation):
+    da, wide = torch.randn_like(z), z.double().requires_grad_()
     exact_a, exact_dz = results(FORMULAS[activation](wide), da.double(), [wide])
-    a = steps.ACTIVATION(z, bias, activation, False)
+    (a,) = run(lambda steps, z: [steps.activate(z, activation)], z)
     assert_accurate(a, exact_a, ulps=4)
     from_z = activation in (GELU_TANH, GELU_ERF)
     if activation == SIGMOID:
         exact_dz = da.double() * a.double() * (1 - a.double())
-    saved = (z, bias) if from_z else (a, None)
-    dz, dbias, again = steps.ACTIVATION_BACKWARD(
-        da, *saved, activation, torch.float32, from_z, False
-    )
+    dz, dbias, again = backward(da, z if from_z else a, activation)
     assert_accurate(dz, exact_dz)
     assert_accurate(dbias, exact_dz.sum(0))
     if from_z:
@@ -40,7 +61,7 @@ def check_activation(z, bias, activation):
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_activations(device, activation, dtype):
     z = (2 * torch.randn(150, 264)).to(device, dtype)
-    check_activation(z, z[0] / 2, activation)
+    check_activation(z, activation)
 
 
 @pytest.mark.parametrize(
@@ -48,18 +69,14 @@ def test_activations(device, activation, dtype):
 )
 def test_tile_edges(kernel_device, rows, cols):
     z = torch.randn(rows, cols).to(kernel_device)
-    check_activation(z, z[0] / 2, GELU_TANH)
-    sums = steps.ACTIVATION_BACKWARD(z, None, None, NONE, torch.float32, False, False)[1]
-    assert_accurate(sums, z.double().sum(0), z.sum(0))
+    check_activation(z, GELU_TANH)
+    assert_accurate(column_sums(z), z.double().sum(0), z.sum(0))
 
 
 @pytest.mark.parametrize("cols", [8, 768, 3072])
 def test_bias_gradient_of_many_rows_is_accurate_and_repeatable(cuda, cols):
     dy = torch.randn(20011, cols, device=cuda).bfloat16()
-    first, second = (
-        steps.ACTIVATION_BACKWARD(dy, None, None, NONE, torch.float32, False, False)[1]
-        for _ in range(2)
-    )
+    first, second = column_sums(dy), column_sums(dy)
     assert_accurate(first, dy.double().sum(0))
     assert torch.equal(first, second)
 
@@ -67,7 +84,7 @@ def test_bias_gradient_of_many_rows_is_accurate_and_repeatable(cuda, cols):
 @pytest.mark.parametrize("activation", [GELU_TANH, GELU_ERF])
 def test_gelu_saturates_without_nan(device, activation):
     z = torch.tensor([[15.0, 1e4, 1e20, 1e38, -15.0, -1e4, -1e20, -1e38]], device=device)
-    dz, _, a = steps.ACTIVATION_BACKWARD(torch.ones_like(z), z, None, activation, None, True, False)
+    dz, _, a = backward(torch.ones_like(z), z, activation)
     torch.testing.assert_close([a, dz], [z.relu(), (z > 0).float()])
 
 
@@ -75,7 +92,11 @@ def test_gelu_saturates_without_nan(device, activation):
 def test_parameters_are_cast_as_pytorch_casts_them(kernel_device, dtype):
     sizes = [1, 4099, 0, 2048, 6, 3, 2049, 40]  # More than one launch takes.
     parameters = [misaligned(1e4 * torch.randn(size).to(kernel_device)) for size in sizes]
-    found = steps.cast(torch.ones(1, device=kernel_device, dtype=dtype), parameters)
+    parameters[1] = parameters[1].bfloat16()
+    (vector,) = run(lambda steps, *arrays: [steps.cast(arrays, dtype)], *parameters)
+    found = [
+        room[:size] for room, size in zip(vector.split(list(map(plans.cast_room, sizes))), sizes)
+    ]
     torch.testing.assert_close(found, [p.to(dtype) for p in parameters], rtol=0, atol=0)
 
 
@@ -110,15 +131,16 @@ def test_gate_of_packed_halves_and_broadcast_rows(device, width, gap):
     check_gate(gate, up[0, 0].expand_as(gate))
 
 
-def test_gate_second_derivative(device):
-    pair = torch.randn(2, 3, 8).to(device).requires_grad_()
-
-    def curvature(h):
-        (grad,) = torch.autograd.grad(h.square().sum(), pair, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), pair)
-
-    expected = curvature(pair[0] * pair[0].sigmoid() * pair[1])
-    torch.testing.assert_close(curvature(silu_gate(*pair)), expected)
+@pytest.mark.parametrize("activation", GATES)
+@pytest.mark.parametrize("dtype, width", [(torch.bfloat16, 136), (torch.float32, 7)])
+def test_each_gate_of_one_packed_tensor(device, activation, dtype, width):
+    packed = (3 * torch.randn(2, 5, 2 * width + 8)).to(device, dtype)[..., 8:].requires_grad_()
+    dh, wide = torch.randn(2, 5, width).to(packed), packed.detach().double().requires_grad_()
+    exact = results(GATES[activation](wide[..., :width]) * wide[..., width:], dh.double(), [wide])
+    for halves in ([packed], packed.chunk(2, -1)):
+        h = gated_activation(*halves, activation=activation)
+        for found, expected in zip(results(h, dh, [packed]), exact):
+            assert_accurate(found, expected)
 
 
 def test_gate_refuses_unlike_halves():
@@ -126,6 +148,10 @@ def test_gate_refuses_unlike_halves():
     for up in (gate[0], gate.half(), None):
         with pytest.raises(RuntimeError, match=r"up must be torch.float32 of shape \(2, 4\)"):
             silu_gate(gate, up)
+    with pytest.raises(RuntimeError, match="gate must be a tensor whose last dimension is even"):
+        gated_activation(gate[:, 1:])
+    with pytest.raises(ValueError, match="activation must be 'silu', 'gelu' or 'gelu_tanh'"):
+        gated_activation(gate, activation="relu")
 
 
 @pytest.mark.large
@@ -144,9 +170,11 @@ def test_more_than_2_to_the_31_elements(cuda, force, path):
 @pytest.mark.large
 def test_gate_of_more_than_2_to_the_31_elements(cuda):
     gate = torch.randn(2**19 + 8, 4096, device=cuda, dtype=torch.bfloat16)
-    h = steps.GATE(gate, gate, False)
-    dgate = steps.GATE_BACKWARD(h, gate, gate, False, False)[0]
+
+    def both_ways(z):
+        h = silu_gate(z.requires_grad_(), z.detach())
+        return results(h, h.detach(), [z])
+
+    found = both_ways(gate)
     for ends in (slice(8), slice(-8, None)):
-        few = gate[ends]
-        assert torch.equal(h[ends], steps.GATE(few, few, False))
-        assert torch.equal(dgate[ends], steps.GATE_BACKWARD(h[ends], few, few, False, False)[0])
+        assert all(map(torch.equal, [t[ends] for t in found], both_ways(gate.detach()[ends])))

@@ -12,12 +12,13 @@ import torch
 from apex import FallbackWarning
 from apex._core import dispatch
 from apex._core.errors import KernelUnavailable
-from apex._dense import cublaslt, library
+from apex._dense.activations import GELU_TANH, RELU
+from apex._dense.family import FAMILY
+from apex._dense.steps import cublaslt, library, rule
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
-from tests.dense.oracle import build, calls, check, draw, main_blocks, results
+from tests.dense.oracle import build, check, draw, main_blocks, results
 
 pytestmark = pytest.mark.no_launch
-EPILOGUES = ("cublaslt_activation", "cublaslt_gelu_gradient", "cublaslt_parameter_gradients")
 
 
 @pytest.fixture
@@ -32,29 +33,38 @@ def fresh(monkeypatch):
         cache.cache_clear()
 
 
-def epilogues_of_a_step(module, rows=64):
-    before = [calls(name) for name in EPILOGUES]
-    check(module, draw(module, rows))
-    return [calls(name) - count for name, count in zip(EPILOGUES, before)]
-
-
-def test_each_direction_can_be_forced(cuda, force):
+def test_each_direction_can_be_forced(cuda, force, epilogues):
     module = build("gelu", cuda, torch.float16)
     for paths, expected in [
-        (("plain", "plain"), [0, 0, 0]),
-        (("epilogue", "plain"), [1, 0, 0]),
-        (("plain", "epilogue"), [0, 1, 1]),
-        (("epilogue", "epilogue"), [1, 1, 1]),
+        (("plain", "plain"), []),
+        (("epilogue", "plain"), ["activation"]),
+        (("plain", "epilogue"), ["gradient"]),
+        (("epilogue", "epilogue"), ["activation", "gradient"]),
     ]:
         force(*paths)
-        assert epilogues_of_a_step(module) == expected
+        epilogues.clear()
+        check(module, draw(module, 64))
+        assert epilogues == expected
 
 
-def test_the_choice_does_not_depend_on_the_rows(cuda):
+def test_the_choice_does_not_depend_on_the_rows(cuda, epilogues, monkeypatch):
+    monkeypatch.setattr(rule, "_as_measured", lambda device: True)
     module = build("gelu", cuda, torch.bfloat16, (768, 3072, 768))
-    module.bias2.requires_grad_(False)  # A planned block does not count its steps.
-    first, *others = [epilogues_of_a_step(module, rows) for rows in (4096, 1, 77)]
-    assert first[0] == 1 and others == [first, first]
+    for rows in (4096, 1, 77):
+        check(module, draw(module, rows))
+    assert epilogues == ["activation", "gradient"] * 3
+
+
+@pytest.mark.parametrize(
+    "toolkit, card, measured",
+    [("13.0", (9, 0), True), ("13.0", (8, 9), False), ("12.8", (9, 0), False)],
+)
+def test_only_a_card_that_was_measured_gets_epilogues(monkeypatch, toolkit, card, measured):
+    monkeypatch.setattr(torch.version, "cuda", toolkit)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    for activation in (RELU, GELU_TANH):
+        assert rule.activation_epilogue(0, torch.bfloat16, activation) == measured
+    assert rule.gelu_gradient_epilogue(0, torch.bfloat16, 768) == measured
 
 
 def test_a_setting_may_change_between_the_passes(device, force):
@@ -74,7 +84,9 @@ def test_a_bad_setting_is_an_error(kernel_device, force, paths):
     force(*paths)
     module = build("gelu", kernel_device)
     with pytest.raises(ValueError, match=r"APEX_DENSE_\w+ must be auto, epilogue or plain"):
-        module(draw(module, 2))
+        check(module, draw(module, 2))
+    with pytest.raises(ValueError, match="APEX_DENSE_"):
+        [read() for read in FAMILY.settings]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc")
@@ -121,7 +133,7 @@ def exercise(device):
 
 
 @pytest.mark.parametrize("multiplies", [True, False])
-def test_an_old_library_is_reported_once(cuda, fresh, force, monkeypatch, multiplies):
+def test_an_old_library_is_reported_once(cuda, fresh, force, epilogues, monkeypatch, multiplies):
     old = library.Library(
         library.find().functions if multiplies else None, KernelUnavailable("old")
     )
@@ -130,14 +142,13 @@ def test_an_old_library_is_reported_once(cuda, fresh, force, monkeypatch, multip
     with pytest.raises(RuntimeError, match="APEX_STRICT is set: old"):
         exercise(cuda)
     monkeypatch.delenv("APEX_STRICT")
-    before = calls("cublaslt_activation")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for path in ("auto", "epilogue"):
             force(path)
             exercise(cuda)
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
-    assert calls("cublaslt_activation") == before
+    assert not epilogues
 
 
 @pytest.mark.parametrize(
@@ -145,13 +156,12 @@ def test_an_old_library_is_reported_once(cuda, fresh, force, monkeypatch, multip
     [("MatmulAlgoGetHeuristic", 0), ("MatmulAlgoGetHeuristic", 15), ("Matmul", 15)],
 )
 def test_a_declined_problem_gives_the_same_result(
-    cuda, fresh, force, monkeypatch, function, status
+    cuda, fresh, force, epilogues, monkeypatch, function, status
 ):
     monkeypatch.setattr(library.find().functions, f"cublasLt{function}", lambda *args: status)
     force("epilogue")
-    before = [calls(name) for name in EPILOGUES]
     exercise(cuda)
-    assert [calls(name) for name in EPILOGUES] == before
+    assert not epilogues
 
 
 def test_a_failure_of_the_library_is_raised(cuda, fresh, force, monkeypatch):

@@ -62,6 +62,7 @@ def test_one_result_at_a_time_and_backward_twice(name, device):
         case.compare(procedure)
 
 
+@pytest.mark.no_launch  # The forward of a bare product has no kernel of ours.
 def test_results_are_new_tensors_with_the_strides_of_the_reference(name, kernel_device):
     for case in cases(name, kernel_device):
         leaves = case.leaves()

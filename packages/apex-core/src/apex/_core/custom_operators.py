@@ -21,6 +21,7 @@ _SCHEMA_TYPES = {
     "str": "str",
     "torch.dtype": "ScalarType",
     "tuple[int, ...]": "SymInt[]",
+    "tuple[float, ...]": "float[]",
     "tuple[bool, ...]": "bool[]",
 }
 # A list in a schema holds neither dtypes nor None, so `needs` travel as places in this one.
@@ -42,6 +43,31 @@ def define_adapter(name: str, schema: str, run: Callable[..., Any]) -> Any:
     _library("apex").define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library("apex").impl(name, run, "CompositeImplicitAutograd")
     return getattr(torch.ops.apex, name)
+
+
+def define_step(name: str, schema: str, step: Callable[..., None]) -> Callable[..., None]:
+    """`step`, which writes to tensors in place, and which torch.compile calls as it is.
+
+    The compiler sees it as `torch.ops.apex.<name>`, whose schema marks what is written.
+    """
+    if not compat.HAS_CUSTOM_OP:
+        return step
+    _library("apex").define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library("apex").impl(name, lambda *tensors: step(*tensors), "CompositeExplicitAutograd")
+    defined = getattr(torch.ops.apex, name).default
+    torch.library.register_fake(
+        defined, lambda *tensors: compat.introduce_to_inductor(defined), lib=_library("apex")
+    )
+
+    def call(*tensors: Tensor) -> None:
+        due = compat.is_compiling() and modes.takes_kernels(tensors[0])
+        if due and modes.compiles_custom_operators(tensors):
+            with torch.no_grad():
+                defined(*tensors)
+        else:
+            step(*tensors)
+
+    return call
 
 
 class CustomOperators:
@@ -133,7 +159,8 @@ class CustomOperators:
         else:
             gradients = self.backward(options, needs, tensors)
         present = [gradient for gradient, given in zip(gradients, ctx.given) if given]
-        return (present, None, None, *[None] * len(options))
+        # PyTorch takes an empty list for one of tensors, and wants one back.
+        return (present, None, None, *[[] if field == () else None for field in options])
 
 
 def _schema_type(annotation: Any) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
-
-from apex._dense.settings import GELUS, Settings
-from apex._dense.steps import Tensors
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 CASTABLE = FLOATS[:3]
@@ -39,41 +36,21 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> No
         )
 
 
-def _name(index: int, settings: Settings) -> str:
-    kind, layer = "bias" if index % 2 else "weight", index // 2
-    if settings.gated:
-        return f"{('gate', 'up', 'down')[layer]}_{kind}"
-    if settings.activations[0] in GELUS:
-        return f"{kind}{layer + 1}"
-    return kind if len(settings.activations) == 1 else f"{kind}_{layer}"
-
-
-def check_block(x: Tensor, parameters: Tensors, settings: Settings, casting: bool = False) -> int:
-    """Check a block's arguments, and return the width of its output."""
-    check_input("input", x)
-    dtypes, device = CASTABLE if casting else (x.dtype,), x.device
-    width = features = x.shape[-1]
-    for index, tensor in enumerate(parameters):
-        is_up = settings.gated and index == 2  # It reads x, as the gate does.
-        if index % 2:
-            if tensor is None:
-                continue
-            fits = isinstance(tensor, Tensor) and tensor.shape == (width,)
-        elif not isinstance(tensor, Tensor) or tensor.dim() != 2:
-            fits = False
-        elif is_up:
-            fits = tensor.shape == (width, features)
-        else:
-            rows, cols = tensor.shape
-            fits = cols == width
-            width = rows if fits else width
-        if not fits or tensor is None or tensor.dtype not in dtypes or tensor.device != device:
-            shape = f"{width}," if index % 2 else f"{width}, {features}" if is_up else f"n, {width}"
-            if fits and tensor is not None:
-                shape = str(tuple(tensor.shape))[1:-1]
-            raise RuntimeError(
-                f"{_name(index, settings)} must be {' or '.join(map(str, dtypes))} of shape "
-                f"({shape}) on {device}, for an input of shape {tuple(x.shape)}; "
-                f"got {describe(tensor)}"
-            )
-    return width
+def check_parameter(
+    name: Callable[[], str], tensor: Any, shape: Sequence[Any], dtypes: Sequence[Any], x: Tensor
+) -> None:
+    """Require `shape`, in which None is any size, one of `dtypes`, and the device of `x`."""
+    if isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.device == x.device:
+        found = tensor.shape
+        if (
+            len(found) == len(shape)
+            and (shape[0] is None or shape[0] == found[0])
+            and (shape[-1] is None or shape[-1] == found[-1])
+        ):
+            return
+    sizes = ", ".join(["n" if size is None else str(size) for size in shape])
+    sizes += "," if len(shape) == 1 else ""
+    raise RuntimeError(
+        f"{name()} must be {' or '.join(map(str, dtypes))} of shape ({sizes}) on {x.device}, "
+        f"for an input of shape {tuple(x.shape)}; got {describe(tensor)}"
+    )

@@ -5,9 +5,14 @@ from __future__ import annotations
 from typing import Iterator
 
 from apex._core.family import Family, Guards
+from apex._core.settings import Choice
 from apex._core.variant import ITEM_SIZES, Variant
-from apex._dense import plans
-from apex._dense.settings import GELU_TANH, NONE, RELU
+from apex._dense.activations import GELU_TANH, NONE, RELU, SILU
+from apex._dense.steps import plans
+
+FORWARD_PATH = Choice("APEX_DENSE_FORWARD", ("auto", "epilogue", "plain"))
+BACKWARD_PATH = Choice("APEX_DENSE_BACKWARD", FORWARD_PATH.words)
+_BLOCKS = ("dense_gelu_dense", "dense", "mlp", "swiglu", "lora")
 
 
 def _prebuilt(arch: int) -> Iterator[Variant]:
@@ -16,18 +21,19 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
         yield plans.activation_forward(dtype, vec, GELU_TANH).variant
         for activation in (NONE, RELU, GELU_TANH):
             yield plans.activation_backward(dtype, vec, activation).variant
-        yield plans.gate_forward(dtype, vec).variant
-        yield plans.gate_backward(dtype, vec).variant
+        yield plans.gate_forward(dtype, vec, SILU).variant
+        yield plans.gate_backward(dtype, vec, SILU).variant
         yield plans.bias_gradient(dtype)
         if size == 2:
-            yield plans.cast_parameters(dtype)
+            yield plans.cast_parameters("f32", dtype)
 
 
 FAMILY = Family(
     name="fused-dense",
-    # The GELU and bias-gradient epilogues. An older library accepts their attributes too.
+    # The epilogues of GELU and its gradient. An older library accepts their attributes too.
     guards=Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6"),
     prebuilt=_prebuilt,
-    self_test="apex._dense.self_test:run",
+    operators=(*(f"apex._dense.block.op:{name}" for name in _BLOCKS), "apex._dense.gate.op:gate"),
+    settings=(FORWARD_PATH, BACKWARD_PATH),
     swaps="apex._dense.swaps:choose",
 )

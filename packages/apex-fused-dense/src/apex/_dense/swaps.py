@@ -10,7 +10,7 @@ from apex._core.activations import activation_name
 from apex._core.equivalence import Recognizer
 from apex._core.swap import Swap, Unproven
 from apex._core.terms import given, match
-from apex._dense import blocks
+from apex.fused_dense.swiglu import gated_layers
 
 
 def _call(name, x):  # type: ignore[no-untyped-def]
@@ -25,7 +25,7 @@ _is_gated = Recognizer(lambda term: match(_GATED, term) is not None)
 def _gated(module: Any, x: Tensor) -> Tensor | None:
     if activation_name(module.act_fn) != "silu":
         return None
-    return blocks.gated_layers(x, module.gate_proj, module.up_proj, module.down_proj)
+    return gated_layers(x, module.gate_proj, module.up_proj, module.down_proj)
 
 
 def choose(module: nn.Module) -> Swap | None:

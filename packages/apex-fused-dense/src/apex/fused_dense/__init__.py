@@ -1,4 +1,4 @@
-"""Dense layers, a GELU pair and SwiGLU."""
+"""Dense layers, a GELU pair, gated MLPs and LoRA."""
 
 from apex.fused_dense.fused_dense import (
     DenseNoBiasFunc,
@@ -9,8 +9,16 @@ from apex.fused_dense.fused_dense import (
     dense_no_bias_function,
     fused_dense_function,
     fused_dense_gelu_dense_function,
+    fused_dense_gelu_function,
 )
-from apex.fused_dense.swiglu import FusedSwiGLU, fused_swiglu_function, silu_gate
+from apex.fused_dense.lora import lora_gated_mlp, lora_linear
+from apex.fused_dense.swiglu import (
+    FusedSwiGLU,
+    fused_swiglu_function,
+    gated_activation,
+    gated_mlp,
+    silu_gate,
+)
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -22,6 +30,11 @@ __all__ = [
     "dense_no_bias_function",
     "fused_dense_function",
     "fused_dense_gelu_dense_function",
+    "fused_dense_gelu_function",
     "fused_swiglu_function",
+    "gated_activation",
+    "gated_mlp",
+    "lora_gated_mlp",
+    "lora_linear",
     "silu_gate",
 ]

@@ -13,8 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._dense import autograd, blocks
-from apex._dense.settings import GELU_ERF, GELU_TANH, NONE, ONE_LAYER, TANH_PAIR, Settings
+from apex._core import modes
+from apex._core.functions import PublicFunction, differentiate, record
+from apex._dense import adapters  # noqa: F401  (It defines the `torch.ops.apex` names.)
+from apex._dense.activations import NONE, gelu_code
+from apex._dense.block import op
+from apex._dense.block.calls import under_autocast
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -25,34 +29,35 @@ __all__ = [
     "dense_no_bias_function",
     "fused_dense_function",
     "fused_dense_gelu_dense_function",
+    "fused_dense_gelu_function",
 ]
 
 
-class FusedDenseFunc(torch.autograd.Function):
+class FusedDenseFunc(PublicFunction):
     """`apply(input, weight, bias)`, which ignores autocast."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return blocks.record(ctx, input, (weight, bias), ONE_LAYER, ctx.needs_input_grad)
+        return record(ctx, op.dense, op.ONE_LAYER, input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return tuple(autograd.differentiate(ctx, grad_output))
+        return tuple(differentiate(ctx, op.dense, grad_output))
 
 
-class DenseNoBiasFunc(torch.autograd.Function):
+class DenseNoBiasFunc(PublicFunction):
     """`apply(input, weight)`, which ignores autocast."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
-        return blocks.record(ctx, input, (weight, None), ONE_LAYER, (*ctx.needs_input_grad, False))
+        return record(ctx, op.dense, op.ONE_LAYER, input, weight, None)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return tuple(autograd.differentiate(ctx, grad_output)[:2])
+        return tuple(differentiate(ctx, op.dense, grad_output)[:2])
 
 
-class FusedDenseGeluDenseFunc(torch.autograd.Function):
+class FusedDenseGeluDenseFunc(PublicFunction):
     """`apply(input, weight1, bias1, weight2, bias2)`, which ignores autocast."""
 
     @staticmethod
@@ -65,27 +70,45 @@ class FusedDenseGeluDenseFunc(torch.autograd.Function):
         bias2: Tensor | None,
     ) -> Tensor:
         parameters = (weight1, bias1, weight2, bias2)
-        return blocks.record(ctx, input, parameters, TANH_PAIR, ctx.needs_input_grad)
+        return record(ctx, op.dense_gelu_dense, op.TANH_PAIR, input, *parameters)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return tuple(autograd.differentiate(ctx, grad_output))
+        return tuple(differentiate(ctx, op.dense_gelu_dense, grad_output))
 
 
-def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
-    return blocks.dense(input, weight, bias)
+def fused_dense_function(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False
+) -> Tensor:
+    """`input @ weight.T + bias`, or `input @ weight + bias` if the weight is `transposed`."""
+    x, casting = under_autocast(input)
+    options = op.Options((NONE,), casting, transposed=bool(transposed))
+    if isinstance(weight, Tensor) and not modes.is_differentiated((weight,)):
+        # PyTorch's own does the same then, and does not keep the input.
+        op.dense.checked(options, (x, weight, bias))
+        return nn.functional.linear(x, weight.t() if transposed else weight, bias)
+    y: Tensor = op.dense(options, x, weight, bias)
+    return y
 
 
 def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
     """`input @ weight.T`."""
-    return blocks.dense(input, weight, None)
+    return fused_dense_function(input, weight)
 
 
-def _gelu_code(approximate: str) -> int:
-    if approximate not in ("tanh", "none"):
-        raise ValueError(f"approximate must be 'tanh' or 'none' (exact), got {approximate!r}")
-    return GELU_TANH if approximate == "tanh" else GELU_ERF
+def fused_dense_gelu_function(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    approximate: str = "tanh",
+    transposed: bool = False,
+) -> Tensor:
+    """GELU of `fused_dense_function`: the first half of a `FusedDenseGeluDense`."""
+    x, casting = under_autocast(input)
+    options = op.Options((gelu_code(approximate),), casting, transposed=bool(transposed))
+    h: Tensor = op.dense_gelu_dense(options, x, weight, bias)
+    return h
 
 
 def fused_dense_gelu_dense_function(
@@ -97,10 +120,21 @@ def fused_dense_gelu_dense_function(
     *,
     approximate: str = "tanh",
     recompute: bool = False,
+    transposed: bool = False,
 ) -> Tensor:
-    """`GELU(input @ weight1.T + bias1) @ weight2.T + bias2`. See `FusedDenseGeluDense`."""
-    settings = Settings((_gelu_code(approximate), NONE), False, bool(recompute))
-    return blocks.run(blocks.GELU_PAIR, input, settings, weight1, bias1, weight2, bias2)
+    """`GELU(input @ weight1.T + bias1) @ weight2.T + bias2`. See `FusedDenseGeluDense`.
+
+    With `transposed`, both weights are stored as [in, out].
+    """
+    x, casting = under_autocast(input)
+    options = op.Options(
+        (gelu_code(approximate), NONE),
+        casting,
+        recompute=bool(recompute),
+        transposed=bool(transposed),
+    )
+    y: Tensor = op.dense_gelu_dense(options, x, weight1, bias1, weight2, bias2)
+    return y
 
 
 # Apex's names for these since September 2022.
@@ -150,7 +184,7 @@ class FusedDense(nn.Module):
         _reset_layer(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return blocks.dense(input, self.weight, self.bias)
+        return fused_dense_function(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return (
@@ -186,7 +220,7 @@ class FusedDenseGeluDense(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _gelu_code(approximate)
+        gelu_code(approximate)
         self.in_features, self.out_features = in_features, out_features
         self.intermediate_features = intermediate_features
         self.approximate, self.recompute = approximate, recompute

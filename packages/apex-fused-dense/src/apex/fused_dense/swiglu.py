@@ -1,22 +1,63 @@
-"""SwiGLU, the feed-forward block of Llama-style models. Apex has none."""
+"""Gated MLPs such as SwiGLU, the feed-forward block of Llama-style models. Apex has none."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from apex._dense import blocks
+from apex._dense.activations import SILU, gate_code
+from apex._dense.block import op
+from apex._dense.block.calls import is_bare_linear, under_autocast
+from apex._dense.checks import check_like
+from apex._dense.gate import op as gate_op
 
-__all__ = ["FusedSwiGLU", "fused_swiglu_function", "silu_gate"]
+__all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_mlp", "silu_gate"]
+
+
+def gated_activation(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
+    """`activation(gate) * up` in one pass each way, computed in fp32 and rounded once.
+
+    `activation` is "silu", "gelu" (exact) or "gelu_tanh". Both tensors have one shape, dtype and
+    device, and rows that lie apart are read where they lie. Without `up`, the two are the first and
+    second half of `gate`'s last dimension. Neither is changed, and autocast has no effect.
+    """
+    h: Tensor = gate_op.gate((gate_code(activation),), gate, up)
+    return h
 
 
 def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up` in one pass each way, computed in fp32 and rounded once.
+    """`silu(gate) * up`. See `gated_activation`."""
+    if up is None:
+        check_like("up", up, gate.shape, gate)
+    h: Tensor = gate_op.gate((SILU,), gate, up)
+    return h
 
-    Both have one shape, dtype and device. They may be the halves of one tensor's last dimension,
-    which are read where they lie. Neither is changed, and autocast has no effect.
+
+def gated_mlp(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor | None,
+    down_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    recompute: bool = False,
+) -> Tensor:
+    """`down(activation(gate(input)) * up(input))`, each layer being `x @ weight.T + bias`.
+
+    The input is [..., in]. The gate and up weights are [mid, in], and the down weight [out, mid].
+    If `up_weight` is None, `gate_weight` and `gate_bias` hold both layers, the gate's rows first.
+    With `recompute`, forward keeps two [..., mid] tensors for backward and not three.
     """
-    return blocks.silu_gate(gate, up)
+    x, casting = under_autocast(input)
+    options = op.Options((gate_code(activation),), casting, gated=True, recompute=bool(recompute))
+    up = () if up_weight is None and up_bias is None else (up_weight, up_bias)
+    y: Tensor = op.swiglu(options, x, gate_weight, gate_bias, *up, down_weight, down_bias)
+    return y
 
 
 def fused_swiglu_function(
@@ -30,13 +71,18 @@ def fused_swiglu_function(
     *,
     recompute: bool = False,
 ) -> Tensor:
-    """`down(silu(gate(input)) * up(input))`, each layer being `x @ weight.T + bias`.
+    """`gated_mlp` with SiLU."""
+    weights = (gate_weight, up_weight, down_weight)
+    return gated_mlp(input, *weights, gate_bias, up_bias, down_bias, recompute=recompute)
 
-    The input is [..., in]. The gate and up weights are [mid, in], and the down weight [out, mid].
-    With `recompute`, forward keeps two [..., mid] tensors for backward and not three.
-    """
-    parameters = (gate_weight, gate_bias, up_weight, up_bias, down_weight, down_bias)
-    return blocks.swiglu(input, parameters, recompute)
+
+def gated_layers(x: Tensor, gate: Any, up: Any, down: Any, recompute: bool = False) -> Tensor:
+    """SwiGLU from three modules: as one block if they are bare, else with only the gate fused."""
+    if is_bare_linear(gate) and is_bare_linear(up) and is_bare_linear(down):
+        weights, biases = (gate.weight, up.weight, down.weight), (gate.bias, up.bias, down.bias)
+        return gated_mlp(x, *weights, *biases, recompute=recompute)
+    y: Tensor = down(silu_gate(gate(x), up(x)))
+    return y
 
 
 class FusedSwiGLU(nn.Module):
@@ -66,9 +112,7 @@ class FusedSwiGLU(nn.Module):
         self.down_proj = nn.Linear(intermediate_features, self.out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return blocks.gated_layers(
-            input, self.gate_proj, self.up_proj, self.down_proj, self.recompute
-        )
+        return gated_layers(input, self.gate_proj, self.up_proj, self.down_proj, self.recompute)
 
     def extra_repr(self) -> str:
         return f"recompute={self.recompute}"

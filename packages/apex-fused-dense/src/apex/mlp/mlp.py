@@ -9,29 +9,30 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from apex._dense import autograd, blocks, mlp_arguments
-from apex._dense.settings import NONE, RELU, SIGMOID
+from apex._core.functions import PublicFunction, differentiate, record
+from apex._dense import adapters
+from apex._dense.activations import NONE, RELU, SIGMOID
+from apex._dense.block import op
+from apex._dense.block.calls import under_autocast
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 
 _ACTIVATIONS = {"none": NONE, "relu": RELU, "sigmoid": SIGMOID}
 
 
-class MlpFunction(torch.autograd.Function):
+class MlpFunction(PublicFunction):
     """`apply` takes the arguments of `mlp_function`, and ignores autocast."""
 
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
-        settings = mlp_arguments.chain_settings(bias, activation, len(args))
-        parameters = mlp_arguments.by_layer(args[1:], bias, None)
-        needs = ctx.needs_input_grad
-        needs = (needs[2], *mlp_arguments.by_layer(needs[3:], bias, False))
-        ctx.bias = bias
-        return blocks.record(ctx, args[0], parameters, settings, needs)
+        options, inputs = adapters.mlp_call(bias, activation, args)
+        if ctx is not None:
+            ctx.bias = bias
+        return record(ctx, op.mlp, options, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return (None, None, *mlp_arguments.by_kind(autograd.differentiate(ctx, grad_o), ctx.bias))
+        return (None, None, *adapters.by_kind(differentiate(ctx, op.mlp, grad_o), ctx.bias))
 
 
 def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
@@ -39,8 +40,10 @@ def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
 
     `activation` is 0 for none, 1 for ReLU and 2 for sigmoid.
     """
-    settings = mlp_arguments.chain_settings(bias, activation, len(args))
-    return blocks.run(blocks.MLP, args[0], settings, *mlp_arguments.by_layer(args[1:], bias, None))
+    x, casting = under_autocast(args[0] if args else None)
+    options, inputs = adapters.mlp_call(bias, activation, args, casting)
+    y: Tensor = op.mlp(options, x, *inputs[1:])
+    return y
 
 
 class MLP(nn.Module):

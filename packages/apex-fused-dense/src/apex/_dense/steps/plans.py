@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apex._core.variant import Variant
-from apex._dense.settings import NONE
+from apex._dense.activations import NONE
 
-KERNELS = Path(__file__).with_name("kernels")
+KERNELS = Path(__file__).parent
 CAST_SLOTS, CAST_THREADS, CAST_BATCH = 6, 256, 2
 CAST_BLOCK = CAST_THREADS * CAST_BATCH * 4
 GRADIENT_COLUMNS = 8
@@ -62,32 +62,47 @@ def _tiled(name: str, parameters: str, tiling: Tiling, dtype: str, vec: int, **m
 
 
 def activation_forward(dtype: str, vec: int, activation: int) -> Plan:
-    return _tiled("bias_activation_forward", "PPP", FORWARD, dtype, vec, KIND=activation)
+    return _tiled("activation_forward", "PP", FORWARD, dtype, vec, KIND=activation)
 
 
 def activation_backward(dtype: str, vec: int, activation: int) -> Plan:
     tiling = COLUMN_SUMS if activation == NONE else BACKWARD
-    return _tiled("bias_activation_backward", "PPPPPP", tiling, dtype, vec, KIND=activation)
+    return _tiled("activation_backward", "PPPPP", tiling, dtype, vec, KIND=activation)
 
 
-def gate_forward(dtype: str, vec: int) -> Plan:
-    return _tiled("silu_gate_forward", "PPPqq", GATE_FORWARD, dtype, vec)
+def gate_forward(dtype: str, vec: int, activation: int) -> Plan:
+    return _tiled("gate_forward", "PPPqq", GATE_FORWARD, dtype, vec, KIND=activation)
 
 
-def gate_backward(dtype: str, vec: int) -> Plan:
-    return _tiled("silu_gate_backward", "PPPPPPqq", GATE_BACKWARD, dtype, vec)
+def gate_backward(dtype: str, vec: int, activation: int) -> Plan:
+    return _tiled("gate_backward", "PPPPPPqqq", GATE_BACKWARD, dtype, vec, KIND=activation)
 
 
 def bias_gradient(dtype: str) -> Variant:
     return Variant.of(KERNELS / "bias_gradient.cu", "PPiq", threads=256, T=dtype)
 
 
-def cast_parameters(dtype: str) -> Variant:
+def cast_parameters(source: str, dtype: str) -> Variant:
     return Variant.of(
         KERNELS / "cast_parameters.cu",
         "".join(f"{CAST_SLOTS}{code}" for code in "PPqI"),
         threads=CAST_THREADS,
+        S=source,
         T=dtype,
         SLOTS=CAST_SLOTS,
         BATCH=CAST_BATCH,
     )
+
+
+def cast_grid(sizes: list[int]) -> tuple[int, tuple[int, ...]]:
+    """The blocks, then every slot's size and first block."""
+    padded = (*sizes, *[0] * (CAST_SLOTS - len(sizes)))
+    starts = [0]
+    for size in padded:
+        starts.append(starts[-1] - -size // CAST_BLOCK)
+    return starts.pop(), (*padded, *starts)
+
+
+def cast_room(size: int) -> int:
+    """The elements that a parameter takes among a block's copies, which start 256 bytes apart."""
+    return (size + 127) // 128 * 128

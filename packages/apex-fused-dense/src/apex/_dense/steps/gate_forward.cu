@@ -1,14 +1,14 @@
-// h = silu(gate) * up. `h` may be `gate` or `up`.
+// h = activation(gate) * up. `h` may be `gate` or `up`.
 //
 // Traffic   One read of gate and of up, one write of h.
 // Numerics  fp32, rounded once at the store.
 // Requires  A contiguous h; every pointer, stride and `cols` aligned to VEC elements.
 
-#include "activation.cuh"
-#include "tile.cuh"
+#include "../include/activation.cuh"
+#include "../include/tile.cuh"
 
-KERNEL silu_gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 up_stride,
-                         i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
+KERNEL gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 up_stride,
+                    i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
   const Tile tile(rows, strips, groups, shift);
   if (tile.column >= cols) return;
   Packed<T, VEC> gates[BATCH] = {}, ups[BATCH] = {};
@@ -20,7 +20,7 @@ KERNEL silu_gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 
   }
   UNROLL for (int k = 0; k < BATCH; ++k) {
     Floats<VEC> values;
-    UNROLL for (int i = 0; i < VEC; ++i) values[i] = silu(gates[k][i]).value * ups[k][i];
+    UNROLL for (int i = 0; i < VEC; ++i) values[i] = curve<KIND>(gates[k][i]).value * ups[k][i];
     if (tile.has(tile.first, k)) store(h + tile.row(tile.first, k) * cols + tile.column, values);
   }
 }

@@ -1,4 +1,4 @@
-"""Matrix products through cuBLASLt, for what PyTorch cannot ask of it: epilogues and fp32 results.
+"""Matrix products through cuBLASLt, which offers epilogues and fp32 results, and little host time.
 
 Each problem runs the first algorithm of the library's heuristic. Nothing is timed, so the same
 problem gets the same algorithm in every process.
@@ -14,17 +14,15 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64,
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from apex._core import compat, driver
 from apex._core.dispatch import report_fallback
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import get_gpu
-from apex._core.tensors import pointer
-from apex._dense import library
+from apex._dense.steps import library
 
-# cublasLtEpilogue_t. BIAS and AUX combine with the activations, and BGRAD with DGELU.
-PLAIN, RELU, BIAS, BGRAD, GELU, AUX, DGELU, BGRAD_LEFT = 1, 2, 4, 16, 32, 128, 192, 512
+# cublasLtEpilogue_t. BIAS and AUX combine with the activations.
+PLAIN, RELU, BIAS, GELU, AUX, DGELU = 1, 2, 4, 32, 128, 192
 WORKSPACE_BYTES = 32 * 2**20  # What NVIDIA advises for Hopper.
 
 _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -133,7 +131,7 @@ class Plan:
             _EPILOGUE: c_uint32(problem.epilogue),
         }
         # The heuristic reads the alignment of these two pointers, and nothing behind them.
-        if problem.epilogue & (BIAS | BGRAD | BGRAD_LEFT):
+        if problem.epilogue & BIAS:
             attributes[_BIAS_POINTER] = self._pointer
         if problem.epilogue & AUX:
             attributes.update({_AUX_POINTER: self._pointer, _AUX_STRIDE: c_int64(n)})
@@ -148,11 +146,12 @@ class Plan:
 
         # What changes from call to call: A, B, D, the workspace and the stream.
         self._slots = at_a, at_b, at_d, workspace, stream = [c_void_p() for _ in range(5)]
+        self._scale = c_float()
         self.workspace_bytes: int = self.choice.workspace_bytes
         self._arguments = [
             (
-                self._handle, self._descriptor, _ONE, at_a, layout_a, at_b, layout_b, beta,
-                at_d, layout_d, at_d, layout_d, byref(self.choice), workspace,
+                self._handle, self._descriptor, byref(self._scale), at_a, layout_a, at_b, layout_b,
+                beta, at_d, layout_d, at_d, layout_d, byref(self.choice), workspace,
                 c_size_t(self.workspace_bytes), stream,
             )
             for beta in (_ZERO, _ONE)
@@ -199,16 +198,20 @@ class Plan:
         right: int,
         out: int,
         scratch: int,
-        bias: int = 0,
-        aux: int = 0,
-        add: bool = False,
+        bias: int,
+        aux: int,
+        scale: float,
+        add: bool,
     ) -> None:
-        """Queue the product. All are addresses, and `scratch` has `workspace_bytes`."""
+        """Queue out = epilogue(scale * left @ right), or add that to `out`.
+
+        The first six are addresses, and `scratch` has `workspace_bytes`.
+        """
         gpu = self._gpu
         a, b, d, workspace, stream = self._slots
         with self._lock:
             a.value, b.value, d.value = right, left, out
-            workspace.value = scratch
+            workspace.value, self._scale.value = scratch, scale
             stream.value = compat.current_stream(gpu.index)
             if bias:
                 self._point(_BIAS_POINTER, bias)
@@ -234,7 +237,9 @@ def plan(*fields: Any) -> Plan | None:
     """The plan of a `Problem`, or None if the library declines it."""
     problem = Problem(*fields)
     # Sizes are 32-bit in parts of the library.
-    if not all(0 < size < 2**31 for size in (problem.m, problem.n, problem.k)):
+    if problem.device < 0 or not all(
+        0 < size < 2**31 for size in (problem.m, problem.n, problem.k)
+    ):
         return None
     functions, fault = library.find()
     if fault is not None and (functions is None or problem.epilogue != PLAIN):
@@ -245,35 +250,3 @@ def plan(*fields: Any) -> Plan | None:
             return Plan(functions, problem)
     except Declined:
         return None
-
-
-def matmul(
-    left: Tensor,
-    right: Tensor,
-    out: Tensor,
-    epilogue: int = PLAIN,
-    bias: Tensor | None = None,
-    aux: Tensor | None = None,
-    add: bool = False,
-) -> None:
-    """out = epilogue(left @ right), or out += left @ right if `add`. May raise `Declined`.
-
-    `bias` and `aux` are read or written, as the epilogue has it. They have the dtype of `out`, and
-    are contiguous from a 16-byte boundary on.
-    """
-    dtype = left.dtype
-    if not left.is_cuda or dtype not in _DATA_TYPES:
-        raise Declined
-    left_at, right_at = left.data_ptr(), right.data_ptr()
-    addresses = left_at | right_at | out.data_ptr() | 16
-    found = plan(
-        left.get_device(), dtype, out.dtype, dtype is torch.float32 and compat.matmul_uses_tf32(),
-        epilogue, *out.shape, left.shape[1], left.stride(), right.stride(), out.stride(),
-        addresses & -addresses,
-    )  # fmt: skip
-    if found is None:
-        raise Declined
-    # From PyTorch's allocator, which knows about streams and graph capture.
-    size = found.workspace_bytes
-    scratch = out.new_empty(size, dtype=torch.uint8) if size else None
-    found.run(left_at, right_at, out.data_ptr(), pointer(scratch), pointer(bias), pointer(aux), add)

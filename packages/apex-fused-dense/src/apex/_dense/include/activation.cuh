@@ -1,6 +1,6 @@
-// The activations and their slopes, in fp32. The codes are those of settings.py.
+// The activations and their slopes, in fp32. The codes are those of activations.py.
 
-enum { NONE, RELU, SIGMOID, GELU_TANH, GELU_ERF };
+enum { NONE, RELU, SIGMOID, GELU_TANH, GELU_ERF, SILU };
 
 struct Point { float value, slope; };
 
@@ -24,9 +24,12 @@ INLINE Point gelu_erf(float z) {
   return {z * gate, gate + z * density};
 }
 
-template <int KIND> INLINE Point gelu(float z) { return KIND == GELU_TANH ? gelu_tanh(z) : gelu_erf(z); }
-
 INLINE Point silu(float z) {
   const float gate = fast_sigmoid(z), value = z * gate;
   return {value, gate + value * (1.0f - gate)};
+}
+
+// GELU or SiLU, whose slopes follow from their input.
+template <int KIND> INLINE Point curve(float z) {
+  return KIND == SILU ? silu(z) : KIND == GELU_TANH ? gelu_tanh(z) : gelu_erf(z);
 }

@@ -1,12 +1,12 @@
-// Rounds up to SLOTS fp32 tensors to T in one launch: a block's parameters under autocast.
+// Rounds up to SLOTS tensors of type S to T in one launch: a block's parameters under autocast.
 //
 // Mapping   Tensor i takes the blocks from starts[i] on, each of THREADS * BATCH * 4 elements.
 //           An unused slot starts past the grid.
 // Requires  Contiguous tensors on 16-byte boundaries.
 
-KERNEL cast_parameters(Array<const float*, SLOTS> sources, Array<T*, SLOTS> targets, Array<i64, SLOTS> sizes,
+KERNEL cast_parameters(Array<const S*, SLOTS> sources, Array<T*, SLOTS> targets, Array<i64, SLOTS> sizes,
                        Array<u32, SLOTS> starts) {
-  const float* source = sources[0];
+  const S* source = sources[0];
   T* target = targets[0];
   i64 size = sizes[0];
   u32 block = blockIdx.x;
@@ -25,6 +25,6 @@ KERNEL cast_parameters(Array<const float*, SLOTS> sources, Array<T*, SLOTS> targ
   }
   if (block == 0 && threadIdx.x < size % 4) {
     const i64 at = size - 1 - threadIdx.x;
-    target[at] = from_float<T>(source[at]);
+    target[at] = from_float<T>(to_float(source[at]));
   }
 }

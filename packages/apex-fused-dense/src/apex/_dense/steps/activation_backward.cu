@@ -1,15 +1,14 @@
 // dz = da * slope, and in the same pass one row of partial column sums of dz for each group.
 //
-// `saved` is z, less `bias` if there is one, for GELU; it is the output a for ReLU and sigmoid.
-// GELU also writes a again if asked. NONE only sums. `dz` may be `da`; `bias`, `a` and `partials`
-// may be null.
+// `saved` is z for GELU; it is the output a for ReLU and sigmoid.
+// GELU also writes a again if asked. NONE only sums. `dz` may be `da`; `a` and `partials` may be null.
 //
 // Traffic   One read of da and of saved, one write of dz.
 // Numerics  fp32, rounded once at the store. The summation order is fixed.
 // Requires  Contiguous matrices; every pointer and `cols` aligned to VEC elements.
 
-#include "activation.cuh"
-#include "tile.cuh"
+#include "../include/activation.cuh"
+#include "../include/tile.cuh"
 
 // Adds the sums of the threads that share a column, and writes the block's strip of `partial`.
 INLINE void write_sums(const Floats<VEC>& sums, float* partial, i64 cols, const Tile& tile, int shift) {
@@ -25,14 +24,12 @@ INLINE void write_sums(const Floats<VEC>& sums, float* partial, i64 cols, const 
   }
 }
 
-KERNEL bias_activation_backward(const T* da, const T* saved, const T* bias, T* dz, T* a, float* partials,
-                                i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
+KERNEL activation_backward(const T* da, const T* saved, T* dz, T* a, float* partials,
+                           i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
   constexpr bool GELU = KIND == GELU_TANH || KIND == GELU_ERF;
   const Tile tile(rows, strips, groups, shift);
   Floats<VEC> sums = {};
   if (tile.column < cols) {
-    Packed<T, VEC> offset = {};
-    if (GELU && bias) offset = load_packed<VEC>(bias + tile.column);
     for (i64 start = tile.first; start < rows; start += tile.step) {
       Packed<T, VEC> grads[BATCH] = {}, inputs[BATCH] = {};
       UNROLL for (int k = 0; k < BATCH; ++k) {
@@ -49,7 +46,7 @@ KERNEL bias_activation_backward(const T* da, const T* saved, const T* bias, T* d
           if constexpr (KIND == RELU) results[i] = input <= 0.0f ? 0.0f : results[i];
           if constexpr (KIND == SIGMOID) results[i] *= input * (1.0f - input);
           if constexpr (GELU) {
-            const Point point = gelu<KIND>(input + offset[i]);
+            const Point point = curve<KIND>(input);
             results[i] *= point.slope;
             values[i] = point.value;
           }

@@ -1,4 +1,4 @@
-// Adds up the rows of partial sums that bias_activation_backward left.
+// Adds up the rows of partial sums that activation_backward left.
 //
 // Traffic   One read of the partial sums, which are still in L2.
 // Mapping   A block takes eight columns, one 32-byte sector of each row, so that narrow layers

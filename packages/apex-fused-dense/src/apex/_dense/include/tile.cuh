@@ -1,7 +1,7 @@
 // How the elementwise kernels walk a matrix.
 //
 // The columns are cut into `strips` of 2^shift vectors, and `groups` blocks share the rows of each.
-// A thread keeps its VEC columns, so it loads their bias once and sums their gradient in registers.
+// A thread keeps its VEC columns, so it sums their bias gradient in registers.
 // It has BATCH rows in flight.
 
 struct Tile {

@@ -1,0 +1,1 @@
+"""Blocks of dense layers: chains and gated MLPs, with or without low-rank adapters."""

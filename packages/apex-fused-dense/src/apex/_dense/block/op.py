@@ -1,0 +1,160 @@
+"""The operators of all blocks. They differ in their names and examples alone."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, NamedTuple, Sequence
+
+from torch import Tensor
+
+from apex._core import modes
+from apex._core.declare import Needs, Operator
+from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGMOID, SILU
+from apex._dense.block import passes
+from apex._dense.checks import CASTABLE, check_input, check_parameter
+from apex._dense.steps import plain
+from apex._dense.steps.planned import Launch
+
+
+class Options(NamedTuple):
+    """A block takes x, and then each layer's weight and its bias or None."""
+
+    activations: tuple[int, ...]  # One for each layer of a chain, or that of the gate.
+    casting: bool = False  # Parameters may have another dtype than x.
+    gated: bool = False  # The layers are gate, up and down, or the first two packed into one.
+    recompute: bool = False
+    transposed: bool = False  # Weights are [in, out].
+    # With a scale for each, a layer's bias is followed by its adapter's A and B, and by what the
+    # adapter reads in place of the layer's input, or None.
+    scales: tuple[float, ...] = ()
+
+
+ONE_LAYER = Options((NONE,))
+TANH_PAIR = Options((GELU_TANH, NONE))
+
+
+def _name(options: Options, kind: str, index: int, count: int) -> str:
+    if options.gated:
+        return f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{kind}"
+    if count == 1:
+        return kind
+    return f"{kind}{index + 1}" if options.activations[0] in GELUS else f"{kind}_{index}"
+
+
+def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
+    """Raises unless the arguments fit."""
+    check_input("input", x)
+    dtypes = CASTABLE if options.casting else (x.dtype,)
+    layers = passes.by_layer(options, parameters)
+    width = features = x.shape[-1]
+
+    def require(kind: str, tensor: Any, shape: Sequence[Any], allowed: Any = dtypes) -> None:
+        check_parameter(lambda: _name(options, kind, index, len(layers)), tensor, shape, allowed, x)
+
+    for index, layer in enumerate(layers):
+        weight, bias, rows = layer[0], layer[1], None
+        if options.gated and index == 1 and len(layers) == 3:
+            rows, width = width, features
+        elif options.gated and index == 1:
+            if width % 2:
+                raise RuntimeError(
+                    "without up_weight, gate_weight holds both layers, and must have an even "
+                    f"number of rows; got {width}"
+                )
+            width = width // 2
+        require("weight", weight, (width, rows) if options.transposed else (rows, width))
+        rows = weight.shape[1 if options.transposed else 0]
+        if bias is not None:
+            require("bias", bias, (rows,))
+        if options.scales:
+            adapters = CASTABLE if x.dtype in CASTABLE else dtypes
+            require("lora_a", layer[2], (None, width), adapters)
+            require("lora_b", layer[3], (rows, layer[2].shape[0]), adapters)
+        width = rows
+    return width
+
+
+def check(options: Options, x: Tensor, *parameters: Any) -> Options:
+    output_width(options, x, *parameters)
+    return options
+
+
+def _cast(x: Tensor, parameters: Sequence[Any]) -> list[Any]:
+    return [x, *[None if tensor is None else tensor.to(x.dtype) for tensor in parameters]]
+
+
+def reference(options: Options, x: Tensor, *parameters: Any) -> Any:
+    return passes.forward(plain, options, (None,) * (1 + len(parameters)), *_cast(x, parameters))[0]
+
+
+def extras(options: Options, needs: Needs, *inputs: Any) -> Sequence[Any]:
+    return passes.forward(plain, options, needs, *inputs)[1:]
+
+
+def reference_backward(options: Options, needs: Needs, dy: Tensor, *saved: Any) -> Sequence[Any]:
+    if modes.is_differentiated(saved):  # Autograd does not know how the extras came about.
+        inputs = _cast(saved[0], saved[1 : len(needs)])
+        saved = tuple(passes.saves(options, inputs, passes.forward(plain, options, needs, *inputs)))
+    gradients = passes.backward(plain, options, needs, dy, *saved)
+    return [None if gradient is None else gradient.contiguous() for gradient in gradients]
+
+
+def _declare(name: str, examples: Callable[[Any], Any], inline: bool = False) -> Operator:
+    return Operator(
+        name,
+        Options,
+        inputs="x *parameters",
+        results="y",
+        check=check,
+        reference=reference,
+        extras=extras,
+        forward=partial(Launch, passes.forward),
+        backward=partial(Launch, passes.backward),
+        saves=passes.saves,
+        reference_backward=reference_backward,
+        examples=examples,
+        inline=inline,
+        products=True,
+        anywhere=lambda options: options.recompute,
+    )
+
+
+def _layer(sample: Any, rows: int, cols: int, bias: bool = True) -> tuple[Any, ...]:
+    return sample(rows, cols, scale=0.25), sample(rows) if bias else None
+
+
+def _adapted(sample: Any, rows: int, cols: int) -> tuple[Any, ...]:
+    adapter = sample(4, cols, scale=0.25), sample(rows, 4, scale=0.25)
+    return *_layer(sample, rows, cols), *adapter
+
+
+dense_gelu_dense = _declare(
+    "dense_gelu_dense",
+    lambda s: [
+        (TANH_PAIR, s(2, 3, 8), *_layer(s, 16, 8), *_layer(s, 8, 16)),
+        (
+            Options((GELU_ERF, NONE), recompute=True, transposed=True),
+            s(3, 8),
+            s(8, 16),
+            None,
+            s(16, 8),
+            s(8),
+        ),
+    ],
+)
+# A compiler can see into a single product, and fuse what lies around it.
+dense = _declare("dense", lambda s: [(ONE_LAYER, s(2, 3, 8), *_layer(s, 16, 8))], inline=True)
+mlp = _declare(
+    "mlp",
+    lambda s: [(Options((RELU, SIGMOID)), s(3, 8), *_layer(s, 16, 8), *_layer(s, 8, 16))],
+)
+swiglu = _declare(
+    "swiglu",
+    lambda s: [
+        (Options((SILU,), gated=True), s(2, 3, 8), *_layer(s, 32, 8), *_layer(s, 8, 16, bias=False))
+    ],
+)
+lora = _declare(
+    "lora",
+    lambda s: [(Options((NONE,), scales=(0.5,)), s(2, 3, 8), *_adapted(s, 16, 8), s(2, 3, 8))],
+)

@@ -1,0 +1,1 @@
+"""The gate of a gated MLP, on its own."""

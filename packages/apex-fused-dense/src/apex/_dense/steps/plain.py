@@ -1,0 +1,138 @@
+"""What each step computes, in differentiable PyTorch that changes no tensor.
+
+`planned.py` has the same steps on kernels. There, `spare` lets one overwrite its first argument.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from apex._core.tensors import compute_type
+from apex._dense.activations import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
+from apex._dense.steps.plans import cast_room
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return (
+        tensor
+        if tensor.dim() == 2
+        else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    )
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_type(tensor.dtype))
+
+
+def activate(z: Tensor, activation: int) -> Tensor:
+    if activation == NONE:
+        return z
+    if activation == RELU:
+        return z.relu()
+    if activation == SIGMOID:
+        return z.sigmoid()
+    if activation == SILU:
+        return functional.silu(z)
+    return functional.gelu(z, approximate="tanh" if activation == GELU_TANH else "none")
+
+
+def _slope(saved: Tensor, activation: int) -> Tensor:
+    if activation == SIGMOID:
+        return saved * (1 - saved)
+    if activation == SILU:
+        gate = saved.sigmoid()
+        return gate + saved * gate * (1 - gate)
+    z = saved.clamp(-40, 40)  # Saturated by then, and an infinite square would make a NaN.
+    if activation == GELU_ERF:
+        return (1 + (z / math.sqrt(2)).erf()) / 2 + z * (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+    scale = 2 * math.sqrt(2 / math.pi)
+    gate = (scale * z * (1 + 0.044715 * z * z)).sigmoid()
+    return gate + z * gate * (1 - gate) * scale * (1 + 3 * 0.044715 * z * z)
+
+
+def cast(parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """One vector that holds a copy of each in `dtype`."""
+    vectors = [parameter.reshape(-1).to(dtype) for parameter in parameters]
+    return torch.cat([functional.pad(v, (0, cast_room(v.numel()) - v.numel())) for v in vectors])
+
+
+def part(vector: Tensor, start: int, shape: Sequence[int]) -> Tensor:
+    return vector.narrow(0, start, math.prod(shape)).reshape(shape)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Any = None, *, scale: float = 1.0, onto: Any = None
+) -> Tensor:
+    """scale * x @ weight.T, plus either a bias or `onto`, which is not used again."""
+    y = functional.linear(x, weight, bias)
+    y = y if scale == 1 else y * scale
+    return y if onto is None else onto + y
+
+
+def outer(dz: Tensor, x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """scale * dz.T @ x, over all leading dimensions."""
+    product = as_matrix(dz).t().mm(as_matrix(x)).to(dtype)
+    return product if scale == 1 else product * scale
+
+
+def column_sums(dz: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_matrix(_wide(dz)).sum(0).to(dtype)
+
+
+def linear_activation(
+    x: Tensor, weight: Tensor, bias: Any, activation: int, *, keep: bool
+) -> tuple[Tensor, Any]:
+    """The activation of z = x @ weight.T + bias, and z if it is to be kept."""
+    z = linear(x, weight, bias)
+    return activate(z, activation), z if keep else None
+
+
+def activation_backward(
+    da: Tensor, saved: Tensor, activation: int, bias_type: Any, *, again: bool = False
+) -> tuple[Tensor, Any, Any]:
+    """dz, the bias gradient if it has a type, and GELU's output if it is wanted `again`.
+
+    `saved` is the output of ReLU or sigmoid, and the input of GELU.
+    """
+    if activation == RELU:
+        dz = da.masked_fill(saved <= 0, 0)
+    else:
+        dz = _wide(da) * _slope(_wide(saved), activation)
+    dbias = None if bias_type is None else column_sums(dz, bias_type)
+    return dz.to(da.dtype), dbias, activate(saved, activation) if again else None
+
+
+def through_activation(
+    dy: Tensor, weight: Tensor, saved: Tensor, activation: int, bias_type: Any, *, again: bool
+) -> tuple[Tensor, Any, Any]:
+    """The same for da = dy @ weight. On kernels, the bias gradient may be left for later."""
+    return activation_backward(linear(dy, weight.t()), saved, activation, bias_type, again=again)
+
+
+def _halves(both: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(both) == 2:
+        return both
+    width = both[0].shape[-1] // 2
+    return both[0].narrow(-1, 0, width), both[0].narrow(-1, width, width)
+
+
+def gate(both: Sequence[Tensor], activation: int, *, spare: bool = False) -> Tensor:
+    """activation(gate) * up. `both` is the two, or one tensor whose halves they are."""
+    gate, up = _halves(both)
+    return (activate(_wide(gate), activation) * up).to(gate.dtype).contiguous()
+
+
+def gate_backward(
+    dh: Tensor, both: Sequence[Tensor], activation: int, *, again: bool = False, spare: bool = False
+) -> tuple[list[Tensor], Any]:
+    """A gradient for each tensor of `both`, and the gate's output if it is wanted `again`."""
+    z, up = (_wide(half) for half in _halves(both))
+    value = activate(z, activation)
+    grads = [(dh * part).to(dh.dtype).contiguous() for part in (up * _slope(z, activation), value)]
+    h = (value * up).to(dh.dtype) if again else None
+    return grads if len(both) == 2 else [torch.cat(grads, -1)], h

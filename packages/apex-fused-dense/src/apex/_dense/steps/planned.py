@@ -1,0 +1,213 @@
+"""The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Callable, Sequence
+
+import torch
+
+from apex._core import modes
+from apex._core.gpu import get_gpu
+from apex._core.tensors import ceil_div, type_name, widest_vector
+from apex._core.variant import Variant
+from apex._dense.activations import GELU_TANH, NONE, RELU
+from apex._dense.steps import cublaslt, plain, plans, rule
+from apex._dense.steps.products import product
+from apex._dense.steps.program import Array, Program
+
+# The library needs the rows of a stored z to be a multiple of this, and may not say so in time.
+_AUX_MULTIPLE = 8
+
+
+class Launch:
+    """An operator's `Forward` or `Backward`, from `statement(steps, options, needs, *tensors)`.
+
+    The tensors in the places `rows_apart` are read where they lie if only their rows lie apart.
+    """
+
+    def __init__(
+        self,
+        statement: Callable[..., Any],
+        options: Any,
+        needs: Any,
+        *tensors: Any,
+        rows_apart: Sequence[int] = (),
+    ) -> None:
+        def in_pytorch(*given: Any) -> Sequence[Any]:
+            # Autograd forbids changing a view in place if a Function made it.
+            results = statement(plain, options, needs, *given)
+            return [None if result is None else result.detach() for result in results]
+
+        self.run: Callable[..., Sequence[Any]] = in_pytorch
+        if modes.takes_kernels(tensors[0]):
+            program = Program(tensors, rows_apart)
+            steps = Planned(program, tensors[0].get_device())
+            program.finish(statement(steps, options, needs, *program.inputs), in_pytorch)
+            self.run = program.run
+
+
+class Planned:
+    def __init__(self, program: Program, device: int) -> None:
+        self._program, self._device = program, device
+        self._product = partial(product, program, device)
+
+    def _like(self, array: Array, cols: int | None = None) -> Array:
+        shape = array.shape if cols is None else (*array.shape[:-1], cols)
+        return self._program.new(shape, array.dtype)
+
+    def _launch(self, variant: Variant, blocks: int, arrays: Sequence[Any], *rest: int) -> None:
+        self._program.add(
+            partial(get_gpu(self._device).load(variant).launch, blocks), arrays, *rest
+        )
+
+    def _tiled(
+        self, make: Callable[..., plans.Plan], activation: int, over: Array, *strides: int
+    ) -> tuple[Callable[..., None], int]:
+        """A function that launches an elementwise kernel on its arrays, and the grid's groups."""
+        vec = widest_vector(4 if over.dtype is torch.float32 else 8, over.cols)
+        for stride in strides:
+            vec = widest_vector(vec, stride)
+        variant, tiling = make(type_name(over.dtype), vec, activation)
+        strips, groups, shift = tiling.grid(
+            over.rows, over.cols, vec, get_gpu(self._device).sm_count
+        )
+        rest = (*strides, over.rows, over.cols, strips, groups, shift)
+        return lambda *arrays: self._launch(variant, strips * groups, arrays, *rest), groups
+
+    def _convert(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Copy each source to its target. Those of one dtype share launches."""
+        for dtype in dict.fromkeys(source.dtype for source, _ in pairs):
+            alike = [pair for pair in pairs if pair[0].dtype is dtype]
+            for start in range(0, len(alike), plans.CAST_SLOTS):
+                sources, targets = zip(*alike[start : start + plans.CAST_SLOTS])
+                unused = [None] * (plans.CAST_SLOTS - len(sources))
+                variant = plans.cast_parameters(type_name(dtype), type_name(targets[0].dtype))
+                blocks, table = plans.cast_grid([math.prod(array.shape) for array in sources])
+                self._launch(variant, blocks, (*sources, *unused, *targets, *unused), *table)
+
+    def cast(self, parameters: Sequence[Array], dtype: torch.dtype) -> Array:
+        rooms = [plans.cast_room(math.prod(parameter.shape)) for parameter in parameters]
+        vector = self._program.new((sum(rooms),), dtype)
+        self._convert(
+            [(p, self.part(vector, sum(rooms[:at]), p.shape)) for at, p in enumerate(parameters)]
+        )
+        return vector
+
+    def part(self, vector: Array, start: int, shape: tuple[int, ...]) -> Array:
+        return vector._replace(shape=shape, strides=(shape[-1], 1), start=start)
+
+    def linear(
+        self, x: Array, weight: Array, bias: Any = None, *, scale: float = 1.0, onto: Any = None
+    ) -> Array:
+        y: Array = self._like(x, weight.rows) if onto is None else onto
+        self._product(x, weight.t(), y, bias=bias, scale=scale, add=onto is not None)
+        return y
+
+    def outer(self, dz: Array, x: Array, dtype: torch.dtype, scale: float = 1.0) -> Array:
+        """An fp32 result leaves the product unrounded."""
+        shape = (dz.cols, x.cols)
+        out = self._program.new(shape, dtype if dtype is x.dtype else torch.float32)
+        self._product(dz.t(), x, out, scale=scale)
+        if out.dtype is dtype:
+            return out
+        narrow = self._program.new(shape, dtype)
+        self._convert([(out, narrow)])
+        return narrow
+
+    def column_sums(self, dz: Array, dtype: torch.dtype) -> Any:
+        return self.activation_backward(dz, None, NONE, dtype, spare=True)[1]
+
+    def activate(self, z: Array, activation: int, *, spare: bool = False) -> Array:
+        a = z if spare else self._like(z)
+        self._tiled(plans.activation_forward, activation, z)[0](z, a)
+        return a
+
+    def linear_activation(
+        self, x: Array, weight: Array, bias: Any, activation: int, *, keep: bool
+    ) -> tuple[Array, Any]:
+        cols = weight.rows
+        # The width counts without `keep` too, so that evaluation rounds as training does.
+        offered = activation == RELU or (activation == GELU_TANH and not cols % _AUX_MULTIPLE)
+        if offered and rule.activation_epilogue(self._device, x.dtype, activation):
+            a, z = self._like(x, cols), self._like(x, cols) if keep else None
+            code = cublaslt.RELU if activation == RELU else cublaslt.GELU | cublaslt.AUX * keep
+            if self._product(x, weight.t(), a, bias=bias, epilogue=code, aux=z):
+                return a, z
+        z = self.linear(x, weight, bias)
+        return self.activate(z, activation, spare=not keep), z if keep else None
+
+    def activation_backward(
+        self,
+        da: Array,
+        saved: Any,
+        activation: int,
+        bias_type: Any,
+        *,
+        again: bool = False,
+        spare: bool = False,
+    ) -> tuple[Array, Any, Any]:
+        launch, groups = self._tiled(plans.activation_backward, activation, da)
+        dz, a = da if spare else self._like(da), self._like(da) if again else None
+        if bias_type is None:
+            launch(da, saved, dz, a, None)
+            return dz, None, a
+        partials = self._program.new((groups, da.cols), torch.float32)
+        dbias = self._program.new((da.cols,), bias_type)
+        launch(da, saved, dz, a, partials)
+        finish, blocks = (
+            plans.bias_gradient(type_name(bias_type)),
+            ceil_div(da.cols, plans.GRADIENT_COLUMNS),
+        )
+        self._launch(finish, blocks, (partials, dbias), groups, da.cols)
+        return dz, dbias, a
+
+    def through_activation(
+        self,
+        dy: Array,
+        weight: Array,
+        saved: Array,
+        activation: int,
+        bias_type: Any,
+        *,
+        again: bool,
+    ) -> tuple[Array, Any, Any]:
+        offered = activation == GELU_TANH and not saved.cols % _AUX_MULTIPLE
+        if offered and rule.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols):
+            dz = self._like(saved)
+            if self._product(dy, weight, dz, epilogue=cublaslt.DGELU, aux=saved):
+                return dz, None, self.activate(saved, activation) if again else None
+        da = self.linear(dy, weight.t())
+        return self.activation_backward(da, saved, activation, bias_type, again=again, spare=True)
+
+    def gate(self, both: Sequence[Array], activation: int, *, spare: bool = False) -> Array:
+        gate, up = _halves(both)
+        h = gate if spare and len(both) == 2 else self._like(gate)
+        self._tiled(plans.gate_forward, activation, h, gate.strides[0], up.strides[0])[0](
+            gate, up, h
+        )
+        return h
+
+    def gate_backward(
+        self,
+        dh: Array,
+        both: Sequence[Array],
+        activation: int,
+        *,
+        again: bool = False,
+        spare: bool = False,
+    ) -> tuple[list[Array], Any]:
+        grads = [dh, self._like(dh)] if spare and len(both) == 2 else list(map(self._like, both))
+        (gate, up), (dgate, dup) = _halves(both), _halves(grads)
+        h = self._like(dh) if again else None
+        strides = gate.strides[0], up.strides[0], dgate.strides[0]
+        self._tiled(plans.gate_backward, activation, dh, *strides)[0](dh, gate, up, dgate, dup, h)
+        return grads, h
+
+
+def _halves(both: Sequence[Array]) -> Sequence[Array]:
+    if len(both) == 2:
+        return both
+    gate = both[0]._replace(shape=(*both[0].shape[:-1], both[0].cols // 2))
+    return gate, gate._replace(start=gate.cols)

@@ -1,0 +1,38 @@
+"""Chooses between cuBLASLt's epilogues and plain products with our kernels.
+
+The choice rests on the settings, the GPU's architecture, PyTorch's CUDA, the dtype and the layer's
+widths. It never rests on a timing, an address or the number of rows, so every run and every rank
+makes the same one. The measurements were made on an H100 under CUDA 13, and other cards get plain
+products: an epilogue is slower on some. `python -m benchmarks dense --only path` repeats them.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from apex._dense.activations import RELU
+from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
+
+# The product that applies GELU's gradient saves a pass, but is a slower one. It wins between these
+# widths of the block's output: below, its epilogue dominates, and above, its slower main loop.
+_NARROWEST, _WIDEST = 640, 2048
+
+
+def _as_measured(device: int) -> bool:
+    toolkit = int((torch.version.cuda or "0").split(".")[0])
+    return device >= 0 and toolkit >= 13 and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def activation_epilogue(device: int, dtype: torch.dtype, activation: int) -> bool:
+    """Whether a product should apply ReLU or tanh GELU itself."""
+    if FORWARD_PATH() != "auto":
+        return FORWARD_PATH() == "epilogue"
+    # For GELU in fp32 the library runs a separate pass, and a longer one than ours.
+    return (activation == RELU or dtype is not torch.float32) and _as_measured(device)
+
+
+def gelu_gradient_epilogue(device: int, dtype: torch.dtype, width: int) -> bool:
+    """Whether the backward product of a layer this wide should apply tanh GELU's gradient."""
+    if BACKWARD_PATH() != "auto":
+        return BACKWARD_PATH() == "epilogue"
+    return dtype is not torch.float32 and _NARROWEST <= width <= _WIDEST and _as_measured(device)

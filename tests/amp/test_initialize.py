@@ -1,6 +1,7 @@
 import collections
 import copy
 import inspect
+import io
 import pickle
 import threading
 
@@ -310,6 +311,44 @@ def test_a_transformers_model_keeps_its_output_type(cuda, level):
 def test_forward_keeps_its_signature():
     model = amp.initialize(Echo(), opt_level="O2", verbosity=0)
     assert list(inspect.signature(model.forward).parameters) == ["value", "extra"]
+    assert inspect.getfullargspec(model.forward) == inspect.getfullargspec(Echo().forward)
+    assert (model.forward.__name__, model.forward.__doc__) == ("forward", None)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 6), reason="needs a recent torch.export")
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_model_exports(real_device, level):
+    model, _ = prepared(real_device, level)
+    x = torch.randn(3, 8, device=real_device)
+    program = torch.export.export(model.eval(), (x,))
+    assert list(program.graph_signature.user_inputs) == ["input"]
+    torch.testing.assert_close(program.module()(2 * x), model(2 * x))
+
+
+def test_a_model_saved_at_o1_does_not_name_us():
+    model, _ = prepared(CPU, "O1")
+    twin, results = copy.deepcopy(model), []
+    for saved in (model, twin, copy.copy(model)):
+        file = io.BytesIO()
+        torch.save(saved, file)
+        assert b"apex" not in file.getvalue()
+    assert "forward" not in vars(pickle.loads(pickle.dumps(model)))
+    thread = threading.Thread(target=lambda: results.append(twin(torch.ones(2, 8))))
+    thread.start()
+    thread.join()
+    assert results[0].dtype == F16
+
+
+@pytest.mark.parametrize("base", [dict, list])
+def test_a_container_casts_itself(base):
+    class Batch(base):
+        def to(self, dtype):
+            return [self[0].to(dtype), self[1]]
+
+    members = [torch.ones(1), torch.tensor([1e5])]
+    model = amp.initialize(Echo(), opt_level="O2", verbosity=0)
+    model(Batch(enumerate(members) if base is dict else members))
+    assert (model.seen[0][0].dtype, model.seen[0][1].item()) == (F16, 1e5)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

@@ -235,3 +235,39 @@ def test_lbfgs_evaluates_at_its_trial_points_and_survives_an_overflow(real_devic
     optimizer.step(closure)
     assert distinct([model.weight.round(decimals=2)]) == {3.0}
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 128
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("slopes", [(1.0,), ()], ids=["then backward", "then step"])
+def test_gradients_that_the_model_discards_stay_discarded(real_device, set_to_none, slopes):
+    model, optimizer = weights(real_device, "O2", 8.0, loss_scale=4)
+    backward(model(2.0), optimizer)
+    backward(model.norm.weight.sum(), optimizer)  # This pass does not reach the 16-bit weight.
+    model.zero_grad(set_to_none=set_to_none)
+    for slope in slopes:
+        backward(model(slope), optimizer)
+    optimizer.step()
+    assert distinct([model.weight]) == {8.0 - sum(slopes)}
+
+
+def test_other_writes_to_the_models_gradients_discard_nothing(real_device):
+    model, optimizer = weights(real_device, "O2", 8.0, loss_scale=4)
+    for slope in (2.0, 1.0):
+        backward(model(slope), optimizer)
+        model.weight.grad.mul_(0.5)
+    optimizer.step()
+    assert distinct([model.weight]) == {5.0}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_first_step_that_overflows_does_not_upset_an_older_scheduler(level):
+    need_fp16(CPU)
+    model = Weights(CPU)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    amp.initialize(model, optimizer, opt_level=level, verbosity=0)
+    backward(model(math.inf), optimizer)
+    optimizer.step()
+    scheduler.step()
+    assert distinct([model.weight]) == {1.0}

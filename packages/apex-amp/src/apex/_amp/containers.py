@@ -32,7 +32,8 @@ def _cast(value: Any, dtype: torch.dtype, visit: Visit) -> tuple[Any, bool]:
         return value, False
     if isinstance(value, (types.GeneratorType, map, zip)):
         return (cast_all(item, dtype, visit) for item in value), True
-    if not isinstance(value, (Mapping, list, tuple)) and hasattr(value, "to"):
+    # A mapping may answer for any attribute, so only its class is asked.
+    if hasattr(type(value) if isinstance(value, Mapping) else value, "to"):
         return value.to(dtype), True
     if not isinstance(value, (Mapping, Sequence, Set)):
         return value, False

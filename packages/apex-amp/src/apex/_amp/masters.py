@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from apex._amp import multi_tensor
 from apex._amp.options import HALF_DTYPES
 from apex._amp.state import world_size
+from apex._core.compat.tensors import version_of
 
 # The attribute of a parameter that is known to be the same on every rank. apex.parallel sets it.
 REPLICATED = "_apex_replicated"
@@ -46,6 +47,7 @@ class MasterWeights:
         self._frozen: list[Tensor] = []
         self._layout: list[list[int]] | None = None
         self._versions: list[int] = []
+        self._noted: list[tuple[Tensor, Tensor, int, tuple[int, int]]] = []
         self._restored = self._unverified = self._agreed = False
         _all.add(self)
 
@@ -84,7 +86,7 @@ class MasterWeights:
     def follow_model(self) -> None:
         """Take up what was written to the model's weights since they last had the masters'."""
         for half, master, version in zip(self.halves, self.masters, self._versions):
-            if half._version != version:
+            if version_of(half) != version:
                 _follow(half, master)
         self._note_versions()
 
@@ -99,7 +101,36 @@ class MasterWeights:
         for master, grad in pairs:
             master.grad = None if grad is None else next(copies)
 
+    def note_grads(self) -> None:
+        """Remember which of the model's gradients stand for the masters'."""
+        self._noted = []
+        for half, master in zip(self.halves, self.masters):
+            if master.grad is not None:
+                if half.grad is None:  # Only an earlier pass reached it. Leave something to clear.
+                    half.grad = master.grad.to(half.dtype)
+                self._noted.append((half, master, id(master.grad), _stamp(half.grad)))
+
+    def follow_cleared_grads(self) -> None:
+        """Clear the masters' gradients where `model.zero_grad()` has cleared the model's.
+
+        It waits for the device only if one of the model's gradients has been written to.
+        """
+        written = []
+        for half, master, own, stamp in self._noted:
+            if id(master.grad) != own:  # The caller has taken it over.
+                continue
+            if half.grad is None:
+                master.grad = None
+            elif _stamp(half.grad) != stamp:
+                written.append((half.grad, master))
+        self._noted = []
+        if written:
+            flags = multi_tensor.any_nonzero([grad for grad, _ in written]).tolist()
+            cleared = [master for (_, master), nonzero in zip(written, flags) if not nonzero]
+            multi_tensor.zero_grads(cleared, set_to_none=False)
+
     def drop_grads(self) -> None:
+        self._noted = []
         for master in self.masters:
             master.grad = None
 
@@ -146,6 +177,7 @@ class MasterWeights:
         if self._unverified:
             self._versions, self._unverified = [-1] * len(self.halves), False
         self.follow_model()
+        self.follow_cleared_grads()
 
     @torch.no_grad()
     def agree_across_ranks(self) -> None:
@@ -182,12 +214,16 @@ class MasterWeights:
         return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
 
     def _note_versions(self) -> None:
-        self._versions = [half._version for half in self.halves]
+        self._versions = [version_of(half) for half in self.halves]
 
 
 @torch.no_grad()
 def _follow(half: Tensor, master: Tensor) -> None:
     master.copy_(master.where(master.to(half.dtype) == half, half.float()))
+
+
+def _stamp(grad: Tensor) -> tuple[int, int]:
+    return id(grad), version_of(grad)
 
 
 def _widened(value: Any) -> Any:

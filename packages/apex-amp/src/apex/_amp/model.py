@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 import warnings
+from collections import OrderedDict
 from typing import Any, Callable, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from apex._amp import casting, masters
 from apex._amp.containers import cast_all
 from apex._amp.options import HALF_DTYPES
 from apex._core import compat
+from apex._core.compat import training
+
+# What torch.export and `inspect` read of a function.
+_OF_A_FUNCTION = frozenset(
+    "__annotations__ __code__ __defaults__ __globals__ __kwdefaults__ __name__ __qualname__".split()
+)
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
@@ -41,13 +49,10 @@ def convert_modules(
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
-    convert_modules(model, dtype, lambda module: keep_batchnorm and isinstance(module, _BatchNorm))
+    convert_modules(model, dtype, lambda m: keep_batchnorm and isinstance(m, training.BatchNorm))
     if dtype in HALF_DTYPES:
         for module in model.modules():
-            if _widen_entries not in module._state_dict_hooks.values():
-                # Through the base class: scripted modules run these hooks, but hide the methods.
-                nn.Module._register_state_dict_hook(module, _widen_entries)
-                nn.Module._register_load_state_dict_pre_hook(module, _offer_entries, True)
+            training.hook_state_dict(module, _widen_entries, _offer_entries)
 
 
 def _widen_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -77,10 +82,19 @@ class Forward:
         self.inputs, self.outputs, self.o1 = inputs, outputs, o1
         self.on_gpu = any(param.is_cuda for param in model.parameters())
         self.under_ddp = False
+        self.__doc__ = self.inner.__doc__
 
     def install(self) -> None:
-        vars(self.model)["forward"] = self
-        vars(self.model)["_replicate_for_data_parallel"] = functools.partial(_replicate, self)
+        attributes = vars(self.model)
+        attributes.update({"forward": self, _REPLICATE: functools.partial(_replicate, self)})
+        attributes.pop("__getstate__", None)
+        if self.inputs is None and self.outputs is None:
+            attributes["__getstate__"] = functools.partial(_state, self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_A_FUNCTION:
+            raise AttributeError(f"forward has no attribute {name!r}")
+        return getattr(self.inner, name)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -112,13 +126,37 @@ class Forward:
 def _replicate(forward: Forward) -> nn.Module:
     """`DataParallel` copies a module's attributes, which would leave `forward` on the original."""
     model = forward.model
-    replica = type(model)._replicate_for_data_parallel(model)
-    copy = object.__new__(Forward)
-    vars(copy).update(vars(forward), model=replica, o1=forward.o1 and not casting.thread.suspended)
+    replica = getattr(type(model), _REPLICATE)(model)
+    twin = object.__new__(Forward)
+    vars(twin).update(vars(forward), model=replica, o1=forward.o1 and not casting.thread.suspended)
     if isinstance(forward.inner, types.MethodType) and forward.inner.__self__ is model:
-        copy.inner = types.MethodType(forward.inner.__func__, replica)
-    copy.install()
+        twin.inner = types.MethodType(forward.inner.__func__, replica)
+    twin.install()
     return replica
+
+
+class _State(dict):  # type: ignore[type-arg]
+    """A model's attributes. Copies keep ours; a file does not, and so opens without us."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = {
+            key: value for key, value in self.items() if key not in ("__getstate__", _REPLICATE)
+        }
+        forward = kept.get("forward")
+        if isinstance(forward, Forward):
+            kept["forward"] = forward.inner
+            if getattr(forward.inner, "__func__", None) is type(forward.model).forward:
+                del kept["forward"]
+        return OrderedDict, (), None, None, iter(kept.items())
+
+
+def _state(forward: Forward) -> Any:
+    """The `__getstate__` of a model whose `forward` only carries autocast to other threads."""
+    state = getattr(type(forward.model), "__getstate__", vars)(forward.model)
+    return _State(state) if isinstance(state, dict) else state
 
 
 def _warn(tensor: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.compat import optimizers, training
 
 
 def _batches(*lists: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
@@ -20,6 +21,10 @@ def _batches(*lists: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
         yield [[tensors[index] for index in indices] for tensors in lists]
 
 
+def _values(tensor: Tensor) -> Tensor:
+    return training.sparse_values(tensor) if tensor.is_sparse else tensor
+
+
 @torch.no_grad()
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for batch in _batches(targets, sources):
@@ -29,13 +34,13 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 @torch.no_grad()
 def add(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
     for batch in _batches(targets, terms):
-        torch._foreach_add_(*batch)
+        training.add_all(*batch)
 
 
 @torch.no_grad()
 def multiply(tensors: Sequence[Tensor], factor: float) -> None:
-    for (batch,) in _batches([t._values() if t.is_sparse else t for t in tensors]):
-        torch._foreach_mul_(batch, factor)
+    for (batch,) in _batches(list(map(_values, tensors))):
+        training.multiply_all(batch, factor)
 
 
 @torch.no_grad()
@@ -47,6 +52,11 @@ def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
     copy([new for new in copies if not new.is_sparse], [t for t in tensors if not t.is_sparse])
     return copies
+
+
+def any_nonzero(tensors: Sequence[Tensor]) -> Tensor:
+    """A flag for each tensor, of which there is at least one."""
+    return torch.stack([_values(tensor).any().to(tensors[0].device) for tensor in tensors])
 
 
 @torch.no_grad()
@@ -65,7 +75,7 @@ def zero_grads(params: Iterable[Tensor], set_to_none: bool) -> None:
         else:
             grads.append(grad)
     for (batch,) in _batches(grads):
-        torch._foreach_zero_(batch)
+        optimizers.zero_all(batch)
 
 
 @torch.no_grad()
@@ -78,7 +88,7 @@ def unscale_grads(params: Iterable[Tensor], scale: float | Tensor) -> list[Tenso
             continue
         if grad.is_sparse:  # Repeated indices can overflow only once they are summed.
             param.grad = grad = grad.coalesce()
-            grad = grad._values()
+            grad = _values(grad)
         values.append(torch.view_as_real(grad) if grad.is_complex() else grad)
     flags = []
     for (batch,) in _batches(values):
@@ -100,7 +110,7 @@ def _unscale(tensors: list[Tensor], flag: Tensor, inverse: Tensor) -> None:
             tensor.mul_(inverse)
     elif tensors[0].dtype == torch.bfloat16:  # PyTorch's CUDA kernel does not take it.
         wide = widen(tensors)
-        torch._amp_foreach_non_finite_check_and_unscale_(wide, flag, inverse)
+        training.unscale_all(wide, flag, inverse)
         copy(tensors, wide)
     else:
-        torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, inverse)
+        training.unscale_all(tensors, flag, inverse)

@@ -14,6 +14,7 @@ from apex._amp.masters import MasterWeights
 from apex._amp.scaler import Check, LossScaler
 from apex._amp.stash import Stash
 from apex._amp.state import _amp_state, maybe_print
+from apex._core.compat import training
 
 # The key of a saved parameter group. PyTorch loads such keys as they are, whatever the parameters'
 # dtype, so masters also survive a `load_state_dict` that comes before `initialize`.
@@ -92,6 +93,7 @@ def _step(stash: Stash, step: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     overflow = stash.take_overflow()
     if overflow is not None:
         _report(overflow, "Skipping this step")
+        training.note_step(stash.optimizer)
     else:
         with casting.switched(on=False):
             loss = step(*args, **kwargs)

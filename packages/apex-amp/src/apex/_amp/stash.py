@@ -11,6 +11,7 @@ from apex._amp import multi_tensor
 from apex._amp.masters import MasterWeights
 from apex._amp.options import HALF_DTYPES
 from apex._amp.scaler import Check, LossScaler, read_checks
+from apex._core.compat.tensors import is_view
 
 
 class Stash:
@@ -46,6 +47,7 @@ class Stash:
         self._unmastered = params
         if self.weights is not None:
             self.weights.agree_across_ranks()
+            self.weights.follow_cleared_grads()
             multi_tensor.zero_grads(self.weights.halves, set_to_none=True)
             params = params + self.weights.masters
         self._held, views = [], []
@@ -53,7 +55,7 @@ class Stash:
             grad = param.grad
             if grad is None:
                 continue
-            if grad._is_view():  # Of a flat buffer, which backward will write to again.
+            if is_view(grad):  # Of a flat buffer, which backward will write to again.
                 views.append(param)
                 grad = grad.detach().clone()
             else:
@@ -84,7 +86,7 @@ class Stash:
                 targets.append(new)
                 terms.append(held)
         multi_tensor.add(targets, terms)
-        self.forget()
+        self._end_backward()
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -92,11 +94,16 @@ class Stash:
         held = dict(self._held)
         masters = [] if self.weights is None else self.weights.masters + self.weights.halves
         for param in self._unmastered + masters:
-            if param in held and param.grad is not None and param.grad._is_view():
+            if param in held and param.grad is not None and is_view(param.grad):
                 param.grad.copy_(held[param])
             else:
                 param.grad = held.get(param)
+        self._end_backward()
+
+    def _end_backward(self) -> None:
         self.forget()
+        if self.weights is not None:
+            self.weights.note_grads()
 
     def forget(self) -> None:
         self._held, self.scale, self.params_have_scaled_gradients = [], None, False

@@ -6,12 +6,12 @@ from typing import Any, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from apex._amp import multi_tensor
 from apex._amp.containers import cast_all
 from apex._amp.model import convert_module as convert_module
 from apex._amp.model import convert_modules
+from apex._core.compat import training
 
 clip_grad_norm = torch.nn.utils.clip_grad_norm_
 
@@ -35,7 +35,7 @@ class FP16Model(nn.Module):
 
 
 def _is_affine_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and module.affine
+    return isinstance(module, training.BatchNorm) and module.affine
 
 
 def BN_convert_float(module: nn.Module) -> nn.Module:

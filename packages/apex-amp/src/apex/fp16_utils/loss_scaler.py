@@ -55,7 +55,7 @@ class DynamicLossScaler(_Scaler):
     def has_overflow(self, params: Iterable[Tensor]) -> bool:
         """Whether a gradient has an inf or a NaN."""
         grads = [param.grad for param in params if param.grad is not None]
-        values = [grad.coalesce()._values() if grad.is_sparse else grad for grad in grads]
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         finite = [value.isfinite().all().to(values[0].device) for value in values]
         return bool(finite) and not torch.stack(finite).all().item()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,18 +14,38 @@ TENSOR_REBUILDER = ("torch._utils", "_rebuild_tensor_v2")
 HAS_MEM_POOLS = TORCH_VERSION >= (2, 7)
 HAS_SYMMETRIC_POOLS = TORCH_VERSION >= (2, 9)
 
+add_all = Private("torch:_foreach_add_").function()
+multiply_all = Private("torch:_foreach_mul_").function()
+norms_of = Private("torch:_foreach_norm").function()
+unscale_all = Private("torch:_amp_foreach_non_finite_check_and_unscale_").function()
+# The stored values of a sparse tensor, coalesced or not.
+sparse_values = Private("torch:Tensor._values").function()
+# The base of all batch norms, and of no instance norm.
+BatchNorm: Any = Private("torch.nn.modules.batchnorm:_BatchNorm").get()
+
+_after_saving = Private("torch.nn:Module._register_state_dict_hook").function()
+_before_loading = Private("torch.nn:Module._register_load_state_dict_pre_hook").function()
 _queue_callback = Private("torch.autograd:Variable._execution_engine.queue_callback").function()
 _current_node = Private("torch._C:_current_autograd_node", since=(2, 0)).function()
 
 
-def accumulator(param: Tensor) -> Any:
-    """The node that writes `param.grad`, frozen or not. It lives only while something holds it."""
-    trainable = param.requires_grad
+def hook_state_dict(module: Any, saving: Callable[..., Any], loading: Callable[..., Any]) -> None:
+    """Once. It goes through the base class: scripted modules run hooks, but hide the methods."""
+    if saving not in module._state_dict_hooks.values():
+        _after_saving(module, saving)
+        _before_loading(module, loading, True)
+
+
+def accumulators(params: Iterable[Tensor]) -> list[Any]:
+    """The nodes that write `.grad`. One lives while it is held, and its dtype and device stay."""
+    nodes = []
     with torch.inference_mode(False), torch.enable_grad():
-        view: Any = param.requires_grad_().expand_as(param)
-        node = view.grad_fn.next_functions[0][0]
-    param.requires_grad_(trainable)
-    return node
+        for param in params:
+            trainable = param.requires_grad
+            view: Any = param.requires_grad_().expand_as(param)
+            nodes.append(view.grad_fn.next_functions[0][0])
+            param.requires_grad_(trainable)
+    return nodes
 
 
 def after_this_backward(callback: Callable[[], Any]) -> None:

@@ -20,7 +20,7 @@ class GradientHook:
     def __init__(self, optimizer: Any, param: Tensor, group_id: int, param_id: int) -> None:
         self.optimizer = weakref.proxy(optimizer)
         self.run = optimizer._make_post_backward_hook(param, group_id, param_id)
-        self.node = training.accumulator(param)
+        (self.node,) = training.accumulators([param])
         self.handle = self.node.register_hook(functools.partial(_fire, weakref.ref(self)))
         if id(param) in _installed:
             _installed[id(param)].handle.remove()

@@ -430,3 +430,17 @@ def test_flatten_and_unflatten():
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         DistributedDataParallel(Net(0), **options)
+
+
+def on_round_trip_cast(delay):
+    model, exact = setting(CPU, delay_allreduce=delay)
+    for cast, called in [(model, model), (model.module, model), (model, model.module)]:
+        for _ in range(3):
+            compare(model, exact, plain)
+        cast.double().float()
+        compare(called, exact, plain)
+
+
+@both_modes
+def test_reduction_survives_a_cast_there_and_back(two_ranks, delay):
+    two_ranks(on_round_trip_cast, delay)

@@ -203,6 +203,20 @@ def test_conversion_keeps_everything():
         convert_syncbn_model(nn.Sequential(nn.LazyBatchNorm2d()))
 
 
+def test_a_subclass_keeps_its_behaviour():
+    class Activated(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    class Renamed(nn.BatchNorm1d):
+        pass
+
+    model = nn.Sequential(Renamed(2), Activated(2))
+    with pytest.warns(UserWarning, match=r"\['Activated'\], such as 1,"):
+        convert_syncbn_model(model)
+    assert type(model[0]) is SyncBatchNorm and model(torch.randn(8, 2)).min() == 0
+
+
 def test_apex_names(real_device):
     from apex.parallel.sync_batchnorm import SyncBatchNorm as Fallback
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._core import compat
+from apex._core.compat import optimizers
 
 # apex.amp reads this attribute of a parameter, and then gives every rank the same master weights.
 _REPLICATED = "_apex_replicated"
@@ -17,7 +18,7 @@ _REPLICATED = "_apex_replicated"
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """A 1-D tensor with the elements of all `tensors`. It may alias the only one."""
-    return torch._C._nn.flatten_dense_tensors(list(tensors))  # type: ignore[attr-defined]
+    return optimizers.flatten(list(tensors))
 
 
 def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

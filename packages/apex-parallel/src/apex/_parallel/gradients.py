@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._core import compat
+from apex._core.compat import training
 from apex._parallel.collectives import Reduction, true_on_any_rank
 
 
@@ -58,7 +59,6 @@ class GradientReducer:
         self._names: list[str] = []
         self._params: list[Tensor] = []
         self._frozen: list[Tensor] = []
-        self._signature: list[Any] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._pass: weakref.ref[_Pass] | None = None
         self._expected: set[int] | None = None
@@ -70,19 +70,19 @@ class GradientReducer:
         settings = (self.reduction, self.bucket_elements, self.keep_buffers)
         return type(self), settings, {"enabled": self.enabled}
 
-    def watch(self, module: nn.Module) -> None:
-        """Follow the module's trainable parameters, whichever they are now."""
+    def watch(self, module: nn.Module, alone: bool = False) -> None:
+        """Follow the module's trainable parameters. Unless `alone`, all ranks must call it."""
         everything = list(module.named_parameters())
         named = {name: p for name, p in everything if p.requires_grad}
         self._frozen = [p for _, p in everything if not p.requires_grad]
-        signature = [(id(param), param.dtype, param.device) for param in named.values()]
+        # A cast gives a parameter a new node, even if a second one brings its dtype back.
+        nodes = training.accumulators(named.values())
         failed = self._engine_running and self._current_pass() is None
-        if signature != self._signature or failed:
+        if nodes != [node for node, _ in self._hooks] or failed:
             self._drop_engine()
             self._names, self._params = list(named), list(named.values())
-            self._signature = signature
-            self._hook_parameters()
-        elif self._expected and self._engine is None and self._current_pass() is None:
+            self._hook(nodes)
+        elif self._expected and not (alone or self._engine or self._current_pass()):
             self._build_engine([self._params[index] for index in sorted(self._expected)])
 
     def watch_outputs(self, outputs: Any) -> None:
@@ -112,16 +112,14 @@ class GradientReducer:
         else:
             self._expected = {index for index, anywhere in enumerate(arrived) if anywhere}
 
-    def _hook_parameters(self) -> None:
+    def _hook(self, nodes: list[Any]) -> None:
         for _, hook in self._hooks:
             hook.remove()
         self._hooks = []
-        with torch.inference_mode(False), torch.enable_grad():
-            for index, param in enumerate(self._params):
-                # Unlike a tensor's hook, this node's runs only if `.grad` is really written.
-                node = param.expand_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
-                callback = functools.partial(_on_gradient, weakref.ref(self), index)
-                self._hooks.append((node, node.register_hook(callback)))  # type: ignore[union-attr]
+        for index, node in enumerate(nodes):
+            # Unlike a tensor's hook, this node's runs only if `.grad` is really written.
+            callback = functools.partial(_on_gradient, weakref.ref(self), index)
+            self._hooks.append((node, node.register_hook(callback)))
 
     def _build_engine(self, params: list[Tensor]) -> None:
         assert self.bucket_elements is not None
@@ -152,7 +150,7 @@ class GradientReducer:
         if current is None:
             current = _Pass(self)
             self._pass = weakref.ref(current)
-            torch.autograd.Variable._execution_engine.queue_callback(current)
+            training.after_this_backward(current)
         return current
 
     def _on_output_gradient(self, grad: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from apex._core.compat import training
 from apex._parallel.collectives import batches
 
 
@@ -102,12 +103,12 @@ class LARC(torch.optim.Optimizer):
             rates = (rates / group["lr"]).clamp(max=1)
         rates.masked_fill_((param_norms == 0) | (update_norms == 0), 1)
         if decay:
-            torch._foreach_add_(grads, params, alpha=decay)
+            training.add_all(grads, params, alpha=decay)
         for grad, rate in zip(grads, rates.unbind()):
             grad.mul_(rate)
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
     if tensors[0].element_size() > 2:
-        return torch.stack(torch._foreach_norm(tensors))
+        return torch.stack(training.norms_of(tensors))
     return torch.stack([torch.linalg.vector_norm(t, dtype=torch.float32) for t in tensors])

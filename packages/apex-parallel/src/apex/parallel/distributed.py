@@ -113,6 +113,12 @@ class DistributedDataParallel(nn.Module):
         # Through `.data`, since the graph of an earlier forward may have saved them.
         flat_dist_call([buffer.data for buffer in self.module.buffers()], dist.broadcast, (0,))
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch's casts and moves come here. The next call may be straight to `module`."""
+        result = super()._apply(*args, **kwargs)
+        self._gradients.watch(self.module, alone=True)
+        return result
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._gradients.watch(self.module)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from apex._core.compat.training import BatchNorm
 from apex._parallel.batch_norm import across_ranks
 from apex._parallel.collectives import require_process_group
 
+_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
-class SyncBatchNorm(_BatchNorm):
+
+class SyncBatchNorm(BatchNorm):
     """`y = weight * (x - mean) / sqrt(var + eps) + bias`, then `+ z`, then ReLU if `fuse_relu`.
 
     In training, mean and variance cover every rank of `process_group`, whose batches may differ in
@@ -93,12 +96,25 @@ def convert_syncbn_model(
     """Replace every batch norm in `module` by a `SyncBatchNorm`, in place. Returns the root.
 
     The new layers take over the old ones' parameters and statistics, so optimizers stay valid.
+    A subclass with behaviour or state of its own is left as it is, with a warning.
     """
-    layers = {name: m for name, m in module.named_modules() if isinstance(m, _BatchNorm)}
+    layers = {name: m for name, m in module.named_modules() if isinstance(m, BatchNorm)}
     for name, layer in layers.items():
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
             raise ValueError(f"{name or 'module'} is still lazy: run a batch through it first")
-    converted = {old: _converted(old, process_group, channel_last) for old in layers.values()}
+    special = {name: type(m).__name__ for name, m in layers.items() if not _is_plain(m)}
+    local = [
+        name for name in special if not isinstance(layers[name], (SyncBatchNorm, nn.SyncBatchNorm))
+    ]
+    if local:
+        warnings.warn(
+            f"layers of the classes {sorted({special[name] for name in local})}, such as "
+            f"{local[0] or 'module'}, do more than a batch norm, so they are left as "
+            "they are, and are not synchronized; derive them from SyncBatchNorm",
+            stacklevel=2,
+        )
+    plain = [layer for name, layer in layers.items() if name not in special]
+    converted = {old: _converted(old, process_group, channel_last) for old in plain}
     for parent in list(module.modules()):
         for name, child in parent._modules.items():
             if child in converted:
@@ -106,11 +122,18 @@ def convert_syncbn_model(
     return converted.get(module, module)  # type: ignore[call-overload]
 
 
-def _converted(old: _BatchNorm, process_group: Any, channel_last: bool) -> SyncBatchNorm:
+def _is_plain(layer: nn.Module) -> bool:
+    forwards = (BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+    state = [name for name, _ in (*layer.named_parameters(), *layer.named_buffers())]
+    overrides = type(layer).forward not in forwards or type(layer).train is not nn.Module.train
+    return not overrides and set(state) <= set(_STATE)
+
+
+def _converted(old: BatchNorm, process_group: Any, channel_last: bool) -> SyncBatchNorm:
     options = (old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats)
     fuse_relu = isinstance(old, SyncBatchNorm) and old.fuse_relu
     new = SyncBatchNorm(*options, process_group, channel_last, fuse_relu)
-    for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+    for name in _STATE:
         setattr(new, name, getattr(old, name))
     return new.train(old.training)
 

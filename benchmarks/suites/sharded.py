@@ -57,11 +57,20 @@ CASES = [
 ]
 
 
+def checked(make: Callable[[Params], Call], params: Params) -> Call:
+    """The sharded classes pass over frozen parameters, so make sure that a step does its work."""
+    before = params[-1].zero_().clone()
+    step = make([param.requires_grad_() for param in params])
+    step()
+    assert not torch.equal(params[-1], before)
+    return step
+
+
 def run(bench: Bench) -> None:
     for name, dtype, traffic, make, target in CASES:
         if bench.wants(f"{name}, 1.3B"):
             shapes = [(8,)] if bench.warm_up_only else list(SETS["1.3B"]())
-            calls = {OURS: make(make_params(shapes, dtype, "cuda"))}
+            calls = {OURS: checked(make, make_params(shapes, dtype, "cuda"))}
             if traffic == 28 and dtype is torch.float32 and bench.has_peer("pytorch"):
                 calls["pytorch"] = TORCH_ADAMW(make_params(shapes, dtype, "cuda"))
             floor = traffic * sum(torch.Size(shape).numel() for shape in shapes)

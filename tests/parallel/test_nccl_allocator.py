@@ -56,6 +56,9 @@ def test_registration(monkeypatch):
     backend.register_mem_pool.side_effect = RuntimeError("refused")
     with pytest.warns(UserWarning, match="refused"), nccl_allocator.nccl_mem(pool, device="cuda:0"):
         pass
+    type(backend).mem_allocator = mock.PropertyMock(side_effect=RuntimeError("no multicast"))
+    with pytest.warns(UserWarning, match="ordinary memory"):
+        nccl_allocator.create_nccl_mem_pool()
 
 
 def test_init_sets_the_environment():

@@ -374,6 +374,8 @@ def test_a_damaged_checkpoint_changes_nothing(message):
     ("error", "message", "options"),
     [
         (RuntimeError, "AMSGrad", {"amsgrad": True}),
+        (ValueError, "betas", {"betas": (1.0, 0.9)}),
+        (TypeError, "lr must be a number", {"lr": "1e-3"}),
         (RuntimeError, "device must be", {"device": "cuda:0"}),
         (ValueError, "grad_sync_dtype must be", {"grad_sync_dtype": F64}),
         (RuntimeError, "remainders needs", {"store_param_remainders": True}),
@@ -399,6 +401,8 @@ def test_bad_calls():
         (AssertionError, "norm_type", lambda: optimizer.grad_norm(norm_type=1)),
         (AssertionError, "max_norm", lambda: optimizer.clip_grad_norm(0)),
         (AssertionError, "contiguous_grad_buffer", lambda: optimizer.grad_buffer_view(params[0])),
+        (ValueError, "clip_grad_norm", lambda: adam([{"params": params, "max_grad_norm": 1}])),
+        (ValueError, "maximize", lambda: adam([{"params": params, "maximize": True}])),
         (ValueError, "one of", optimizer.unscale_grads),
         (ValueError, "optimizer's", lambda: adam(make_params(CPU)).init_params(dtype=F16)),
         (TypeError, "a fragment", lambda: optimizer.parameter(0)),

@@ -77,7 +77,7 @@ def check_options(optimizer: Any, group: Group) -> None:
                 "leave it out, or use torch.optim"
             )
     for key in ("stochastic_rounding", "remainder_bits"):
-        if getattr(optimizer, key) and any(p.dtype is torch.float16 for p in group["params"]):
+        if getattr(optimizer, key, None) and any(p.dtype is torch.float16 for p in group["params"]):
             raise ValueError(
                 f"{key} is for bfloat16 parameters, got a float16 one; use master_weights=True"
             )

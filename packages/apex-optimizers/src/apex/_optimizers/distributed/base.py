@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._optimizers import rules
+from apex._optimizers import groups, rules
 from apex._optimizers.controls import Controls
 from apex._optimizers.distributed import buckets, weights
 from apex._optimizers.distributed.buckets import Dtypes, Kind, Member, Slot, StateBucket
@@ -42,6 +42,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group_id, params = len(self.param_groups) - 1, self.param_groups[-1]["params"]
         try:
+            self._check_group(self.param_groups[-1])
             if len(set(params)) < len(params):
                 raise ValueError(f"group {group_id} must list each parameter once")
             for param_id, param in enumerate(params):
@@ -53,6 +54,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} belongs to its ranks; save its state_dict()")
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        groups.check_types(group, self.defaults)
+        groups.check_values(group, self.defaults)
+        groups.check_options(self, group)
+        if group.get("max_grad_norm") and "max_grad_norm" not in self.defaults:
+            raise ValueError("a group must not have max_grad_norm; call clip_grad_norm instead")
+        groups.check_heeded(self, group, clips=True)
 
     def _broadcast_params(self) -> None:
         self._grid.broadcast(map(buckets.flat_view, self.parameters()))

@@ -59,8 +59,10 @@ def load(optimizer: ShardedOptimizer, saved: Mapping[str, Any]) -> int:
     step = state.get("step")
     if step is None or not int(step) >= 0:
         raise ValueError(f"state_dict['state']['step'] must count the steps taken, got {step}")
+    for group, options in zip(optimizer.param_groups, saved["param_groups"]):
+        optimizer._check_group({**group, **_options(options)})
     for key, slot in pairs:
-        slot.weights()
+        slot.weights()  # Raises for a parameter that no longer fits its state.
         for name in KEYS:
             found, shape = state.get(key, {}).get(name), slot.param.shape
             if not isinstance(found, Tensor) or found.shape != shape:

@@ -84,9 +84,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
             "grad_averaging": grad_averaging,
             "max_grad_norm": max_grad_norm,
         }
+        self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
         super().__init__(params, defaults, Grid.of_consecutive(shards))
         self._step_supports_amp_scaling = step_supports_amp_scaling
-        self._adam_w_mode, self._use_nvlamb = adam_w_mode, use_nvlamb
         self._e5m2_allgather, self._skip_allgather = e5m2_allgather, skip_allgather
         self._clip_after_ar = clip_after_ar
         self._gradients = Gradients(self._grid, self.device, True, False, depth=2)
@@ -227,7 +227,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
 
     @torch.no_grad()
     def _update(self, scaler: Any) -> None:
-        moments = [Moments.of(group, self._adam_w_mode) for group in self.param_groups]
+        moments = [Moments.of(group, self.adam_w_mode) for group in self.param_groups]
         if not self._reduced:
             self._reduce(scaler)
         assert self._norm is not None
@@ -254,7 +254,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
         whole = self._grid.sum_over_shards(squares).sqrt_()
         for part, own in zip(work, columns):
             at = part.group_id
-            adapt = bool(self._use_nvlamb) or moments[at].decay != 0
+            adapt = bool(self.use_nvlamb) or moments[at].decay != 0
             norms = whole.index_select(1, own)
             rules.LAMB_WEIGHTS(part.batch, controls[at], *norms, adapt, *moments[at])
             part.finish(skip)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._optimizers import groups
 from apex._optimizers.controls import Controls
 from apex._optimizers.legacy import adam
 from apex._optimizers.statements import Moments
@@ -46,6 +47,14 @@ class FusedAdam(torch.optim.Optimizer):
         defaults.update(weight_decay=weight_decay, max_grad_norm=max_grad_norm)
         super().__init__(params, defaults)
         self.eps_mode = 0 if eps_inside_sqrt else 1
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            group = {**self.defaults, **param_group}
+            groups.check_types(group, self.defaults)
+            groups.check_values(group, self.defaults)
+            groups.check_options(self, group)
+        super().add_param_group(param_group)
 
     def step(  # type: ignore[override]
         self,

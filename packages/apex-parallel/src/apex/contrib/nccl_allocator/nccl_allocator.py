@@ -30,7 +30,13 @@ def init() -> None:
 
 def create_nccl_mem_pool(symmetric: bool | None = None) -> Any:
     """A `torch.cuda.MemPool`. If `symmetric`, it is registered as such, where PyTorch can."""
-    pool = torch.cuda.MemPool(_backend(None, None).mem_allocator)
+    backend = _backend(None, None)
+    try:
+        allocator = backend.mem_allocator
+    except RuntimeError as error:  # PyTorch offers it only on GPUs that can multicast.
+        warnings.warn(f"the pool has ordinary memory, which may be slower: {error}", stacklevel=2)
+        return torch.cuda.MemPool()
+    pool = torch.cuda.MemPool(allocator)
     if symmetric:
         _symmetric.add(pool)
     return pool

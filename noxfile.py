@@ -141,6 +141,9 @@ def clients(session: nox.Session, transformers: str) -> None:
     install_for_tests(session)
     projects = ["accelerate", "timm", "torchvision", "deepspeed", "megatron-core==0.16.*"]
     session.install(f"transformers=={transformers}.*", *projects, env={"DS_BUILD_OPS": "0"})
+    nemo = "2.4" if transformers.startswith("4.") else "3.0"
+    session.install("python-dateutil", "wrapt")  # All that NeMo's optimizer needs of its many.
+    session.install("--no-deps", f"nemo-toolkit=={nemo}.*")
     session.install("--no-deps", "torchscale", "fairscale")  # Their pins are stale.
     session.run("pytest", "--slow", "tests/clients", *session.posargs)
 

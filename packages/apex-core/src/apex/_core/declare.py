@@ -82,7 +82,7 @@ class Operator:
     ) -> None:
         self.name, self.Options, self.examples = name, Options, examples
         self.inputs, self.results = tuple(inputs.split()), tuple(results.split())
-        self.constants = tuple(constants.split())
+        self.constants, self.count = tuple(constants.split()), len(self.results)
         self.check, self.reference, self.extras = check, reference, extras
         self.Forward, self.Backward = forward, backward
         self.saves, self.reference_backward = saves, reference_backward
@@ -98,8 +98,10 @@ class Operator:
             return self._first_call(options, inputs)
         self.calls.kernel += 1
         if launch.recorded:
-            return self.apply(launch, *inputs)
-        return self.returned(launch.run(*inputs))
+            found = self.apply(launch, *inputs)
+            return (found, *launch.absent) if launch.absent else found
+        outputs = launch.run(*inputs)
+        return outputs[0] if self.count == 1 else tuple(outputs[: self.count])
 
     def _first_call(self, given: Any, inputs: Tensors) -> Any:
         options = self.checked(given, inputs)
@@ -111,7 +113,8 @@ class Operator:
             if launch is None:
                 return self._without_autocast(self.reference, inputs[0], options, *inputs)
             if launch.recorded:
-                return self.apply(launch, *inputs)
+                found = self.apply(launch, *inputs)
+                return (found, *launch.absent) if launch.absent else found
             outputs = launch.run(*inputs)
         return self.returned(outputs)
 

@@ -18,6 +18,7 @@ def _describe(tensors: Sequence[Any]) -> list[Any]:
 def eager_function(operator: Any) -> Any:
     """The operator's autograd Function for eager calls. A profiler shows its name."""
     count, consumes = len(operator.results), operator.consumes
+    saves = operator.saves or operator.saved
     constants = [at for at, name in enumerate(operator.results) if name in operator.constants]
 
     def forward(ctx: Any, launch: Launch, *inputs: Any) -> Any:
@@ -26,11 +27,12 @@ def eager_function(operator: Any) -> Any:
         if consumes:
             saved, ctx.extras = inputs, outputs[count:]
         else:
-            saved = operator.saved(launch.options, inputs, outputs)
+            saved = saves(launch.options, inputs, outputs)
         ctx.save_for_backward(*saved)
         if launch.saved is None:
+            launch.absent = (None,) * (count - 1) * all(y is None for y in outputs[1:count])
             launch.saved = _describe(saved)
-        if count == 1:
+        if count == 1 or launch.absent:
             return outputs[0]
         ctx.set_materialize_grads(False)
         if constants:
@@ -41,6 +43,7 @@ def eager_function(operator: Any) -> Any:
 
     def backward(ctx: Any, *grads: Any) -> Any:
         made, saved = ctx.launch, ctx.saved_tensors
+        grads += made.absent
         tensors = (*(operator.differentiable(grads) if constants else grads), *saved)
         if consumes:
             tensors, ctx.extras = (*tensors, *ctx.extras), (None,) * len(ctx.extras)

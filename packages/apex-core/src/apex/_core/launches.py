@@ -5,17 +5,18 @@ Those cost more host time than a small kernel takes on the GPU.
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any, Callable, Hashable, Sequence
 
 import torch
 
 from apex._core import compat, modes
-from apex._core.compat.state import in_dispatch_mode, in_forward_ad
+from apex._core.compat.state import dispatch_mode_count, in_forward_ad
 
 MOST_KEYS = 4096
 MOST_FOR_A_KEY = 8
 
-_known: dict[Hashable, list[tuple[Callable[..., bool], Launch]]] = {}
+_known: dict[Hashable, list[tuple[Callable[..., bool], Callable[..., Any], Launch]]] = {}
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -29,6 +30,8 @@ class Launch:
         self.run = run
         # The shape, dtype and device of each tensor that forward saved.
         self.saved: Any = None
+        # The results after the first, if all are None. Autograd would spend 1 us on each.
+        self.absent: tuple[None, ...] = ()
 
 
 def find(owner: Hashable, options: Hashable, tensors: Sequence[Any]) -> Launch | None:
@@ -38,10 +41,9 @@ def find(owner: Hashable, options: Hashable, tensors: Sequence[Any]) -> Launch |
         candidates = _known.get(key)
     except (AttributeError, TypeError, RuntimeError):  # Such arguments have never launched.
         return None
-    if candidates is not None and not (in_forward_ad() or in_dispatch_mode()):
-        given = [tensor for tensor in tensors if tensor is not None]
-        for matches, launch in candidates:
-            if matches(*given):
+    if candidates is not None and not (in_forward_ad() or dispatch_mode_count()):
+        for matches, given, launch in candidates:
+            if matches(*given(tensors)):
                 return launch
     return None
 
@@ -52,8 +54,11 @@ def add(owner: Hashable, options: Hashable, tensors: Sequence[Any], launch: Laun
     if len(_known) >= MOST_KEYS:
         forget()
     key = (owner, options, tensors[0].shape, _is_grad_enabled(), *map(type, tensors))
-    guard = modes.call_guard([tensor for tensor in tensors if tensor is not None])
-    _known[key] = [(guard, launch), *_known.get(key, ())[: MOST_FOR_A_KEY - 1]]
+    # The key fixes which tensors are None. For a single place, only a slice gives a sequence.
+    places = [place for place, tensor in enumerate(tensors) if tensor is not None]
+    given = itemgetter(*places) if places[1:] else itemgetter(slice(1))
+    guard = modes.call_guard(given(tensors))
+    _known[key] = [(guard, given, launch), *_known.get(key, ())[: MOST_FOR_A_KEY - 1]]
 
 
 def forget() -> None:

@@ -83,14 +83,14 @@ def in_forward_ad() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
-_mode_count = (_ONLY_MODE if _ONLY_MODE.expected else _MODE_COUNT).function()
+dispatch_mode_count = (_ONLY_MODE if _ONLY_MODE.expected else _MODE_COUNT).function()
 _key_included = _KEY_INCLUDED.function()
 _PRE_DISPATCH = _KEY.get().PreDispatch if _KEY.expected else None
 
 
 def in_dispatch_mode() -> bool:
     """True while a `TorchDispatchMode` expects to see every operator."""
-    return bool(_mode_count())
+    return bool(dispatch_mode_count())
 
 
 def in_early_dispatch_mode() -> bool:

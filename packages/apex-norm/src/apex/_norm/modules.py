@@ -91,8 +91,7 @@ class FusedLayerNorm(nn.Module):
             )  # fmt: skip
         return normalize_with_autocast(
             input, self.weight, self.bias, residual, self.normalized_shape, self.eps,
-            centered=True, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
-            memory_efficient=self.memory_efficient,
+            True, self._mixed, self.zero_centered_gamma, self.memory_efficient,
         )  # fmt: skip
 
     def extra_repr(self) -> str:
@@ -146,8 +145,7 @@ class FusedRMSNorm(nn.Module):
             )  # fmt: skip
         return normalize_with_autocast(
             input, self.weight, None, residual, self.normalized_shape, self.eps,
-            centered=False, mixed=self._mixed, zero_centered=self.zero_centered_gamma,
-            memory_efficient=self.memory_efficient,
+            False, self._mixed, self.zero_centered_gamma, self.memory_efficient,
         )  # fmt: skip
 
     def extra_repr(self) -> str:

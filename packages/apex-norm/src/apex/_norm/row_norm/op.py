@@ -35,7 +35,7 @@ def check(options: Options, x: Tensor, weight: Any, bias: Any, residual: Any) ->
     if residual is not None:
         check_like("residual", residual, x.shape, x)
     dtype = _apex_dtype(options, x, weight) if options.dtype is None else options.dtype
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+    if not dtype.is_floating_point:
         raise RuntimeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
     zero_centered = bool(options.zero_centered) and weight is not None
     efficient = bool(options.memory_efficient)

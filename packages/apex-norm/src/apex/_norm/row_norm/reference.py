@@ -22,7 +22,7 @@ def _dims(options: Any) -> list[int]:
 
 
 def _gain(options: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) + 1 if options.zero_centered else weight.to(dtype)
+    return weight.to(dtype) + 1.0 if options.zero_centered else weight.to(dtype)
 
 
 def _statistics(options: Any, h: Tensor) -> list[Tensor]:

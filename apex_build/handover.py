@@ -7,12 +7,11 @@ the wheel at hand, that takes no tools and no time. Without it, the family is bu
 from __future__ import annotations
 
 import contextlib
-import os
-import platform
-import shutil
 import time
 from pathlib import Path
 
+from apex._core import cache
+from apex_build import installer
 from apex_build.package import CORE, Package, digest
 from apex_build.storage import lasting_folder
 
@@ -22,34 +21,29 @@ _KEPT_SECONDS = 3600
 def keep(package: Package, wheel: Path) -> None:
     folder = lasting_folder("wheels")
     with contextlib.suppress(OSError):
+        # uv builds in parallel, so another process may be reading an entry of this name.
+        cache.write_entry(folder / f"{_prefix(package)}{wheel.name}", wheel.read_bytes())
         for path in folder.glob("handover-*"):
-            if _has_expired(path):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()
-        for path in folder.glob(f"{_prefix(package)}*"):
-            path.unlink()
-        shutil.move(str(wheel), folder / f"{_prefix(package)}{wheel.name}")
 
 
 def find(package: Package) -> Path | None:
-    kept = lasting_folder("wheels").glob(f"{_prefix(package)}*")
-    return next((path for path in kept if not _has_expired(path)), None)
+    return next(lasting_folder("wheels").glob(f"{_prefix(package)}*"), None)
 
 
 def take(package: Package, folder: Path) -> Path | None:
-    """Copy the wheel of `package` into `folder`, if there is one."""
+    """Write the wheel of `package` into `folder`, if there is one."""
     kept = find(package)
-    if kept is None:
+    content = cache.read_entry(kept) if kept else None
+    if kept is None or content is None:
         return None
+    wheel = folder / kept.name[len(_prefix(package)) :]
     folder.mkdir(parents=True, exist_ok=True)
-    return shutil.copyfile(kept, folder / kept.name[len(_prefix(package)) :])
+    wheel.write_bytes(content)
+    return wheel
 
 
 def _prefix(package: Package) -> str:
     """Only the same run of the installer is sure to have the same PyTorch, GPU and origin."""
-    run = platform.node(), os.getppid()
-    settings = [os.environ.get(name) for name in ("APEX_NVRTC", "TORCH_CUDA_ARCH_LIST")]
-    return f"handover-{digest(run, settings, package.source_digest(), CORE.source_digest())}-"
-
-
-def _has_expired(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime > _KEPT_SECONDS
+    return f"handover-{digest(installer.run(), package.source_digest(), CORE.source_digest())}-"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import platform
 import re
 from pathlib import Path
 
@@ -33,9 +33,22 @@ def environment_without_isolation() -> dict[str, str]:
 def refuses_wheels() -> bool:
     """Whether pip would compile whatever we ask it for, as Apex's `--global-option` makes it."""
     words = [f"--{name[4:]}={value}" for name, value in os.environ.items() if name[:4] == "PIP_"]
-    with contextlib.suppress(OSError):  # Only Linux shows a process its parent's command line.
-        words += os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
+    words += _about_parent("cmdline").split("\0")
     # The same words are harmless as the value of `--config-settings`.
     options = re.sub(r"(--config-settings?|-C) \S+", "", " ".join(words))
     pattern = r"(?i)(?<!\S)--((global|build|install)[-_]option|no[-_]binary[= ]:all:)"
     return re.search(pattern, options) is not None
+
+
+def run() -> object:
+    """What tells this run of the installer from others. Containers all reuse small process ids."""
+    started = _about_parent("stat").rpartition(")")[2].split()[19:20]
+    return platform.node(), os.getppid(), started
+
+
+def _about_parent(name: str) -> str:
+    """Empty where there is no /proc."""
+    try:
+        return os.fsdecode(Path(f"/proc/{os.getppid()}/{name}").read_bytes())
+    except OSError:
+        return ""

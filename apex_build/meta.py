@@ -74,8 +74,8 @@ def _build_parts(
         name, built = f"apex-{package.family_name}", None
         why = "it is opt-in" if package.is_opt_in else "APEX_FAMILIES does not name it"
         outcome = Outcome(None, why, how_to_install(name), selected=False)
-        # An extra that names a wheel needs one, even if nothing else does.
-        if package in selected or (package.is_opt_in and style is not Style.SOURCE):
+        # These extras need a wheel. In a wheelhouse, `pip install *.whl` would take it unasked.
+        if package in selected or (package.is_opt_in and style in (Style.EDITABLE, Style.RELEASE)):
             try:
                 built = wheels.build_family(package, folder, style, toolchain, needs_core)
                 if package in selected:

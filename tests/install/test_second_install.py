@@ -125,9 +125,9 @@ def test_output_of_pip_wheel_installs_offline(machine, repository, tmp_path):
     # An empty wheel stands in for PyTorch, which `pip wheel` would download.
     links, wheels = tmp_path / "links", tmp_path / "wheels"
     stub = write_dependent(tmp_path / "torch", "packaging")
-    (stub / "pyproject.toml").write_text('[project]\nname = "torch"\nversion = "99"\n')
+    (stub / "pyproject.toml").write_text('[project]\nname = "torch"\nversion = "2.0+stub"\n')
     builder.pip("wheel", "-w", links, stub)
-    builder.pip("wheel", "--find-links", links, "-w", wheels, commit(repository))
+    builder.pip("wheel", "--find-links", links, "-w", wheels, "torch==2.0+stub", commit(repository))
     next(wheels.glob("torch-*")).unlink()
     forget(builder)
     shutil.rmtree(repository)

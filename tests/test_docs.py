@@ -38,3 +38,10 @@ def test_links_lead_somewhere(name):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_operator_in_the_manual_is_the_one_that_is_tested():
+    shown = re.search(
+        r"^```py\n(.*?)^```", PAGES["architecture.md"].read_text("utf-8"), re.M | re.S
+    )
+    assert (ROOT / "tests/core/swish/op.py").read_text("utf-8").endswith(shown[1])

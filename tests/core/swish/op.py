@@ -8,7 +8,7 @@ from apex._core.tensors import compute_type
 from tests.core.swish import launch
 
 
-class Options(NamedTuple):
+class Options(NamedTuple):  # All that is not a tensor.
     beta: float
 
 

@@ -21,6 +21,7 @@ SWAPPED = {
     "llama_norm": lambda: models.LlamaNorm(WIDTH),
     "late_rounding_norm": lambda: models.LateRoundingNorm(WIDTH),
     "gated_mlp": lambda: gated_mlp(nn.SiLU),
+    "gelu_gated_mlp": lambda: gated_mlp(nn.GELU),
 }
 if hasattr(nn, "RMSNorm"):
     SWAPPED["rms_norm"] = lambda: nn.RMSNorm(WIDTH, eps=1e-2)
@@ -98,7 +99,7 @@ def test_identity_is_kept(device, kind):
     kind, text, state = type(module), repr(module), module.state_dict(keep_vars=True)
     calls = []
     for part in module.modules():
-        if not isinstance(part, nn.SiLU):
+        if not isinstance(part, (nn.SiLU, nn.GELU)):
             part.register_forward_hook(lambda part, *_: calls.append(part))
     x = torch.randn(3, WIDTH, device=device)
     module(x)
@@ -214,7 +215,7 @@ def parametrized():
         models.BranchingLayerNorm,
         models.RecordingLayerNorm,
         models.ClampingLayerNorm,
-        lambda width: gated_mlp(nn.GELU),
+        lambda width: gated_mlp(nn.Tanh),
         lambda width: nn.GroupNorm(4, width),
         lambda width: patched(),
         lambda width: parametrized(),

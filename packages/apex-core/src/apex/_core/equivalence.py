@@ -19,10 +19,13 @@ class Recognizer(Generic[Meaning]):
 
     `interpret` gets the term of each path through the `forward`, and all must mean the same. The
     answer is kept until something changes that the `forward` has read, so every call can ask.
+    `casts` admits formulas that change dtypes, for a caller that finds the output's dtype itself.
     """
 
-    def __init__(self, interpret: Callable[[Term], Meaning | None], count: int = 1) -> None:
-        self._interpret, self._count = interpret, count
+    def __init__(
+        self, interpret: Callable[[Term], Meaning | None], count: int = 1, casts: bool = False
+    ) -> None:
+        self._interpret, self._count, self._casts = interpret, count, casts
         self._known: Any = weakref.WeakKeyDictionary()
 
     def __call__(self, subject: Any) -> Meaning | None:
@@ -34,7 +37,9 @@ class Recognizer(Generic[Meaning]):
             return None
         if known is None or known[0] is not function or not known[1].holds(subject):
             run = Run(function, 1, subject) if is_module else Run(subject, self._count)
-            meanings = [self._interpret(term) for term in run.results]
+            meanings = [
+                self._interpret(term) for term in run.results if self._casts or not run.casts
+            ]
             agreed = meanings and all(meaning == meanings[0] for meaning in meanings)
             known = self._known[subject] = (function, run, meanings[0] if agreed else None)
         return known[2]  # type: ignore[no-any-return]

@@ -27,6 +27,8 @@ class Swap(NamedTuple):
     any_arguments: bool = False
     # For a norm: given the module and an input, its `Norm` or None.
     norm: Callable[[Any, Tensor], Norm | None] | None = None
+    # For a layer: given x, three such layers and an activation's name, their gated MLP or None.
+    gated_mlp: Callable[..., Any] | None = None
 
 
 class Norm(NamedTuple):

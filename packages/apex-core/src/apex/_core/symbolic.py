@@ -22,13 +22,14 @@ from apex._core.terms import Symbol, Term, term_of
 
 MOST_PATHS = 32
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
-_HIDDEN_EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL")
+# Opcodes that write a global, or that catch what a symbol raises where a tensor would not.
+_HIDING = ("STORE_GLOBAL", "DELETE_GLOBAL", "POP_EXCEPT")
 # Steps that may serve only a test, or that the spelling of a later step absorbs.
 _DROPPABLE = {"dtype", "shape", "ndim", "dim", "size", "getitem", "eq", "ne", "lt", "gt", "sqrt"}
 
 
-class Opaque(BaseException):
-    """The function does something that a run cannot see. No `except Exception` in it hides that."""
+class Opaque(Exception):
+    """The function does something that a run cannot see."""
 
 
 class Run:
@@ -37,13 +38,14 @@ class Run:
     def __init__(self, function: Any, count: int, module: nn.Module | None = None) -> None:
         """Call `function` with `module`, if there is one, and with `count` symbols."""
         self.results: list[Term] = []
+        self.casts = False  # Whether it changes dtypes, which its terms do not show.
         self._attributes: dict[str, Any] = {}
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._untried: list[list[bool]] = [[]]
         try:
             while self._untried:
                 self._follow_path(function, count, module)
-        except (Opaque, Exception):  # Whatever needs real values is no formula.
+        except Exception:  # Whatever needs real values is no formula.
             self.results = []
         names, self._values = list(self._attributes), list(self._attributes.values())
         # With two names or more, `attrgetter` gives a tuple.
@@ -72,8 +74,11 @@ class Run:
             raise Opaque  # A step whose result is dropped is there for its effect.
         self.results.append(result)
 
-    def note(self, step: Term) -> None:
-        self._steps.append(step)
+    def note(self, name: str, step: Term) -> None:
+        self.casts = self.casts or name in ("to", "float", "type_as")
+        # A sum or product may be merged into a longer one, and has no effect of its own.
+        if step[0] == name and name not in ("add", "mul"):
+            self._steps.append(step)
 
     def decide(self) -> bool:
         """The outcome of a test on a symbol. Another path will take the other branch."""
@@ -147,13 +152,13 @@ def _call_pytorch(name: str, *args: Any, **kwargs: Any) -> Symbol:
 
 @functools.lru_cache(maxsize=None)
 def _is_transparent(code: CodeType) -> bool:
-    """A symbol cannot answer `is`, but for `is None`; and a run sees no write to a global."""
+    """Whether a run sees all that `code` does. A symbol cannot answer `is`, but for `is None`."""
     steps = list(dis.get_instructions(code))
     for before, step in zip(steps, steps[1:]):
         identity = step.opname == "IS_OP" or (step.opname == "COMPARE_OP" and "is" in step.argrepr)
         if identity and (before.opname, before.argval) != ("LOAD_CONST", None):
             return False
-        if step.opname in _HIDDEN_EFFECTS:
+        if step.opname in _HIDING:
             return False
     return all(_is_transparent(inner) for inner in code.co_consts if isinstance(inner, CodeType))
 

@@ -90,9 +90,8 @@ class Symbol:
     def derive(self, name: str, *args: Any, **kwargs: Any) -> Symbol:
         keywords = {keyword: term_of(value) for keyword, value in kwargs.items()}
         term = _spell(name, list(map(term_of, args)), keywords)
-        # A sum or product may be merged into a longer one, and has no effect of its own.
-        if self.run is not None and name not in ("add", "mul") and term[0] == name:
-            self.run.note(term)
+        if self.run is not None:
+            self.run.note(name, term)
         return Symbol(term, self.run)
 
     def __getattr__(self, name: str) -> Any:

@@ -63,7 +63,7 @@ def _interpret(term: Term) -> Formula | None:
     return None
 
 
-_formula = Recognizer(_interpret)
+_formula = Recognizer(_interpret, casts=True)
 _output_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
 
 

@@ -8,9 +8,10 @@ from torch import nn
 
 from apex._core.fuse import FuseReport, require_module, swap_modules
 from apex._core.swap import Swap
+from apex._models import layers, trainer
 
 # Each returns a swap, or None for a module that is not of its kind, or raises `Unproven`.
-_CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = ()
+_CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = (layers.choose,)
 
 
 def choose(module: nn.Module) -> Swap | None:
@@ -18,6 +19,22 @@ def choose(module: nn.Module) -> Swap | None:
 
 
 def fuse(target: Any, loss: bool | None) -> FuseReport:
+    if not trainer.is_trainer(target):
+        return _fuse_model(target, bool(loss))
+    report = _fuse_model(target.model, loss is not False)
+    trainer.fuse_optimizer(target, report)
+    make_model = target.call_model_init
+
+    def make_fused_model(*args: Any, **kwargs: Any) -> Any:
+        model = make_model(*args, **kwargs)
+        _fuse_model(model, loss is not False)
+        return model
+
+    target.call_model_init = make_fused_model
+    return report
+
+
+def _fuse_model(target: Any, loss: bool) -> FuseReport:
     require_module(target)
     report = swap_modules(target)
     return report

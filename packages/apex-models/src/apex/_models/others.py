@@ -14,5 +14,5 @@ def public(path: str) -> Any:
     """What "module:name" names. Raises `Unproven`, with the remedy, if its family is absent."""
     try:
         return resolve(path)
-    except ModuleNotFoundError as error:
+    except (ModuleNotFoundError, AttributeError) as error:  # Absent, or of another release.
         raise Unproven(str(error)) from None

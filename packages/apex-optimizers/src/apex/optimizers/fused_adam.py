@@ -111,7 +111,7 @@ class FusedAdam(Clipping):
 
         It shares the moments, unless they have 8 bits, and leaves masters and remainders out.
         """
-        checkpoint = self.state_dict()
+        checkpoint = super().state_dict()  # A subclass's own may be this method.
         state, groups = {}, []
         for saved, current in zip(checkpoint["param_groups"], self.param_groups):
             group: Group = dict(

@@ -1,0 +1,117 @@
+"""Tiny versions of transformers' architectures, and a batch for each."""
+
+import pytest
+import torch
+
+WIDTH, VOCABULARY = 64, 96
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": 2 * WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": WIDTH}
+T5 = {"d_model": WIDTH, "d_ff": 2 * WIDTH, "d_kv": 32, "num_layers": 1, "decoder_start_token_id": 0}
+IMAGES = {"image_size": 8, "patch_size": 4, "num_labels": 5}
+CAUSAL, MASKED = "AutoModelForCausalLM", "AutoModelForMaskedLM"
+SEQ2SEQ, VISION = "AutoModelForSeq2SeqLM", "AutoModelForImageClassification"
+
+# By transformers' `model_type`: the kind of model, and what its configuration needs beside SIZES.
+ARCHITECTURES = {
+    "llama": (CAUSAL, {}),
+    "llama4_text": (CAUSAL, {"intermediate_size_mlp": 2 * WIDTH, "num_local_experts": 2}),
+    "mistral": (CAUSAL, {}),
+    "mixtral": (CAUSAL, {"num_local_experts": 4, "output_router_logits": True}),
+    "qwen2": (CAUSAL, {}),
+    "qwen2_moe": (CAUSAL, {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": WIDTH}),
+    "qwen3": (CAUSAL, {}),
+    "qwen3_moe": (CAUSAL, {**EXPERTS, "num_experts": 4, "output_router_logits": True}),
+    "qwen3_5_text": (CAUSAL, {"layer_types": ["full_attention"] * 2}),
+    "gemma": (CAUSAL, {}),
+    "gemma2": (CAUSAL, {}),
+    "gemma3_text": (CAUSAL, {"sliding_window": 4}),
+    "phi": (CAUSAL, {}),
+    "phi3": (CAUSAL, {}),
+    "cohere": (CAUSAL, {}),
+    "granite": (CAUSAL, {"logits_scaling": 2.0, "residual_multiplier": 0.5}),
+    "olmo2": (CAUSAL, {}),
+    "olmoe": (CAUSAL, {"num_experts": 4, "num_experts_per_tok": 2}),
+    "glm4": (CAUSAL, {}),
+    "smollm3": (CAUSAL, {}),
+    "exaone4": (CAUSAL, {}),
+    "stablelm": (CAUSAL, {}),
+    "starcoder2": (CAUSAL, {}),
+    "gpt2": (CAUSAL, {}),
+    "gpt_neox": (CAUSAL, {}),
+    "gpt_bigcode": (CAUSAL, {}),
+    "opt": (CAUSAL, {"ffn_dim": 2 * WIDTH, "word_embed_proj_dim": WIDTH}),
+    "bert": (MASKED, {}),
+    "roberta": (MASKED, {}),
+    "distilbert": (MASKED, {"hidden_dim": 2 * WIDTH}),
+    "modernbert": (MASKED, {"cls_token_id": 1, "sep_token_id": 2}),
+    "t5": (SEQ2SEQ, T5),
+    "mt5": (SEQ2SEQ, T5),
+    "vit": (VISION, IMAGES),
+    "dinov2": (VISION, IMAGES),
+}
+
+
+def build(name, device, **changes):
+    """A model without dropout, whose every parameter is random, norms and biases too."""
+    transformers = pytest.importorskip("transformers")
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
+    kind, particular = ARCHITECTURES[name]
+    config = transformers.AutoConfig.for_model(name, **{**SIZES, **particular, **changes})
+    for key, value in config.to_dict().items():
+        if isinstance(value, float) and "drop" in key and key not in changes:
+            setattr(config, key, 0.0)
+    config.use_cache = False
+    torch.manual_seed(0)
+    model = getattr(transformers, kind).from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.to(device).train()
+
+
+def batch_for(name, device, length=7, padded=False):
+    generator = torch.Generator().manual_seed(length)
+    kind = ARCHITECTURES[name][0]
+    if kind == VISION:
+        pixels = torch.randn(2, 3, 8, 8, generator=generator)
+        return {"pixel_values": pixels.to(device), "labels": torch.tensor([1, 3], device=device)}
+    tokens = torch.randint(3, VOCABULARY, (2, length), generator=generator).to(device)
+    batch = {"input_ids": tokens, "labels": tokens.clone()}
+    batch["labels"][0, 1:3] = -100
+    if padded:
+        batch["attention_mask"] = torch.ones_like(tokens)
+        batch["attention_mask"][1, -2:], batch["labels"][1, -2:] = 0, -100
+    return batch
+
+
+def outcome(model, batch):
+    """The loss and every gradient, by name."""
+    model.zero_grad()
+    loss = model(**batch).loss
+    loss.backward()
+    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
+
+
+def assert_alike(found, expected, share=2e-4):
+    """Each may differ by `share` of its largest value, or of a hundredth of any gradient's."""
+    assert list(found) == list(expected)
+    sizes = {name: 0 if t is None else t.abs().max().item() for name, t in expected.items()}
+    floor = max(size for name, size in sizes.items() if name != "loss") / 100
+    for name, wanted in expected.items():
+        error = share * max(sizes[name], floor)
+        torch.testing.assert_close(
+            found[name], wanted, rtol=0, atol=error, msg=lambda text, name=name: f"{name}: {text}"
+        )

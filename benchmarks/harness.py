@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import re
-import statistics
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
@@ -13,6 +12,17 @@ from benchmarks.timing import Call
 
 OURS = "ours"
 PEERS = ("pytorch", "compile", "liger")
+# Contenders round differently and draw other dropout masks, so their losses are only this close.
+LOSS_TOLERANCE = 0.01
+
+
+def check_losses(job: str, losses: Mapping[str, Sequence[float]]) -> None:
+    """Fail unless all contenders did the same work, as their first steps' losses tell."""
+    for name, series in losses.items():
+        print(f"    {job}, {name}: losses", *(f"{loss:.4f}" for loss in series), flush=True)
+    for step in zip(*losses.values()):
+        if not all(abs(loss - step[0]) <= LOSS_TOLERANCE * abs(step[0]) for loss in step):
+            raise RuntimeError(f"the contenders' losses differ in {job}: {dict(losses)}")
 
 
 @dataclass
@@ -57,9 +67,10 @@ class Bench:
         if self.warm_up_only:
             return {}
         if measure == "wall":
-            times = timing.wall_times(contenders, calls, rounds or 5)
+            samples = timing.wall_samples(contenders, calls, rounds or 5)
         else:
-            times = self._kernel_times(contenders, calls, rounds or 1)
+            samples = self._kernel_samples(contenders, calls, rounds or 1)
+        times = timing.medians(samples)
         references = dict(times)
         others = [time for name, time in times.items() if name != OURS]
         if others:
@@ -68,7 +79,15 @@ class Bench:
             times["floor"] = references["floor"] = floor_bytes / timing.copy_rate()
         ratio = times[OURS] / references[versus] if {OURS, versus} <= set(references) else None
         self.record(case, f"{measure} us", times, ratio=ratio, versus=versus, target=target)
+        self.rows[-1]["samples"] = samples
         return times
+
+    def record_samples(self, case: str, unit: str, samples: Mapping[str, list[float]]) -> None:
+        """Report the medians of times that a suite took itself, beside the fastest peer."""
+        times = timing.medians(samples)
+        best = min((time for name, time in times.items() if name != OURS), default=None)
+        self.record(case, unit, times, ratio=best and times[OURS] / best, versus="best")
+        self.rows[-1]["samples"] = dict(samples)
 
     def record(
         self,
@@ -90,9 +109,9 @@ class Bench:
                 line += f" (target {target}: {'met' if ratio <= target else 'MISSED'})"
         print(line, flush=True)
 
-    def _kernel_times(
+    def _kernel_samples(
         self, contenders: Mapping[str, Call], calls: int, rounds: int
-    ) -> dict[str, float]:
+    ) -> dict[str, list[float]]:
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for turn in range(rounds):
             for name, call in contenders.items():
@@ -101,4 +120,4 @@ class Bench:
                 if self.show_kernels and turn == 0:
                     for kernel in sorted(kernels, key=kernels.__getitem__, reverse=True)[:40]:
                         print(f"    {name}: {kernels[kernel]:9.1f}  {kernel[:110]}")
-        return {name: statistics.median(values) for name, values in samples.items()}
+        return samples

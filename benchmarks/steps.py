@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import timing
-from benchmarks.harness import OURS, Bench
+from benchmarks.harness import OURS, Bench, check_losses
 from benchmarks.timing import Call
 
 
@@ -36,22 +36,23 @@ def compare_steps(
     targets: Mapping[str, tuple[str, float | None, float | None]],
 ) -> None:
     """Time all contenders in turns. `targets` maps each of ours to (peer, time, memory) ratios."""
-    steps, peaks = {}, {}
+    steps, peaks, losses = {}, {}, {}
     for name, build in builders.items():
         if not bench.wants(f"{job}, {name}"):
             continue
         gc.collect()
         others = torch.cuda.memory_allocated()
         step = build()
-        losses = [step() for _ in range(2)]
+        losses[name] = [step().item() for _ in range(2)]
         torch.cuda.reset_peak_memory_stats()
-        losses.append(step())
+        losses[name].append(step().item())
         peaks[name] = (torch.cuda.max_memory_allocated() - others) / 2**20
-        print(f"    {job}, {name}: losses", *(f"{loss:.4f}" for loss in losses), flush=True)
         steps[name] = step
     if bench.warm_up_only or not steps:
         return
-    times = timing.wall_times(steps, calls=4, rounds=5)
+    check_losses(job, losses)
+    samples = timing.wall_samples(steps, calls=4, rounds=5)
+    times = timing.medians(samples)
     peers = [name for name in steps if name not in targets]
     for name, (peer, *limits) in targets.items():
         if name not in steps:
@@ -60,5 +61,6 @@ def compare_steps(
             values = {OURS: figures[name], **{other: figures[other] for other in peers}}
             ratio = figures[name] / figures[peer] if peer in steps else None
             bench.record(f"{job}, {name}", unit, values, ratio=ratio, versus=peer, target=limit)
+        bench.rows[-2]["samples"] = {OURS: samples[name], **{p: samples[p] for p in peers}}
     if bench.show_kernels:
         Bench(show_kernels=True).compare(job, steps, calls=1)

@@ -42,8 +42,8 @@ def kernel_times(call: Call, calls: int) -> dict[str, float]:
     return times
 
 
-def wall_times(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[str, float]:
-    """The median of synchronised loops. Contenders take turns, so drifting clocks hit all alike."""
+def wall_samples(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[str, list[float]]:
+    """Times of synchronised loops. Contenders take turns, so drifting clocks hit all alike."""
     samples = defaultdict(list)
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -53,6 +53,14 @@ def wall_times(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[
                 call()
             synchronize()
             samples[name].append((time.perf_counter() - start) / calls * 1e6)
+    return samples
+
+
+def wall_times(contenders: Mapping[str, Call], calls: int, rounds: int) -> dict[str, float]:
+    return medians(wall_samples(contenders, calls, rounds))
+
+
+def medians(samples: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in samples.items()}
 
 

@@ -40,6 +40,11 @@ def llama_matrices() -> Iterator[Shape]:
     yield from [*attention, (8192, 2048), (8192, 2048), (2048, 8192)] * 16
 
 
+def trainable(shapes: Sequence[Shape]) -> list[Tensor]:
+    """FlashOptim skips a parameter that does not require a gradient, even if it has one."""
+    return [param.requires_grad_() for param in make_params(shapes, torch.bfloat16, "cuda")]
+
+
 def installed(module: str, name: str, **options: Any) -> Make | None:
     if importlib.util.find_spec(module) is None:
         return None
@@ -66,7 +71,7 @@ def run_adam(bench: Bench, model: str) -> None:
         if not bench.wants(name) or (model == "GPT-2" and target is None):
             continue
         shapes = [(64, 64), (8,)] if bench.warm_up_only else list(SETS[model]())
-        params = params or make_params(shapes, torch.bfloat16, "cuda")
+        params = params or trainable(shapes)
         ours = FusedAdam(params, weight_decay=0.01, **options)
         peers = {peer: make(params) for peer, make in adam_peers(bench, options).items() if make}
         beside_peer = model == "GPT-2" and "flashoptim" in peers
@@ -81,7 +86,7 @@ def run_adam(bench: Bench, model: str) -> None:
             rounds=3,
         )
         if model == "1.3B":
-            bench.record(name, "bytes/kparam", {OURS: 1000 * held(ours, params)})
+            bench.record(name, "bits held", {OURS: 8 * held(ours, params)})
         del ours, peers
 
 
@@ -89,7 +94,7 @@ def run_muon(bench: Bench, model: str, shapes: Sequence[Shape]) -> None:
     if not bench.wants(f"Muon, {model}"):
         return
     torch.compiler.reset()  # A peer compiles for each shape, of which PyTorch allows only a few.
-    params = make_params(shapes, torch.bfloat16, "cuda")
+    params = trainable(shapes)
     makers: dict[str, Make | None] = {
         OURS: FusedMuon,
         "ours, 16 bits": lambda params: FusedMuon(params, state_bits=16),

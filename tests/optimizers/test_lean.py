@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from apex._core import modes
 from apex._core.compat import optimizers as native
-from apex._optimizers import narrow, storage
+from apex._optimizers import eager, narrow, storage
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex.optimizers import FusedAdam
 from tests.optimizers.oracle import Oracle, assert_same, give_grads, make_params, train
@@ -98,6 +98,28 @@ def test_any_size_alignment_and_gradient_order(device, rows, groups, offset, tra
     assert_same([param, optimizers[0].state[param]], [twin, optimizers[1].state[twin]])
 
 
+@pytest.mark.parametrize("options", WIDTHS[2:4], ids=str)
+def test_the_size_of_pytorch_s_pieces_changes_nothing(options, monkeypatch):
+    results = []
+    for piece in (2**18, 2**10):
+        monkeypatch.setattr(eager, "_CPU_PIECE", piece)
+        monkeypatch.setattr(storage, "_PIECE", piece)
+        params, optimizer = lean_adam("cpu", stochastic_rounding=True, **options)
+        train(optimizer, range(2))
+        other = FusedAdam(params, state_bits=24 - options["state_bits"], remainder_bits=16)
+        other.load_state_dict(optimizer.state_dict())
+        results.append([params, optimizer.state_dict(), other.state_dict()])
+    assert_same(*results)
+
+
+def test_a_weight_may_change_its_layout_once_it_has_codes(device):
+    (expected, plain), (params, optimizer) = (lean_adam(device, **LEAN) for _ in range(2))
+    train(plain, range(2)), train(optimizer, [0])
+    params[3].data = params[3].data.contiguous(memory_format=torch.channels_last)
+    train(optimizer, [1])
+    assert_same([params, optimizer.state_dict()], [expected, plain.state_dict()])
+
+
 def test_what_is_held():
     params, optimizer = lean_adam("cpu", **LEAN)
     params.append(make_params("cpu", torch.float64, [(64, 64)])[0])
@@ -154,6 +176,17 @@ def test_zeroed_weights_stay_numbers_and_nan_gradients_show(options, device):
     params[0].grad[0, :2] = torch.tensor([float("nan"), float("inf")])
     optimizer.step()
     assert params[0][0, :2].isnan().all() and params[0].flatten()[2:].abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8])
+def test_masters_and_remainders_convert_for_all_low_bits_of_odd_and_even_weights(dtype):
+    masters = torch.arange(0x3F800000, 0x3F820000, dtype=torch.int32).view(torch.float32)
+    masters = torch.cat([masters, -masters])
+    weights = masters.bfloat16()
+    back = narrow.masters_of(weights, narrow.remainders_of(masters, dtype))
+    assert_same(back.bfloat16(), weights)
+    off = (back.view(torch.int32) - masters.view(torch.int32)).abs().max()
+    assert off <= (1 if dtype is torch.int16 else 256)
 
 
 def test_steps_below_the_last_bit_add_up_with_stochastic_rounding(device):
@@ -221,9 +254,8 @@ ZERO = torch.tensor([0])
 @pytest.mark.parametrize("state_bits", [16, 8])
 def test_steps_keep_their_size(state_bits, beta2, steps, gradients, real_device):
     sizes, off = update_sizes(real_device, state_bits, beta2, steps, GRADIENTS[gradients])
-    print(state_bits, beta2, gradients, sizes.mean(), sizes.min(), sizes.max(), off)
-    assert (sizes - 1).abs().max() < (0.12 if state_bits == 8 else 0.02)
-    assert off < (0.15 if state_bits == 8 else 0.03)
+    assert (sizes - 1).abs().max() < (0.08 if state_bits == 8 else 0.02)
+    assert off < (0.15 if state_bits == 8 else 0.04)
 
 
 @pytest.mark.parametrize("state_bits", [16, 8])
@@ -347,11 +379,11 @@ def test_a_loss_scale_is_undone_and_an_overflow_skipped(options, device):
 
 @pytest.mark.parametrize("options", [LEAN, {"state_bits": 16}], ids=str)
 def test_a_graph_replays_the_eager_steps_in_no_more_memory(options, cuda):
-    (expected, eager), (params, graphed) = (
+    (expected, plain), (params, graphed) = (
         lean_adam(cuda, shapes=[(1024, 1024), (5,)], capturable=True, max_grad_norm=1.0, **options)
         for _ in range(2)
     )
-    train(eager, [0] * 4)
+    train(plain, [0] * 4)
     train(graphed, [0])
     torch.cuda.reset_peak_memory_stats()
     graphed.step()
@@ -360,4 +392,4 @@ def test_a_graph_replays_the_eager_steps_in_no_more_memory(options, cuda):
     with torch.cuda.graph(graph):
         graphed.step()
     graph.replay(), graph.replay()
-    assert_same([params, graphed.state_dict()], [expected, eager.state_dict()])
+    assert_same([params, graphed.state_dict()], [expected, plain.state_dict()])

@@ -237,10 +237,7 @@ def _converted(
     if optimizer.master_weights:
         state.update((key, saved[key]) for key in _LOW_BITS if key in saved)
     elif optimizer.remainder_bits:
-        key = REMAINDERS[optimizer.remainder_bits]
-        remainder = storage.remainder(saved, param, key)
-        if remainder is not None:
-            state[key] = remainder
+        state.update(storage.remainder(saved, param, REMAINDERS[optimizer.remainder_bits]))
     return state
 
 

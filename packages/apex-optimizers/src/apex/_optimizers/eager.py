@@ -97,17 +97,12 @@ def apply(statement: Statement, shortcut: Shortcut | None, job: Job) -> None:
         flat = [tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in row]
         parts = []
         for start in range(0, size, length):
-            pieces = flat if size <= length else [_piece(whole, start, length) for whole in flat]
+            pieces = flat if size <= length else [narrow.piece(t, start, length) for t in flat]
             parts.append(_apply_to_piece(statement, job, scalars, pieces, own, index, start))
         if job.norms is not None:
             job.norms[:, index] = _merge(parts, job.spec.max_norm) if parts else 0.0
     if job.norms is not None and job.controls.flag is not None:
         scalars.flag_non_finite(job.norms[:, job.bucket.indices])
-
-
-def _piece(whole: Tensor, start: int, length: int) -> Tensor:
-    each = narrow.GROUP if whole.dtype is torch.int32 else 1
-    return whole[start // each : (start + length) // each]
 
 
 def _apply_to_piece(

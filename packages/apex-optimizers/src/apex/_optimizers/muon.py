@@ -33,7 +33,7 @@ def step(part: Part, controls: Controls, group: Group, state_bits: int) -> None:
     batch, momentum = part.batch, float(group["momentum"])
     ahead = 1 - momentum if group["nesterov"] else 0.0
     rule = rules.MUON_MOMENTUM if state_bits == 32 else rules.MUON_MOMENTUM_16
-    norms = rule.norms(batch, controls, 1 - momentum, ahead)[0]
+    norms = rule.norms(batch, controls, 1 - momentum, ahead)[0].unbind()
     coefficients = list(map(float, group["ns_coefficients"]))
     for number, indices in enumerate(_batches(part.params)):
         grads, weights, buffers, *model = ([some[at] for at in indices] for some in batch.lists)

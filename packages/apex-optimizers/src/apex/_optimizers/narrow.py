@@ -35,6 +35,12 @@ DTYPES = {
 }
 
 
+def piece(whole: Tensor, start: int, length: int) -> Tensor:
+    """The part of a list's tensor that belongs to `length` weights from `start` on."""
+    each = GROUP if whole.dtype is torch.int32 else 1
+    return whole[start // each : (start + length) // each]
+
+
 def round_to_bf16(values: Tensor, noise: Any) -> Tensor:
     """Add the 16 bits of `noise` to those of the fp32 `values` that bf16 drops, and cut them."""
     bits = (values.view(torch.int32) + noise) & -0x10000
@@ -57,20 +63,22 @@ def split_weights(values: Tensor, dtype: torch.dtype, noise: Any = 0x80) -> tupl
     return weights.view(torch.float32), ((bits - weights) >> _dropped(dtype)).to(dtype)
 
 
-def remainders_of(masters: Tensor, dtype: torch.dtype) -> Tensor:
-    """What bf16 weights lack that were rounded from `masters` as PyTorch rounds, ties to even."""
-    lost = masters.view(torch.int32) - masters.bfloat16().float().view(torch.int32)
-    return narrowed(lost.masked_fill_(~masters.isfinite(), 0), dtype)
+def masters_of(weights: Tensor, remainders: Tensor) -> Tensor:
+    """Masters that PyTorch rounds to `weights`. It rounds ties to even, so those move one bit."""
+    joined = join_weights(weights, remainders)
+    moves = (joined.bfloat16() != weights) & joined.isfinite()
+    return (joined.view(torch.int32) + moves).view(torch.float32)
 
 
-def narrowed(lost: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest remainders to the int32 differences of bits `lost`."""
+def remainders_of(source: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest remainders to other ones, or to what PyTorch rounds away from masters."""
+    if source.is_floating_point():
+        lost = source.float().view(torch.int32) - source.bfloat16().float().view(torch.int32)
+        lost.masked_fill_(~source.isfinite(), 0)
+    else:
+        lost = source.int() << _dropped(source.dtype)
     shift = _dropped(dtype)
     return ((lost + (1 << shift >> 1)) >> shift).clamp_(max=torch.iinfo(dtype).max).to(dtype)
-
-
-def convert_remainders(remainders: Tensor, dtype: torch.dtype) -> Tensor:
-    return narrowed(remainders.int() << _dropped(remainders.dtype), dtype)
 
 
 def decode_moments(first: Tensor, second: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from apex._optimizers.narrow import CODED_MOMENTS, GROUP, REMAINDERS, SCALES
 MASTER = "master_param"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _LEAST_CODED = 4096
+_PIECE = 2**22
 
 
 def check_options(
@@ -76,41 +77,40 @@ def zeros(key: str, param: Tensor, state_bits: int) -> Tensor:
 
 def encoded(state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
     """The 8-bit form of the moments in `state`."""
-    m, v = (_flat(state[key]).to(param.device, torch.float32) for key in MOMENTS)
-    codes = narrow.encode_moments(m, v, None)
-    return {key: shaped(flat, param, key) for key, flat in zip(CODED_MOMENTS, codes)}
+    moments = [state[key] for key in MOMENTS]
+    return _converted(
+        lambda m, v: narrow.encode_moments(m.float(), v.float(), None),
+        moments,
+        param,
+        CODED_MOMENTS,
+    )
 
 
 def decoded(state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
     """The 8-bit moments in `state`, as fp32."""
-    moments = narrow.decode_moments(*[_flat(state[key]) for key in CODED_MOMENTS])
-    return {key: shaped(flat, param, key) for key, flat in zip(MOMENTS, moments)}
+    return _converted(narrow.decode_moments, [state[key] for key in CODED_MOMENTS], param, MOMENTS)
 
 
 def master(state: Mapping[str, Any], param: Tensor) -> Tensor:
     """A new fp32 copy of `param`, with its remainder if `state` has one."""
     copy = param.detach().to(torch.float32, copy=True)
-    for key in REMAINDERS.values():
-        if key in state and param.dtype is torch.bfloat16:
-            own = local(copy)
-            joined = narrow.join_weights(own, local(state[key]))
-            # A master that rounds to another weight would count as changed from outside. Ties do.
-            inward = (joined.view(torch.int32) + 1).view(torch.float32)
-            own.copy_(torch.where(joined.bfloat16() == own, joined, inward))
+    for key in state.keys() & REMAINDERS.values() if param.dtype is torch.bfloat16 else ():
+        joined = _converted(
+            lambda *p: [narrow.masters_of(*p)], [param, state[key]], param, [MASTER]
+        )
+        copy.copy_(joined[MASTER])
     return copy
 
 
-def remainder(state: Mapping[str, Any], param: Tensor, key: str) -> Tensor | None:
-    """The remainder of format `key` for a master, or a remainder of any width, in `state`."""
-    for source in (key, MASTER, *REMAINDERS.values()):
-        if source in state:
-            if source == key:
-                return state[key]
-            flat, dtype = _flat(state[source]), narrow.DTYPES[key]
-            if source == MASTER:
-                return shaped(narrow.remainders_of(flat.float(), dtype), param, key)
-            return shaped(narrow.convert_remainders(flat, dtype), param, key)
-    return None
+def remainder(state: Mapping[str, Any], param: Tensor, key: str) -> dict[str, Tensor]:
+    """The remainder of format `key`, if `state` has a master or a remainder of any width."""
+    if key in state:
+        return {key: state[key]}
+    found = [state[source] for source in (MASTER, *REMAINDERS.values()) if source in state][:1]
+    dtype = narrow.DTYPES[key]
+    return (
+        _converted(lambda x: [narrow.remainders_of(x, dtype)], found, param, [key]) if found else {}
+    )
 
 
 def drop_spare_bits(state: dict[str, Any], param: Tensor, master_weights: bool) -> None:
@@ -144,5 +144,16 @@ def distributed(shard: Tensor, mesh: Any, placements: Any, shape: Any) -> Any:
     )
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return local(tensor).detach().contiguous().view(-1)
+def _converted(
+    function: Callable[..., Sequence[Tensor]],
+    sources: list[Tensor],
+    param: Tensor,
+    keys: Sequence[str],
+) -> dict[str, Tensor]:
+    """Apply a function of 1-D tensors piece by piece, which keeps its temporaries small."""
+    flat = [local(source).detach().contiguous().view(-1) for source in sources]
+    results = [
+        function(*[narrow.piece(whole, start, _PIECE).to(param.device) for whole in flat])
+        for start in range(0, len(flat[0]) or 1, _PIECE)
+    ]
+    return {key: shaped(torch.cat(some), param, key) for key, some in zip(keys, zip(*results))}

@@ -143,4 +143,4 @@ def _is_unused(buffer: Any, group: Group) -> bool:
     if not isinstance(buffer, Tensor):
         return False
     buffer = local(buffer)
-    return not buffer.any() and (not group["momentum"] or bool(buffer.signbit().all()))
+    return not buffer.any() and (not group["momentum"] or bool((1 / buffer < 0).all()))

@@ -9,6 +9,7 @@ from torch import nn
 from apex._core.fuse import FuseReport, require_module, swap_modules
 from apex._core.swap import Swap
 from apex._models import layers, trainer
+from apex._models.loss import fuse_loss
 
 # Each returns a swap, or None for a module that is not of its kind, or raises `Unproven`.
 _CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = (layers.choose,)
@@ -37,4 +38,6 @@ def fuse(target: Any, loss: bool | None) -> FuseReport:
 def _fuse_model(target: Any, loss: bool) -> FuseReport:
     require_module(target)
     report = swap_modules(target)
+    if loss:
+        fuse_loss(target, report)
     return report

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from apex import amp
 from apex._core import compat
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from tests.sharded import format1
@@ -267,6 +268,7 @@ def test_buckets_fit_their_contents_and_honour_dtypes():
         optimizer = adam(params, overlap_param_sync=True)
         assert not optimizer.state["buckets"]
         optimizer.init_params(params[0])
+        optimizer.state["buckets"] = list(optimizer.state["buckets"])  # As Lightning does.
         optimizer.init_params([params[1], params[0], torch.ones(1)], grad_sync_dtype=BF16)
         optimizer.init_params_bucket([])
         before = copies(params)
@@ -403,6 +405,7 @@ def test_bad_calls():
         (AssertionError, "contiguous_grad_buffer", lambda: optimizer.grad_buffer_view(params[0])),
         (ValueError, "clip_grad_norm", lambda: adam([{"params": params, "max_grad_norm": 1}])),
         (ValueError, "maximize", lambda: adam([{"params": params, "maximize": True}])),
+        (RuntimeError, "GradScaler", lambda: amp.initialize(nn.Linear(1, 1), optimizer)),
         (ValueError, "one of", optimizer.unscale_grads),
         (ValueError, "optimizer's", lambda: adam(make_params(CPU)).init_params(dtype=F16)),
         (TypeError, "a fragment", lambda: optimizer.parameter(0)),

@@ -205,6 +205,11 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
             raise TypeError(
                 f"optimizers must be an optimizer or a list of optimizers, got {type(optimizer)}"
             )
+        if getattr(optimizer, "_custom_amp_unscale_grads", False):
+            raise RuntimeError(
+                f"a {type(optimizer).__name__} keeps its gradients out of amp's reach: "
+                "use torch.autocast and a GradScaler"
+            )
         if hasattr(optimizer, "_amp_stash") or listed.count(optimizer) > 1:
             raise RuntimeError("an optimizer can go through amp.initialize only once")
     return listed

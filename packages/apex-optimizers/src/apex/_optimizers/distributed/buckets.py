@@ -90,6 +90,9 @@ class StateBucket:
             Slot(self, number, member, start, grid.rank) for member, start in zip(members, starts)
         ]
         self.own_slots = [slot for slot in self.slots if slot.fragment.in_local_shard]
+        ends = [slot.in_bucket.stop for slot in self.slots]
+        gaps = zip(ends, [*starts[1:-1], self.bucket_size])
+        self.padding = [slice(start, stop) for start, stop in gaps if start < stop]
         # NeMo appends empty fragments, to make the bucket wait for further parameters.
         self.fragments = [slot.fragment for slot in self.slots]
 

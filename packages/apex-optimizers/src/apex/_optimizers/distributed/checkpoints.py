@@ -31,7 +31,8 @@ def save(optimizer: ShardedOptimizer, step: Any) -> dict[str, Any]:
             whole = [slot.shaped(flat[slot.in_bucket].to("cpu", copy=True)) for flat in flats]
             entries[slot.param] = dict(zip(KEYS, whole))
     numbers = {param: number for number, param in enumerate(optimizer.parameters())}
-    state = {"step": copy.deepcopy(step), **{at: entries[param] for param, at in numbers.items()}}
+    state: dict[Any, Any] = {"step": copy.deepcopy(step)}
+    state.update((number, entries[param]) for param, number in numbers.items())
     groups = [
         {**_options(group), "params": [numbers[param] for param in group["params"]]}
         for group in optimizer.param_groups

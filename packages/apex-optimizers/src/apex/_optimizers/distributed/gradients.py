@@ -145,6 +145,8 @@ class Gradients:
             sent = flat / self.divisor
             flat.zero_()
             return sent
+        for gap in bucket.padding:  # Nothing reads it, but NCCL can be set to look for NaNs.
+            flat[gap].zero_()
         del self._local[bucket]
         self._filled.difference_update(bucket.slots)
         return flat.div_(self.divisor) if self.divisor > 1 else flat

@@ -338,6 +338,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         new = [p for p in dict.fromkeys(params) if p in self._members and p not in self._slots]
         if new:
             self._place(new, [options.kind(self, param, *dtypes) for param in new], cap_mb)
+            state: Any = self.state
+            state["buckets"] = self._buckets  # Lightning replaces the list with a copy.
 
     def _init_all(self) -> None:
         unplaced = self._unplaced()

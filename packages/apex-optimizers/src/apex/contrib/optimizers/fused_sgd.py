@@ -53,7 +53,8 @@ class FusedSGD(optimizers.FusedSGD):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work, buffers = [], {}
+        work: list[tuple[Any, ...]] = []
+        buffers = {}
         by_group = rows_by_group(self.param_groups, grads, output_params)
         for group, rows in zip(self.param_groups, by_group):
             numbers = [float(group[key]) for key in ("momentum", "dampening", "weight_decay")]

@@ -33,7 +33,11 @@ FAMILY = Family(
     # The epilogues of GELU and its gradient. An older library accepts their attributes too.
     guards=Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6"),
     prebuilt=_prebuilt,
-    operators=(*(f"apex._dense.block.op:{name}" for name in _BLOCKS), "apex._dense.gate.op:gate"),
+    operators=(
+        *(f"apex._dense.block.op:{name}" for name in _BLOCKS),
+        "apex._dense.gate.op:gate",
+        "apex._dense.experts.op:experts",
+    ),
     settings=(FORWARD_PATH, BACKWARD_PATH),
     swaps="apex._dense.swaps:choose",
 )

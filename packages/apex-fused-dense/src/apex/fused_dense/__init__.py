@@ -1,5 +1,6 @@
 """Dense layers, a GELU pair, gated MLPs and LoRA."""
 
+from apex.fused_dense.experts import fused_experts
 from apex.fused_dense.fused_dense import (
     DenseNoBiasFunc,
     FusedDense,
@@ -31,6 +32,7 @@ __all__ = [
     "fused_dense_function",
     "fused_dense_gelu_dense_function",
     "fused_dense_gelu_function",
+    "fused_experts",
     "fused_swiglu_function",
     "gated_activation",
     "gated_mlp",

@@ -160,3 +160,14 @@ def call_is_observed(module: torch.nn.Module) -> bool:
     if TORCH_VERSION >= (2, 0) and module._backward_pre_hooks:
         return True
     return "forward" in module.__dict__ or any(_module_hook_tables)
+
+
+# `(a, b, ends)`: one launch for many products, whose rows or whose inner dimension `ends` divides.
+grouped_mm: Callable[..., Tensor] = Private("torch:_grouped_mm", since=(2, 9)).function()
+
+
+def has_grouped_mm(weights: Tensor, arch: int) -> bool:
+    """Whether `grouped_mm` has a kernel for a stack of matrices like this one, on such a GPU."""
+    count, rows, cols = weights.shape
+    fits = weights.dtype is torch.bfloat16 and count < 1024 and rows % 8 == cols % 8 == 0
+    return fits and TORCH_VERSION >= (2, 9) and arch // 10 in (9, 10)

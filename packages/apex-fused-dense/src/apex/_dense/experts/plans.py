@@ -1,0 +1,41 @@
+"""The variants of the experts' kernels. None depends on a count of tokens. Needs no PyTorch."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from apex._core.variant import ITEM_SIZES, Variant
+
+THREADS = 256
+PAIRS_PER_BLOCK = THREADS // 32  # In the gate's kernels.
+MAX_PAIRS = 2**30
+
+
+def _source(name: str) -> Path:
+    return Path(__file__).with_name(f"experts_{name}.cu")
+
+
+def vector(dtype: str, cols: int) -> int:
+    return math.gcd(16 // ITEM_SIZES[dtype], cols)
+
+
+def route(index: str) -> Variant:
+    return Variant.of(_source("route"), "PPP i", threads=512, INDEX=index)
+
+
+def move(name: str, dtype: str, cols: int) -> Variant:
+    """The kernel "spread" or "collect"."""
+    return Variant.of(_source(name), "PPP q ii", threads=THREADS, T=dtype, VEC=vector(dtype, cols))
+
+
+def gate(backward: bool, dtype: str, shares: str, cols: int, activation: int) -> Variant:
+    return Variant.of(
+        _source("gate_backward" if backward else "gate_forward"),
+        "PPPPPP ii" if backward else "PPPP ii",
+        threads=THREADS,
+        T=dtype,
+        S=shares,
+        VEC=vector(dtype, cols),
+        KIND=activation,
+    )

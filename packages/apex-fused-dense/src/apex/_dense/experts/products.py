@@ -1,0 +1,44 @@
+"""Matrix products over rows that are sorted by expert. Rows after the last expert's are ignored."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from apex._core import compat
+
+
+class Grouped:
+    """One launch for all experts."""
+
+    def __init__(self, ends: Tensor) -> None:
+        self.ends = ends
+
+    def apply(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each row times its expert's matrix."""
+        return compat.grouped_mm(rows, weights, self.ends)
+
+    def weight_gradient(self, grads: Tensor, rows: Tensor) -> Tensor:
+        """For each expert, `grads.T @ rows` over its rows."""
+        return compat.grouped_mm(grads.t(), rows, self.ends)
+
+
+class OneByOne:
+    """The same by a launch for each expert, for which the host must wait to learn `ends`."""
+
+    def __init__(self, ends: Tensor) -> None:
+        bounds = [0, *ends.tolist()]
+        self.parts = list(map(slice, bounds, bounds[1:]))
+
+    def apply(self, rows: Tensor, weights: Tensor) -> Tensor:
+        results = rows.new_empty(len(rows), weights.shape[2])
+        for expert, part in enumerate(self.parts):
+            if part.start < part.stop:
+                torch.mm(rows[part], weights[expert], out=results[part])
+        return results
+
+    def weight_gradient(self, grads: Tensor, rows: Tensor) -> Tensor:
+        results = rows.new_empty(len(self.parts), grads.shape[1], rows.shape[1])
+        for part, result in zip(self.parts, results):
+            torch.mm(grads[part].t(), rows[part], out=result)
+        return results

@@ -1,0 +1,149 @@
+"""The experts of a mixture model against fp64, pair by pair."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from apex.fused_dense import fused_experts
+from tests.support.numerics import LAYOUTS
+
+F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+}
+
+
+def exact_experts(x, indices, shares, gate_up, down, activation):
+    y = 0 * x
+    for expert in range(len(down)):
+        gate, up = (x @ gate_up[expert].T).chunk(2, -1)
+        share = (shares * (indices == expert)).sum(-1, keepdim=True)
+        y = y + share * ((ACTIVATIONS[activation](gate) * up) @ down[expert].T)
+    return y
+
+
+def problem(device, tokens, choices, experts, width, mid, dtype=F32, shares=None):
+    def draw(*shape, dtype=dtype, scale=1.0):
+        return (scale * torch.randn(shape, device=device)).to(dtype).requires_grad_()
+
+    return [
+        draw(tokens, width),
+        torch.randint(experts, (tokens, choices), device=device),
+        draw(tokens, choices, dtype=shares or dtype),
+        draw(experts, 2 * mid, width, scale=width**-0.5),
+        draw(experts, width, mid, scale=max(mid, 1) ** -0.5),
+    ]
+
+
+def results(function, inputs, dy, activation="silu"):
+    y = function(*inputs, activation=activation)
+    return y, *torch.autograd.grad(y, [t for t in inputs if t.requires_grad], dy.to(y.dtype))
+
+
+def check(inputs, activation="silu", dtype=None):
+    """A few roundings to `dtype` of the largest element are allowed."""
+    dtype = dtype or inputs[0].dtype
+    dy = torch.randn_like(inputs[0]).to(dtype)
+    exact = [t.detach().double().requires_grad_() if t.requires_grad else t for t in inputs]
+    exact = [t.double() if t.is_floating_point() else t for t in exact]
+    found = results(fused_experts, inputs, dy, activation)
+    assert [t.dtype for t in found] == [dtype, *(t.dtype for t in inputs if t.requires_grad)]
+    for ours, wanted in zip(found, results(exact_experts, exact, dy, activation)):
+        share = max(3 * torch.finfo(dtype).eps, 3 * torch.finfo(ours.dtype).eps, 1e-5)
+        error = share * wanted.abs().max().item() if wanted.numel() else 0
+        torch.testing.assert_close(ours.double(), wanted, rtol=0, atol=error)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shares", "activation"),
+    [(F32, F32, "gelu"), (BF16, F32, "gelu_tanh"), (BF16, BF16, "silu")],
+    ids=str,
+)
+def test_dtypes_and_activations(device, dtype, shares, activation):
+    check(problem(device, 37, 3, 5, 24, 264, dtype, shares), activation)
+
+
+def test_odd_widths_in_fp16_with_int32_indices(real_device):
+    inputs = problem(real_device, 37, 5, 6, 13, 35, F16)
+    check([inputs[0], inputs[1].int(), *inputs[2:]])
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 90), st.integers(1, 9), st.integers(1, 7)),
+    width=st.sampled_from([6, 20]),
+    layout=st.sampled_from(list(LAYOUTS.values())),
+)
+def test_any_routing_and_strides(device, sizes, width, layout):
+    inputs = problem(device, *sizes, width, 12)
+    check([layout(t.detach()).requires_grad_(t.requires_grad) for t in inputs])
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("choices", [[2], [0, 3], [-1, 1, 4, 2**32 + 1], [4]], ids=str)
+def test_idle_experts_and_indices_that_name_none(device, choices, dtype):
+    inputs = problem(device, 2500 if choices == [0, 3] else 21, 2, 4, 8, 8, dtype)
+    inputs[1] = torch.tensor(choices, device=device)[inputs[1] % len(choices)]
+    torch.full((2**16,), float("nan"), device=device)  # The next allocations may get this memory.
+    check(inputs)
+
+
+def test_a_broken_token_stays_in_its_row(device):
+    x, *others = problem(device, 9, 2, 3, 8, 8)
+    x.data[0] = float("nan")
+    y = fused_experts(x, *others)
+    assert y[0].isnan().all() and y[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("trained", [0, 2, 3, 4])
+def test_one_trained_tensor(device, trained):
+    inputs = problem(device, 9, 2, 3, 8, 8)
+    check([tensor if at == trained else tensor.detach() for at, tensor in enumerate(inputs)])
+
+
+def test_autocast_casts_the_input_and_the_weights(device):
+    inputs = problem(device, 9, 2, 3, 8, 8)
+    with torch.autocast(device.type, BF16):
+        check(inputs, dtype=BF16)
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize("sizes", [(0, 2, 3, 8, 8), (4, 0, 3, 8, 8), (4, 2, 3, 8, 0)], ids=str)
+def test_empty_tensors(device, sizes):
+    check(problem(device, *sizes))
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "message"),
+    [
+        (0, lambda t: t.long(), "input must be"),
+        (1, lambda t: t.float(), r"expert_indices must be int64 or int32 of shape \[9, choices\]"),
+        (1, lambda t: t[1:], "expert_indices must be"),
+        (2, lambda t: t[:, 1:], r"routing_weights must be .* \(9, 2\)"),
+        (3, lambda t: t.mT, r"gate_up_weight must be .* \(3, 10, 8\)"),
+        (4, lambda t: t.half(), "down_weight must be torch.float32"),
+        (4, lambda t: t[0], r"down_weight must be .* \[experts, in, mid\]"),
+        (4, lambda t: t[:0], "at least one expert"),
+    ],
+)
+def test_bad_arguments(place, change, message):
+    inputs = problem("cpu", 9, 2, 3, 8, 5)
+    inputs[place] = change(inputs[place])
+    with pytest.raises(RuntimeError, match=message):
+        fused_experts(*inputs)
+
+
+def test_a_real_size_repeats_bit_for_bit_also_in_a_cuda_graph(cuda):
+    if torch.cuda.get_device_capability()[0] not in (9, 10) or torch.__version__ < "2.9":
+        pytest.skip("the host waits for the routing here")
+    inputs = problem(cuda, 4099, 8, 64, 512, 384, BF16)
+    dy, graph = torch.randn_like(inputs[0]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = [tensor.detach() for tensor in results(fused_experts, inputs, dy)]
+    inputs[1].random_(60)
+    graph.replay()
+    assert all(map(torch.equal, captured, results(fused_experts, inputs, dy)))
+    check(inputs)

@@ -38,22 +38,14 @@ class Operation(Generic[Result]):
         name: str,
         kernel: Callable[..., Result],
         fallback: Callable[..., Result],
-        compiled: Callable[..., Result] | None = None,
     ) -> None:
         self.name = name
         self.kernel = kernel
         self.fallback = fallback
-        self.compiled = compiled if compat.HAS_CUSTOM_OP else None
         self.calls = CALLS[name]
-
-    kernel_calls = property(
-        lambda self: self.calls.kernel, lambda self, n: setattr(self.calls, "kernel", n)
-    )
 
     def __call__(self, *args: Any) -> Result:
         if compat.is_compiling():
-            if self.compiled is not None and args[0].is_cuda and not compat.is_exporting():
-                return self.compiled(*args)
             return self.fallback(*args)
         if modes.takes_kernels(args[0]):
             try:

@@ -21,9 +21,6 @@ from apex_build.errors import BuildError
 from apex_build.storage import lasting_folder
 from apex_build.tools import find_ninja
 
-# Starting Python and NVRTC costs about as much as compiling one variant.
-_VARIANTS_PER_PROCESS = 6
-
 
 class Output(NamedTuple):
     """One variant for one target. `path` is a cache entry; the assembler's log lies beside it."""
@@ -60,13 +57,18 @@ def _write_manifest(folder: Path, nvrtc: Nvrtc, outputs: list[Output]) -> None:
     worker = [sys.executable, "-I", "-S", str(Path(__file__).with_name("worker.py")), nvrtc.path]
     command = subprocess.list2cmdline(worker) if os.name == "nt" else shlex.join(worker)
     lines = ["rule nvrtc", f"  command = {command.replace('$', '$$')} $in"]
-    for start in range(0, len(outputs), _VARIANTS_PER_PROCESS):
-        batch = outputs[start : start + _VARIANTS_PER_PROCESS]
+    # Starting Python and NVRTC costs as much as compiling a variant, so each core gets one process.
+    # Neighbours take about equally long, and are dealt out in turn.
+    processes = min(_jobs(), len(outputs))
+    for start in range(processes):
+        batch = outputs[start::processes]
         job = [(output.variant, output.target, output.path, output.log_path) for output in batch]
         (folder / f"{start}.job").write_bytes(pickle.dumps(apex.__path__) + pickle.dumps(job))
         paths = " ".join(re.sub(r"([$ :])", r"$\1", str(output.path)) for output in batch)
-        names = ", ".join(sorted({f"{output.variant.name} {output.target}" for output in batch}))
-        lines += [f"build {paths}: nvrtc {start}.job", f"  description = {nvrtc}: {names}"]
+        lines += [
+            f"build {paths}: nvrtc {start}.job",
+            f"  description = {nvrtc}: {len(batch)} kernels",
+        ]
     (folder / "build.ninja").write_text("\n".join(lines) + "\n", "utf-8")
 
 

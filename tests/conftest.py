@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from apex._core import gpu, modes
 from apex._core import launches as launch_cache
+from apex._core.errors import KernelUnavailable
+from apex._core.nvrtc import find_nvrtc
 from tests.support import emulator
 from tests.support.driver import StandIn
 
@@ -60,6 +62,14 @@ def pytest_runtest_call(item):
 def seeded():
     torch.manual_seed(0)
     launch_cache.forget()  # A launch of the emulator must not serve the next test's CPU tensors.
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return find_nvrtc()
+    except KernelUnavailable as error:
+        pytest.skip(str(error))
 
 
 def _enter(request, monkeypatch):

@@ -2,17 +2,7 @@ import shutil
 
 import pytest
 
-from apex._core.errors import KernelUnavailable
-from apex._core.nvrtc import find_nvrtc
 from tests.core import toys
-
-
-@pytest.fixture
-def nvrtc():
-    try:
-        return find_nvrtc()
-    except KernelUnavailable as error:
-        pytest.skip(str(error))
 
 
 @pytest.fixture

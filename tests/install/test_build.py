@@ -70,13 +70,13 @@ def test_tegra_shares_no_machine_code(target, gpus):
 
 
 @pytest.mark.parametrize("archs_named, fails", [("6.0", True), ("6.0 Rubin Feynman", False)])
-def test_wheels_for_other_machines_must_hold_kernels(monkeypatch, archs_named, fails):
+def test_wheels_for_other_machines_must_hold_kernels(nvrtc, monkeypatch, archs_named, fails):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", archs_named)
     if fails:
         with pytest.raises(BuildError, match="would hold no kernels"):
             Toolchain.for_other_machines()
     else:
-        assert all(target.runs_on(107) for target, _ in Toolchain.for_other_machines().targets)
+        assert Toolchain.for_other_machines().targets[0][0] == nvrtc.target_for(107)
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_alias_lets_transformers_4_train_with_apex_amp(machine, real):
     target = machine(APEX_FAMILIES="amp")
     target.install(real / "packages" / "apex")
     target.add_layers(
-        fetched_layer("transformers==4.51.3", "psutil"),
+        fetched_layer("transformers==4.57.6", "psutil"),
         fetched_layer("--no-deps", "accelerate==1.15.0"),
     )
     script = """

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     """A variable that takes one of a few words, by default the first. Calling it reads it."""
 
     name: str

@@ -87,9 +87,9 @@ def like(tensors, *leading):
 
 def step(function, leaves, change=lambda grad: grad):
     """The results, and the gradients of the leaves that require one."""
-    results = [y for y in function(*leaves) if y.requires_grad]
-    wanted = [leaf for leaf in leaves if leaf.requires_grad]
-    return [*results, *torch.autograd.grad(results, wanted, list(map(change, like(results))))]
+    results, wanted = function(*leaves), [leaf for leaf in leaves if leaf.requires_grad]
+    ys, dys = zip(*[(y, change(dy)) for y, dy in zip(results, like(results)) if y.requires_grad])
+    return [*results, *torch.autograd.grad(ys, wanted, dys)]
 
 
 def assert_close(found, expected, share=2e-4):

@@ -35,8 +35,10 @@ def check_first_example(operator: Any, device: torch.device) -> None:
             if tensor is not None and not operator.is_constant(place)
         ]
         found = operator(options, *inputs)
-        result = found if len(operator.results) == 1 else found[0]
-        outcomes.append((result, *torch.autograd.grad(result, leaves, sample(*result.shape))))
+        results = operator.differentiable((found,) if len(operator.results) == 1 else found)
+        results = [result for result in results if result is not None]
+        grads = [sample(*result.shape) for result in results]
+        outcomes.append((*results, *torch.autograd.grad(results, leaves, grads)))
     for found, exact in zip(*outcomes):
         # TF32 products keep three digits.
         error = 1e-2 * exact.abs().max().item()

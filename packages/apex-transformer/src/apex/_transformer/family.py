@@ -12,7 +12,7 @@ from apex._transformer.linear_cross_entropy import plans as linear_cross_entropy
 from apex._transformer.rotary import plans as rotary
 from apex._transformer.softmax import plans as softmax
 
-_OPERATORS = ("cross_entropy", "linear_cross_entropy", "softmax", "rotary")
+_OPERATORS = ("cross_entropy", "linear_cross_entropy", "softmax", "rotary", "rotary_qk")
 
 
 def _prebuilt(arch: int) -> Iterator[Variant]:

@@ -56,7 +56,7 @@ def backward(problem: Problem) -> RowPlan:
 
 def prebuilt(half: str) -> Iterator[Variant]:
     for problem in (
-        *(Problem(half, keys, causal=True) for keys in (1024, 2048, 4096, 8192)),
-        *(Problem(half, keys, masked=True) for keys in (512, 2048)),
+        *(Problem(half, keys, causal=True) for keys in (1024, 2048, 4096)),
+        Problem(half, 512, masked=True),
     ):
         yield from (forward(problem).variant, backward(problem).variant)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._transformer.rotary.op import image, packed, rotary, sequence
+from apex._transformer.rotary_qk.op import rotary_qk
 
 __all__ = [
     "FusedRoPE2DFunc",
@@ -22,6 +23,7 @@ __all__ = [
     "fused_apply_rotary_pos_emb",
     "fused_apply_rotary_pos_emb_2d",
     "fused_apply_rotary_pos_emb_cached",
+    "fused_apply_rotary_pos_emb_qk",
     "fused_apply_rotary_pos_emb_thd",
 ]
 
@@ -64,6 +66,29 @@ def fused_apply_rotary_pos_emb_2d(
     Each takes half of the channels, so the tables are [1, rows or columns, 1, channels / 2].
     """
     return _rotate(None, image(t, img_h, img_w, cos_h, sin_h, cos_w, sin_w))
+
+
+def fused_apply_rotary_pos_emb_qk(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Rotate queries and keys, both [batch, their heads, positions, channels], in one launch.
+
+    `cos` and `sin` are [batch or 1, positions, width], in fp32 or the dtype of `q`. With weights,
+    each head first becomes `x * rsqrt(mean(x^2) + eps) * weight`, where `zero_centered` adds 1 to
+    the weight. The results' `transpose(1, 2)` is contiguous, and on a GPU that of the gradients is.
+    """
+    both: tuple[Tensor, Tensor] = rotary_qk(
+        (float(eps), bool(zero_centered)), q, k, cos, sin, q_weight, k_weight
+    )
+    return both
 
 
 class FusedRoPEFunc(PublicFunction):

@@ -1,0 +1,1 @@
+"""Rotary embedding of queries and keys together, after their norms."""

@@ -117,7 +117,7 @@ def test_second_derivatives_of_a_derived_function(device, form):
 def test_normalize_ignores_autocast(device):
     problem = Problem(device, FORMS[0])
     with torch.autocast(device.type, BF16):
-        y = normalize(*problem.inputs, eps=EPS, shape=SHAPE)
+        y = normalize(*problem.inputs, eps=EPS, shape=list(SHAPE))
         assert normalize(problem.x, centered=False, dtype=F16).dtype == F16
     problem.check(y)
     with pytest.raises(RuntimeError, match="dtype must be a floating-point"):

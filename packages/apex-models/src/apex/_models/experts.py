@@ -92,8 +92,10 @@ def _objection(functions: Any, *twin: Any) -> str | None:
     # A new thread is in none of the caller's modes, such as autocast or checkpointing.
     with ThreadPoolExecutor(1) as thread:
         error = thread.submit(_compare, *twin).exception()
-    if error is None or isinstance(error, Unproven):
-        return error and str(error)
+    if error is None:
+        return None
+    if isinstance(error, Unproven):
+        return str(error)
     return f"its forward needs more than two weights and an activation ({error!r})"
 
 
@@ -119,7 +121,8 @@ def _proven_activation(module: Any) -> str:
         if name not in _OF_EVERY_MODULE
     ]
     # PEFT parametrizes the weights anew in each call, which makes a new class each time.
-    kind, library = parametrize.type_before_parametrizations(module), sys.modules[_LIBRARY]
+    kind: Any = parametrize.type_before_parametrizations(module)
+    library = sys.modules[_LIBRARY]
     functions = class_forward(module), kind._apply_gate, library.ALL_EXPERTS_FUNCTIONS.get(chosen)
     objection = _objection(functions, kind, tuple(attributes), chosen, experts)
     if objection is not None:

@@ -120,7 +120,8 @@ def _named_forward(centered: bool, count: int, x: Tensor, *args: Any) -> tuple[T
 
 
 def _named_backward(centered: bool, count: int, dy: Tensor, *args: Any) -> Any:
-    mean, rstd, saved, shape, *rest = args if centered else (None, *args)
+    args = args if centered else (None, *args)
+    mean, rstd, saved, shape, *rest = args
     options = options_of(shape, rest[count], any(rest[count + 1 :]), centered=centered)
     gradients = backward(options, dy, mean, rstd, saved, *rest[:count])
     return tuple(gradients) if count else gradients[0]

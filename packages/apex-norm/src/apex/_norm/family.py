@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Iterator
 
 from apex._core.family import Family
@@ -11,8 +10,10 @@ from apex._norm.group_norm import plans as group_plans
 from apex._norm.row_norm import plans
 from apex._norm.row_norm.plans import BackwardProblem, ForwardProblem, Problem
 
+_HALVES = ("bf16", "f16")
 
-def _both_ways(cols: int, centered: bool, x: str, y: str) -> Iterator[Problem]:
+
+def _both_ways(cols: int, x: str, y: str, *, centered: bool) -> Iterator[Problem]:
     """With parameters of the input's dtype."""
     bias = x if centered else None
     yield ForwardProblem(cols, centered, x, y, x, bias)
@@ -20,12 +21,14 @@ def _both_ways(cols: int, centered: bool, x: str, y: str) -> Iterator[Problem]:
 
 
 def _problems() -> Iterator[Problem]:
-    for centered, cols, dtype in itertools.product((True, False), (768, 1024, 4096), ITEM_SIZES):
-        if dtype != "f32" or cols < 4096:
-            yield from _both_ways(cols, centered, dtype, dtype)
-    # GPT-2 under autocast: fp32 weights and residual stream, 16-bit branches.
-    for cols, dtype in ((768, "bf16"), (768, "f16"), (1024, "bf16")):
-        yield from _both_ways(cols, True, "f32", dtype)
+    yield from _both_ways(768, "f32", "f32", centered=True)  # The doctor's example.
+    for dtype in _HALVES:
+        for cols, centered in ((768, True), (1024, True), (4096, False)):
+            yield from _both_ways(cols, dtype, dtype, centered=centered)
+        # GPT-2 under autocast: fp32 weights and residual stream, 16-bit branches.
+        yield from _both_ways(768, "f32", dtype, centered=True)
+    for cols in (1024, 2048):
+        yield from _both_ways(cols, "bf16", "bf16", centered=False)
     yield ForwardProblem(768, True, "bf16", "bf16", "f32", "f32", residual="f32", total="f32")
     for dtotal in ("f32", None):  # The last layer's sum goes nowhere.
         yield BackwardProblem(768, True, "f32", "bf16", "bf16", "f32", "f32", "f32", dtotal, "f32")
@@ -37,6 +40,7 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
         yield from plans.plan(problem, chip).variants
     for dtype in ITEM_SIZES:
         yield plans.parameter_grads_variant(dtype, dtype)
+    for dtype in _HALVES:
         for backward in (False, True):
             vec = group_plans.vector(320, dtype, dtype)
             yield group_plans.variant(backward, vec, dtype, dtype, dtype)

@@ -5,12 +5,13 @@ Both pass their options as a plain tuple, which is quicker to make than an `Opti
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat, modes
+from apex._norm.checks import as_shape
 from apex._norm.row_norm.op import layer_norm, rms_norm
 from apex._norm.sharded import normalize_sharded
 
@@ -24,7 +25,7 @@ def normalize(
     centered: bool = True,
     zero_centered_gamma: bool = False,
     dtype: torch.dtype | None = None,
-    shape: tuple[int, ...] | None = None,
+    shape: int | Sequence[int] | None = None,
     memory_efficient: bool = False,
 ) -> Any:
     """LayerNorm, or RMSNorm if not `centered`, whatever autocast says.
@@ -38,7 +39,7 @@ def normalize(
         shape: The trailing dimensions that form one row. By default, the last one.
         memory_efficient: Keep y for backward, as `FusedLayerNorm` describes.
     """
-    dtype = dtype or input.dtype
+    dtype, shape = dtype or input.dtype, None if shape is None else as_shape(shape)
     options = (shape, eps, centered, zero_centered_gamma, memory_efficient, dtype)
     return call(options, input, weight, bias, residual)
 

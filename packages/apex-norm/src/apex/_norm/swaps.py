@@ -79,8 +79,8 @@ def _norm(module: Any, x: Tensor) -> Norm | None:
     formula = _formula(module)
     if formula is None:
         return None
-    weight = getattr(module, formula.weight, False) if formula.weight else None
-    bias = getattr(module, formula.bias, False) if formula.bias else None
+    weight: Any = getattr(module, formula.weight, False) if formula.weight else None
+    bias: Any = getattr(module, formula.bias, False) if formula.bias else None
     shape = formula.shape or x.shape[-1:]
     key = [type(module), formula, modes.autocast_dtype(x), x.dtype]
     for parameter in (weight, bias):

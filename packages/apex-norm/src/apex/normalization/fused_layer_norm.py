@@ -58,9 +58,7 @@ def manual_rms_norm(
     if weight is not None:
         narrow = weight.element_size() < 4
         dtype = weight.dtype if narrow else torch.promote_types(dtype, weight.dtype)
-    return normalize(
-        input, weight, eps=eps, centered=False, dtype=dtype, shape=as_shape(normalized_shape)
-    )
+    return normalize(input, weight, eps=eps, centered=False, dtype=dtype, shape=normalized_shape)
 
 
 def _call(

@@ -21,7 +21,8 @@ def _fprop(
 
 
 def _bprop(dy: Tensor, sums: Tensor, x: Tensor, G: int, *args: Any) -> tuple[Tensor, ...]:
-    weight, bias, eps, act = (*args, None)[:4]
+    weight, bias, eps, *optional = args  # A default is not passed on.
+    act = optional[0] if optional else None
     options = check(Options(G, eps, wants_silu(act)), x, weight, bias)
     check_like("grad_output", dy, x.shape, x)
     shape = (x.shape[0], G, 2)

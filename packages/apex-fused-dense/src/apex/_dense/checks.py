@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -34,23 +34,3 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> No
             f"{name} must be {x.dtype} of shape {tuple(shape)} on {x.device}, "
             f"got {describe(tensor)}"
         )
-
-
-def check_parameter(
-    name: Callable[[], str], tensor: Any, shape: Sequence[Any], dtypes: Sequence[Any], x: Tensor
-) -> None:
-    """Require `shape`, in which None is any size, one of `dtypes`, and the device of `x`."""
-    if isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.device == x.device:
-        found = tensor.shape
-        if (
-            len(found) == len(shape)
-            and (shape[0] is None or shape[0] == found[0])
-            and (shape[-1] is None or shape[-1] == found[-1])
-        ):
-            return
-    sizes = ", ".join(["n" if size is None else str(size) for size in shape])
-    sizes += "," if len(shape) == 1 else ""
-    raise RuntimeError(
-        f"{name()} must be {' or '.join(map(str, dtypes))} of shape ({sizes}) on {x.device}, "
-        f"for an input of shape {tuple(x.shape)}; got {describe(tensor)}"
-    )

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._core import modes
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense import adapters  # noqa: F401  (It defines the `torch.ops.apex` names.)
 from apex._dense.activations import NONE, gelu_code
@@ -82,8 +81,10 @@ def fused_dense_function(
 ) -> Tensor:
     """`input @ weight.T + bias`, or `input @ weight + bias` if the weight is `transposed`."""
     x, casting = under_autocast(input)
-    options = op.Options((NONE,), casting, transposed=bool(transposed))
-    if isinstance(weight, Tensor) and not modes.is_differentiated((weight,)):
+    options = op.ONE_LAYER
+    if casting or transposed:
+        options = op.Options((NONE,), casting, transposed=bool(transposed))
+    if isinstance(weight, Tensor) and not (torch.is_grad_enabled() and weight.requires_grad):
         # PyTorch's own does the same then, and does not keep the input.
         op.dense.checked(options, (x, weight, bias))
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)

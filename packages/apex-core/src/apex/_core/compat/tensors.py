@@ -40,6 +40,21 @@ has_storage: Callable[[Tensor], bool] = (
 )
 
 
+_EMPTY_ON_GPU = Private("torch._C:_dynamo.guards._empty_strided_cuda", since=(2, 4))
+_empty_on_gpu = _EMPTY_ON_GPU.function()
+
+
+def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`like.new_empty_strided` for use at once, in a call that launches kernels.
+
+    On the current GPU it is Inductor's own function, which skips the dispatcher.
+    """
+    quick = _EMPTY_ON_GPU.expected and type(like) is Tensor and like.is_cuda
+    if quick and like.get_device() == torch.cuda.current_device():
+        return _empty_on_gpu  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def is_dtensor(value: object) -> bool:
     """Whether `value` is a DTensor, without importing the distributed package."""
     for name in ("torch.distributed.tensor", _EARLY_DTENSOR):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from apex._core import modes
 from apex._core.declare import Needs, Operator
 from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGMOID, SILU
 from apex._dense.block import passes
-from apex._dense.checks import CASTABLE, check_input, check_parameter
+from apex._dense.checks import CASTABLE, check_input, describe
 from apex._dense.steps import plain
 from apex._dense.steps.planned import Launch
 
@@ -33,43 +33,68 @@ ONE_LAYER = Options((NONE,))
 TANH_PAIR = Options((GELU_TANH, NONE))
 
 
-def _name(options: Options, kind: str, index: int, count: int) -> str:
+def _refuse(
+    options: Options,
+    x: Tensor,
+    parameters: Sequence[Any],
+    place: int,
+    shape: Sequence[Any],
+    dtypes: Any,
+) -> NoReturn:
+    count = len(passes.by_layer(options, parameters))
+    index, entry = divmod(place, len(parameters) // count)
+    name = ("weight", "bias", "lora_a", "lora_b")[entry]
     if options.gated:
-        return f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{kind}"
-    if count == 1:
-        return kind
-    return f"{kind}{index + 1}" if options.activations[0] in GELUS else f"{kind}_{index}"
+        name = f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{name}"
+    elif count > 1:
+        name += str(index + 1) if options.activations[0] in GELUS else f"_{index}"
+    sizes = ", ".join(["n" if size is None else str(size) for size in shape]) + "," * (entry == 1)
+    raise RuntimeError(
+        f"{name} must be {' or '.join(map(str, dtypes))} of shape ({sizes}) on {x.device}, "
+        f"for an input of shape {tuple(x.shape)}; got {describe(parameters[place])}"
+    )
 
 
 def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
     """Raises unless the arguments fit."""
     check_input("input", x)
-    dtypes = CASTABLE if options.casting else (x.dtype,)
-    layers = passes.by_layer(options, parameters)
-    width = features = x.shape[-1]
+    dtypes, device = CASTABLE if options.casting else (x.dtype,), x.device
+    each, width = 5 if options.scales else 2, x.shape[-1]
 
-    def require(kind: str, tensor: Any, shape: Sequence[Any], allowed: Any = dtypes) -> None:
-        check_parameter(lambda: _name(options, kind, index, len(layers)), tensor, shape, allowed, x)
+    def require(place: int, shape: Sequence[Any], allowed: Any) -> Any:
+        """The parameter's shape. None stands for any size."""
+        tensor = parameters[place]
+        if isinstance(tensor, Tensor) and tensor.dtype in allowed and tensor.device == device:
+            found, first, last = tensor.shape, shape[0], shape[-1]
+            ranked = len(found) == len(shape)
+            if (
+                ranked
+                and (first is None or first == found[0])
+                and (last is None or last == found[-1])
+            ):
+                return found
+        _refuse(options, x, parameters, place, shape, allowed)
 
-    for index, layer in enumerate(layers):
-        weight, bias, rows = layer[0], layer[1], None
-        if options.gated and index == 1 and len(layers) == 3:
-            rows, width = width, features
-        elif options.gated and index == 1:
+    for place in range(0, len(parameters), each):
+        rows = None
+        if options.gated and place == each and len(parameters) == 3 * each:
+            rows, width = width, x.shape[-1]
+        elif options.gated and place == each:
             if width % 2:
                 raise RuntimeError(
                     "without up_weight, gate_weight holds both layers, and must have an even "
                     f"number of rows; got {width}"
                 )
             width = width // 2
-        require("weight", weight, (width, rows) if options.transposed else (rows, width))
-        rows = weight.shape[1 if options.transposed else 0]
-        if bias is not None:
-            require("bias", bias, (rows,))
+        if options.transposed:
+            rows = require(place, (width, rows), dtypes)[1]
+        else:
+            rows = require(place, (rows, width), dtypes)[0]
+        if parameters[place + 1] is not None:
+            require(place + 1, (rows,), dtypes)
         if options.scales:
             adapters = CASTABLE if x.dtype in CASTABLE else dtypes
-            require("lora_a", layer[2], (None, width), adapters)
-            require("lora_b", layer[3], (rows, layer[2].shape[0]), adapters)
+            require(place + 3, (rows, require(place + 2, (None, width), adapters)[0]), adapters)
         width = rows
     return width
 

@@ -14,6 +14,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from apex._core.compat.tensors import allocator
 from apex._dense.steps.cublaslt import Declined
 
 _ALIGNMENT = 256
@@ -50,6 +51,12 @@ class _Step(NamedTuple):
     arrays: Sequence[Array | None]
     rest: tuple[Any, ...]
     on_tensors: bool
+
+
+def _form(array: Array) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The shape, strides and dtype of a contiguous tensor for it."""
+    sizes = [max(size, 1) for size in array.shape]
+    return array.shape, tuple(math.prod(sizes[at + 1 :]) for at in range(len(sizes))), array.dtype
 
 
 def _layout(tensor: Tensor, rows_apart: bool) -> tuple[tuple[int, ...] | None, int]:
@@ -105,9 +112,9 @@ class Program:
         returned = [array.memory for array in results if array is not None]
         # The tensors of a run are those that it reads, those that it returns, and the buffer.
         self._homes = {memory: (slot, 0) for slot, memory in enumerate(self._read + returned)}
-        self._made = [(self._arrays[m].shape, self._arrays[m].dtype) for m in returned]
+        self._made = [_form(self._arrays[memory]) for memory in returned]
         size = self._share_a_buffer(used, last_use)
-        self._made += [((size,), torch.uint8)] if size else []
+        self._made += [((size,), (1,), torch.uint8)] if size else []
         self._returned = [None if a is None else self._homes[a.memory][0] for a in results]
         self._instead = instead
 
@@ -148,9 +155,9 @@ class Program:
         if self._copies or reduce(or_, bases, 0) & 15:
             tensors = list(map(self._readable, self._read, tensors))
             bases = list(map(_address, tensors))
-        new_empty = given[0].new_empty
-        for shape, dtype in self._made:
-            tensor = new_empty(shape, dtype=dtype)
+        empty = allocator(given[0])
+        for form in self._made:
+            tensor = empty(*form)
             tensors.append(tensor)
             bases.append(_address(tensor))
         addresses = [bases[slot] + offset for slot, offset in self._places]

@@ -12,6 +12,8 @@ from apex._core.symbolic import Run
 from apex._core.terms import Term
 
 Meaning = TypeVar("Meaning")
+# A module may go back and forth between states, as a LoRA layer does in each step of DPO.
+_MOST_STATES = 4
 
 
 class Recognizer(Generic[Meaning]):
@@ -32,14 +34,15 @@ class Recognizer(Generic[Meaning]):
         is_module = isinstance(subject, nn.Module)
         function = swap.class_forward(subject) if is_module else None
         try:
-            known = self._known.get(subject)
+            known = self._known.get(subject, ())
         except TypeError:  # What cannot be kept here is neither a function nor a usual module.
             return None
-        if known is None or known[0] is not function or not known[1].holds(subject):
-            run = Run(function, 1, subject) if is_module else Run(subject, self._count)
-            meanings = [
-                self._interpret(term) for term in run.results if self._casts or not run.casts
-            ]
-            agreed = meanings and all(meaning == meanings[0] for meaning in meanings)
-            known = self._known[subject] = (function, run, meanings[0] if agreed else None)
-        return known[2]  # type: ignore[no-any-return]
+        for proven, run, meaning in known:
+            if proven is function and run.holds(subject):
+                return meaning  # type: ignore[no-any-return]
+        run = Run(function, 1, subject) if is_module else Run(subject, self._count)
+        meanings = [self._interpret(term) for term in run.results if self._casts or not run.casts]
+        agreed = meanings and all(meaning == meanings[0] for meaning in meanings)
+        meaning = meanings[0] if agreed else None
+        self._known[subject] = [(function, run, meaning), *known[: _MOST_STATES - 1]]
+        return meaning

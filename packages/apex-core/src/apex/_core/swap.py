@@ -63,6 +63,7 @@ def probe(module: nn.Module, x: Tensor) -> Tensor:
     """What the original `forward` gives for `x`, unseen by autograd and by dispatch modes."""
     with torch.no_grad(), dispatch_modes_paused():
         y: Tensor = class_forward(module)(module, x)
+    torch.clear_autocast_cache()  # It may now hold copies of weights that pass no gradient on.
     return y
 
 

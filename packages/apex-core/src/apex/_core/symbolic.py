@@ -11,8 +11,16 @@ import dis
 import functools
 import math
 import operator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Callable, NoReturn
+from collections import OrderedDict
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, Callable, Iterable, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +48,7 @@ class Run:
         self.results: list[Term] = []
         self.casts = False  # Whether it changes dtypes, which its terms do not show.
         self._attributes: dict[str, Any] = {}
+        self._contents: dict[str, Any] = {}  # Copies of the attributes that are lists or dicts.
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._untried: list[list[bool]] = [[]]
         try:
@@ -47,18 +56,22 @@ class Run:
                 self._follow_path(function, count, module)
         except Exception:  # Whatever needs real values is no formula.
             self.results = []
-        names, self._values = list(self._attributes), list(self._attributes.values())
-        # With two names or more, `attrgetter` gives a tuple.
-        self._read = operator.attrgetter(*names, *names[:1]) if names else lambda module: ()
+        self._values, self._copies = list(self._attributes.values()), list(self._contents.values())
+        self._read, self._read_contents = _reader(self._attributes), _reader(self._contents)
 
     def holds(self, module: nn.Module | None = None) -> bool:
-        """Whether the attributes and globals that the function read are still the same objects."""
+        """Whether what the function read is still the same object, or an equal list or dict."""
         for namespace, name, value in self._globals.values():
-            if namespace.get(name) is not value:
+            found = namespace.get(name)
+            if found is not value and (type(found) is not list or found != value):
                 return False
         try:
+            if self._copies and not all(
+                map(operator.eq, self._read_contents(module), self._copies)
+            ):
+                return False
             return all(map(operator.is_, self._read(module), self._values))
-        except AttributeError:
+        except (AttributeError, RuntimeError):  # A tensor may have taken a number's place.
             return False
 
     def _follow_path(self, function: Any, count: int, module: nn.Module | None) -> None:
@@ -102,14 +115,25 @@ class Run:
         if isinstance(value, MethodType) and value.__self__ is real:
             self._attributes[f"{path}.__func__"] = value.__func__
             return functools.partial(self.callable(value.__func__), owner)
-        self._attributes[path] = value
-        return self.outside(value)
+        if type(value) not in (list, dict, OrderedDict):
+            self._attributes[path] = value
+            return self.outside(value)
+        self._contents[path] = value.copy()
+        if isinstance(value, list):
+            return self.outside(tuple(value))
+        seen = {k: v if isinstance(v, _CONSTANTS) else _Hidden() for k, v in value.items()}
+        return MappingProxyType(seen)
 
     def global_value(self, namespace: dict[str, Any], name: str) -> Any:
         value = namespace[name]
+        listed = type(value) is list
         if not isinstance(value, ModuleType):
-            self._globals[id(namespace), name] = (namespace, name, value)
-        return self.outside(value)
+            self._globals[id(namespace), name] = (
+                namespace,
+                name,
+                value.copy() if listed else value,
+            )
+        return self.outside(tuple(value) if listed else value)
 
     def outside(self, value: Any) -> Any:
         """What the function gets in place of a value from outside it."""
@@ -142,6 +166,12 @@ class Run:
         return twin
 
 
+def _reader(paths: Iterable[str]) -> Callable[[Any], Any]:
+    names = list(paths)
+    # With two names or more, `attrgetter` gives a tuple.
+    return operator.attrgetter(*names, *names[: len(names) == 1]) if names else lambda module: ()
+
+
 def _call_pytorch(name: str, *args: Any, **kwargs: Any) -> Symbol:
     """Without a symbol among its arguments, a call would read or change PyTorch's state."""
     first = args[0][0] if args and isinstance(args[0], (tuple, list)) else args[0]
@@ -170,7 +200,18 @@ def _isinstance(value: Any, kind: Any) -> bool:
     return True
 
 
-_BUILTINS = {"len": len, "range": range, "tuple": tuple, "isinstance": _isinstance}
+def _getattr(owner: Any, name: str, default: Any = None) -> Any:
+    """The default is never taken, since nothing would notice if the attribute came to exist."""
+    return getattr(owner, name)
+
+
+_BUILTINS = {
+    "len": len,
+    "range": range,
+    "tuple": tuple,
+    "isinstance": _isinstance,
+    "getattr": _getattr,
+}
 
 
 class _Globals(dict):  # type: ignore[type-arg]
@@ -192,7 +233,16 @@ class _Library:
         return self._run.outside(getattr(self._library, name))
 
 
-class _Object:
+class _Hidden:
+    """Stands for a dict's value that is no constant, and tells nothing about it."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise Opaque
+
+    __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse
+
+
+class _Object(_Hidden):
     """Stands for the module, or for one inside it, whose call is then a step of its own."""
 
     def __init__(self, real: nn.Module, prefix: str, run: Run) -> None:
@@ -204,7 +254,8 @@ class _Object:
     def __call__(self, x: Symbol) -> Symbol:
         return x.derive("call", self._object[1][:-1], x)
 
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise Opaque
-
-    __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse
+    def __getitem__(self, name: str) -> Any:
+        real = self._object[0]
+        if type(real) is not nn.ModuleDict or name not in real:
+            raise Opaque
+        return self._run.attribute(self, name)

@@ -18,13 +18,15 @@ _BLOCKS = ("dense_gelu_dense", "dense", "mlp", "swiglu", "lora")
 def _prebuilt(arch: int) -> Iterator[Variant]:
     for dtype, size in ITEM_SIZES.items():
         vec = 16 // size
-        yield plans.activation_forward(dtype, vec, GELU_TANH).variant
-        for activation in (NONE, RELU, GELU_TANH):
+        # In fp32 only the GELU pair is built ahead, which the doctor runs.
+        for activation in (GELU_TANH, RELU) if size == 2 else (GELU_TANH,):
+            yield plans.activation_forward(dtype, vec, activation).variant
             yield plans.activation_backward(dtype, vec, activation).variant
-        yield plans.gate_forward(dtype, vec, SILU).variant
-        yield plans.gate_backward(dtype, vec, SILU).variant
+        yield plans.activation_backward(dtype, vec, NONE).variant
         yield plans.bias_gradient(dtype)
         if size == 2:
+            yield plans.gate_forward(dtype, vec, SILU).variant
+            yield plans.gate_backward(dtype, vec, SILU).variant
             yield plans.cast_parameters("f32", dtype)
 
 

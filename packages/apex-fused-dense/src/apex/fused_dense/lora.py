@@ -23,16 +23,18 @@ def lora_linear(
     scale: float,
     *,
     dropout: float = 0.0,
+    transposed: bool = False,
 ) -> Tensor:
     """`input @ weight.T + bias + scale * dropout(input) @ lora_a.T @ lora_b.T`.
 
     `lora_a` is [rank, in] and `lora_b` is [out, rank]. They may be fp32 beside a 16-bit input. As
     under autocast, products then run in 16 bits, and the adapter's gradients leave them in fp32.
-    `dropout` is a probability, and applies whenever it is not 0: pass 0 to evaluate.
+    `dropout` is a probability, and applies whenever it is not 0: pass 0 to evaluate. With
+    `transposed`, `weight` alone is stored as [in, out].
     """
     x, casting = under_autocast(input)
     dropped = functional.dropout(x, dropout) if dropout else None
-    options = op.Options((NONE,), casting, scales=(float(scale),))
+    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(float(scale),))
     y: Tensor = op.lora(options, x, weight, bias, lora_a, lora_b, dropped)
     return y
 

@@ -8,12 +8,13 @@ from torch import nn
 
 from apex._core.fuse import FuseReport, require_module, swap_modules
 from apex._core.swap import Swap
-from apex._models import experts, layers, trainer
+from apex._models import experts, layers, lora, trainer
 from apex._models.loss import fuse_loss
 
 # Each returns a swap, or None for a module that is not of its kind, or raises `Unproven`.
 _CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = (
     experts.choose,
+    lora.choose,
     layers.choose,
 )
 

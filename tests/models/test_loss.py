@@ -8,6 +8,7 @@ from torch import distributed as dist
 
 import apex
 from apex._core.compat import TORCH_VERSION
+from apex.contrib.xentropy import fused_linear_cross_entropy
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:apex.fuse left alone")
@@ -108,30 +109,38 @@ def wrappers():
             fully_shard(module, mesh=mesh, **options)
         return model
 
-    yield DistributedDataParallel, True
-    yield lambda model: DistributedDataParallel(model, find_unused_parameters=True), True
-    yield shard, True
-    yield lambda model: shard(model, reshard_after_forward=True), True
-    yield lambda model: shard(model, model.lm_head), False
+    def tail(model):
+        return [model.model.norm, model.lm_head]
+
+    tied, untied = "Gemma2ForCausalLM", "LlamaForCausalLM"
+    yield tied, DistributedDataParallel
+    yield tied, lambda model: DistributedDataParallel(model, find_unused_parameters=True)
+    yield tied, shard
+    yield tied, lambda model: shard(model, reshard_after_forward=True)
+    yield untied, lambda model: shard(model, model.lm_head)
+    yield untied, lambda model: shard(model, tail(model))
+    # This is how accelerate shards a tied head.
+    yield tied, lambda m: shard(m, [*tail(m), m.model.embed_tokens], reshard_after_forward=False)
 
 
 def run_rank(rank, path):
     dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
-    for wrap, lazy in wrappers():
-        model, twin = twins("Gemma2ForCausalLM" if lazy else "LlamaForCausalLM")
+    for name, wrap in wrappers():
+        model, twin = twins(name)
         apex.fuse(model, loss=True)
         model = wrap(model)
         for seeds in ((0, 1), (2, 3)):
             output = model(**batch(seed=seeds[rank]))
+            if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+                with torch.no_grad():  # This frees the gathered weights once more.
+                    model(**batch())
             output.loss.backward()
-            assert output.logits.head.built_for is None if lazy else output.logits.sum().isfinite()
+            assert output.logits.head.built_for is None
             (sum(twin(**batch(seed=seed)).loss for seed in seeds) / 2).backward()
         for ours, theirs in zip(model.parameters(), twin.parameters()):
             whole = getattr(ours.grad, "full_tensor", ours.grad.clone)()
             torch.testing.assert_close(whole, theirs.grad, rtol=1e-4, atol=1e-5)
     with pytest.raises(RuntimeError, match="weight is a DTensor"):
-        from apex.contrib.xentropy import fused_linear_cross_entropy
-
         fused_linear_cross_entropy(torch.ones(2, 16), model.lm_head.weight, torch.ones(2).long())
     dist.destroy_process_group()
 

@@ -32,12 +32,15 @@ _WATCHING = {"detach_", "grad_fn", "register_hook", "requires_grad_", "retain_gr
 class Head:
     """One call of a linear layer, and what has become of its logits."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.layer, self.autocast = (x, weight, bias), modes.autocast_dtype(x)
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, sharded: list[Any]) -> None:
+        self.layer: Any = (x, weight, bias)
+        self.device, self.autocast = x.device, modes.autocast_dtype(x)
         self.dtype = x.dtype if x.dtype is torch.float64 else self.autocast or x.dtype
         self.versions = self._versions()
+        self.sharded = sharded  # The modules of FSDP2 that the call leaves before the loss.
+        self.before_backward: list[Callable[..., Any]] = [self._expire]
         self.members: list[weakref.ref[LazyLogits]] = []
-        self.watched = self.expired = False
+        self.watched = False
         self.built_for: str | None = None  # What needed the values.
 
     def logits(self) -> Tensor:
@@ -47,14 +50,24 @@ class Head:
     def _versions(self) -> list[int]:
         return [version_of(tensor) for tensor in self.layer if tensor is not None]
 
+    def _expire(self, _: Any) -> None:
+        """Some optimizers change weights without a trace, so none is trusted after backward."""
+        self.layer = None
+
     def is_current(self) -> bool:
         """False once the layer may have changed. FSDP frees the memory of a gathered weight."""
-        freed = self.layer[1].untyped_storage().nbytes() == 0
-        return not (self.expired or freed) and self._versions() == self.versions
+        if self.layer is None:
+            return False
+        for module in self.sharded:
+            module.unshard()
+        return self.layer[1].untyped_storage().nbytes() > 0 and self._versions() == self.versions
 
-    def expire(self, _: Any) -> None:
-        """Some optimizers change weights without a trace, so none is trusted after backward."""
-        self.expired = True
+    def watch(self, hook: Any) -> None:
+        """FSDP's hook only waits for backward to begin, so it can move to the fused loss."""
+        if type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp."):
+            self.before_backward.append(hook)
+        else:
+            self.watched = True
 
     def product(self) -> Tensor:
         layer: Any = [None if t is None else t.detach().to(self.dtype) for t in self.layer]
@@ -71,7 +84,7 @@ class Head:
                 "with loss=False."
             )
         members = [member for member in (ref() for ref in self.members) if member is not None]
-        with torch.no_grad(), torch.autocast(self.layer[0].device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for member in members:
                 member.value = member.compute()
         for member in members:
@@ -132,7 +145,7 @@ class LazyLogits(Tensor):
     value: Tensor
 
     def __new__(cls, head: Head, shadow: Tensor, form: _Form, tracked: bool, compute: Any) -> Any:
-        logits = subclasses.wrapper(cls, shadow, head.layer[0].device)
+        logits = subclasses.wrapper(cls, shadow, head.device)
         vars(logits).update(head=head, shadow=shadow, form=form, tracked=tracked, compute=compute)
         head.members.append(weakref.ref(logits))
         return logits
@@ -156,7 +169,7 @@ class LazyLogits(Tensor):
                     if loss is not None:
                         return loss
                 elif name in _WATCHING:
-                    first.head.watched = True
+                    first.head.watch(args[-1])
                 elif name in _RAW or name in ("data", "detach"):
                     first.head.build(name)
                     args = (first.value, *args[1:]) if name in _RAW else args
@@ -166,7 +179,7 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyLogits) and first.head.built_for is None:
-            stays = kwargs.get("device") in (None, first.head.layer[0].device)
+            stays = kwargs.get("device") in (None, first.head.device)
             noted = _note(first.form, func, first.shadow, *args[1:], **kwargs) if stays else None
             if noted is not None:
                 tracked = (
@@ -237,6 +250,6 @@ def _fused_loss(
     options.update(class_weight=weight, logit_scale=inner, max_targets=most)
     with torch.autocast(x.device.type, head.autocast, enabled=head.autocast is not None):
         loss: Tensor = others.public(FUSED_LOSS)(x, layer_weight, target, bias, **options)
-    if loss.requires_grad:
-        loss.register_hook(head.expire)
+    for hook in head.before_backward if loss.requires_grad else ():
+        loss.register_hook(hook)
     return loss.to(logits.dtype) if modes.autocast_dtype(x) is None else loss

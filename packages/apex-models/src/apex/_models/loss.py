@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import warnings
 import weakref
 from typing import Any
@@ -40,18 +41,17 @@ def _path(module: nn.Module, head: nn.Module) -> list[nn.Module]:
     return []
 
 
-def _head_of(model: Any) -> nn.Linear:
-    """The head as it is now, since adapters, sharding and resizing may come after the swap."""
+def _head_of(model: Any) -> tuple[nn.Linear, list[nn.Module]]:
+    """The head, and the modules around it that FSDP2 shards. Both may change after the swap."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear) or swap.class_forward(head) is not nn.Linear.forward:
         kind = type(head)
         raise Unproven(f"its head is a {kind.__module__}.{kind.__name__}, not a plain Linear")
-    if any(map(compat.call_is_observed, _path(model, head))):
-        raise Unproven(
-            "its head has a hook, which may move the weight or read the logits; with FSDP2, leave "
-            "the head to the fully_shard of the whole model"
-        )
-    return head
+    observed = list(filter(compat.call_is_observed, _path(model, head)))
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if "forward" in vars(head) or not all(isinstance(module, sharded) for module in observed):
+        raise Unproven("its head has a hook, which may move the weight or read the logits")
+    return head, observed
 
 
 def _tell(model: nn.Module, reason: str) -> None:
@@ -69,7 +69,7 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if given.get("labels") is None or not (model.training and torch.is_grad_enabled()):
         return NotImplemented
     try:
-        layer = _head_of(model)
+        layer, sharded = _head_of(model)
     except Unproven as reason:
         _tell(model, str(reason))
         return NotImplemented
@@ -79,7 +79,7 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         tensors = [t for t in (input, layer.weight, layer.bias) if t is not None]
         if not modes.is_traced():
             if _are_plain(tensors):
-                heads.append(Head(input, layer.weight, layer.bias))
+                heads.append(Head(input, layer.weight, layer.bias, sharded))
                 return heads[-1].logits()
             _tell(model, "its head was not called on plain tensors, or not with gradients")
         return nn.Linear.forward(layer, input)

@@ -116,7 +116,7 @@ def release_wheel(root: Package, folder: Path) -> Path:
 
 
 def release_sdist(root: Package, folder: Path) -> Path:
-    files = wheels.backend_files("")
+    files = wheels.backend_files()
     for family in root.families():
         path = family.folder / "pyproject.toml"
         files[str(path)] = path.relative_to(root.folder).as_posix()

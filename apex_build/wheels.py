@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -74,15 +76,20 @@ def build_sdist(package: Package, folder: Path) -> Path:
         raise BuildError("the distribution named apex is not for an index, so it has no sdist")
     dependencies = _CORE_DEPENDENCIES if package.is_core else [f"{CORE_NAME}=={apex.__version__}"]
     project = {"version": apex.__version__, "dependencies": dependencies}
-    options = {"only-include": ["src", "backend.py"], "force-include": backend_files("embedded/")}
-    return hatch.write(package, folder, "sdist", project, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        # Copies, because hatchling gives a file one place only, and core's need two.
+        for path, relative in backend_files().items():
+            Path(scratch, relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, Path(scratch, relative))
+        options = {"only-include": ["src", "backend.py"], "force-include": {scratch: "embedded"}}
+        return hatch.write(package, folder, "sdist", project, options)
 
 
-def backend_files(prefix: str) -> dict[str, str]:
-    """This backend and the core that it compiles with, and where an sdist holds them."""
+def backend_files() -> dict[str, str]:
+    """This backend and the core that it compiles with, and their places in the repository."""
     files = [CORE.folder / "pyproject.toml", *CORE.source_files()]
     files += sorted(ROOT.folder.glob("apex_build/*.py"))
-    return {str(path): prefix + path.relative_to(ROOT.folder).as_posix() for path in files}
+    return {str(path): path.relative_to(ROOT.folder).as_posix() for path in files}
 
 
 def _prebuild(family: Family, toolchain: Toolchain) -> tuple[list[kernels.Output], str]:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 
 import pytest
@@ -19,6 +21,7 @@ from apex_build.errors import BuildError
 from apex_build.generate import generated_files
 from apex_build.package import CORE, ROOT, Package
 from apex_build.toolchain import Toolchain
+from tests.install.environments import run
 
 PACKAGES = [CORE, *ROOT.families()]
 DENSE = Guards(cublaslt_toolkit="11.4", cublaslt_library="11.6")
@@ -157,6 +160,17 @@ def test_a_package_built_alone_gives_notice_of_a_flag_too(tmp_path, monkeypatch,
     monkeypatch.chdir(CORE.folder)
     backend.build_editable(str(tmp_path), {"--build-option": "--pyprof"})
     assert "--pyprof asks for apex.pyprof" in capsys.readouterr().out
+
+
+def test_the_sdist_of_core_builds_a_whole_wheel(tmp_path, monkeypatch):
+    monkeypatch.chdir(CORE.folder)
+    shutil.unpack_archive(tmp_path / backend.build_sdist(str(tmp_path)), tmp_path / "unpacked")
+    (folder,) = (tmp_path / "unpacked").iterdir()
+    run(sys.executable, "-c", "import backend; backend.build_wheel('dist')", cwd=folder)
+    (wheel,) = folder.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name for name in archive.namelist() if ".dist-info" not in name}
+    assert files == {path.relative_to(CORE.source).as_posix() for path in CORE.source_files()}
 
 
 def test_setup_script_takes_flags_on_either_side_of_its_command():

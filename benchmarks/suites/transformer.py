@@ -44,6 +44,8 @@ def run(bench: Bench) -> None:
     for layout in ("packed", "image"):
         rotary(bench, layout, (4096, 4, 32, 128))
     rotary(bench, "angles", (4096, 16, 12, 64))
+    rotary_qk(bench, (4, 2048, 32, 8, 64), normed=False)  # Llama 3.2 1B
+    rotary_qk(bench, (4, 2048, 16, 8, 128), normed=True)  # Qwen3 0.6B
     linear_cross_entropy(bench, 16384, 4096, 128256, targets=True)
     linear_cross_entropy(bench, 16384, 2048, 128256)
     for classes in (50304, 50257):
@@ -201,6 +203,36 @@ def rotary(bench: Bench, layout: str, shape: tuple[int, ...], target: float | No
         functions["liger"] = liger
     halves = [(batch, length, heads // 2, channels)] * 2  # Liger takes queries and keys at once.
     time_both_ways(bench, name, functions, input_shape, (2, 2), (target, target), 0, halves)
+
+
+def rotary_qk(bench: Bench, sizes: tuple[int, ...], normed: bool) -> None:
+    """Forward and backward together, on transposed views as transformers' attention has them."""
+    name = label("Rotary q and k", *sizes) + (" normed" if normed else "")
+    if not bench.wants(name):
+        return
+    batch, length, *heads, channels = sizes
+    draw = functools.partial(torch.randn, device="cuda", dtype=BF16)
+    cos, sin = draw(2, 1, length, channels)
+    weights = [draw(channels, requires_grad=True) for _ in heads if normed]
+
+    def both() -> list[Tensor]:
+        return [draw(batch, length, n, channels).transpose(1, 2).requires_grad_() for n in heads]
+
+    def plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor) -> list[Tensor]:
+        pair = [functional.rms_norm(x, w.shape, w, 1e-6) for x, w in zip((q, k), weights)] or [q, k]
+        halves = [x.chunk(2, -1) for x in pair]
+        return [x * cos + torch.cat((-b, a), -1) * sin for x, (a, b) in zip(pair, halves)]
+
+    nbytes = 2 * batch * length * sum(heads) * channels
+    tensors = timing.rotating(lambda: (both(), [dy.detach() for dy in both()]), 2 * nbytes)
+
+    def step(function: Function) -> None:
+        leaves, grads = next(tensors)
+        torch.autograd.grad(function(*leaves, cos, sin, *weights), [*leaves, *weights], grads)
+
+    functions = contenders(bench, fused_rope.fused_apply_rotary_pos_emb_qk, plain)
+    steps = {peer: functools.partial(step, function) for peer, function in functions.items()}
+    bench.compare(name, steps, floor_bytes=(5 if normed else 4) * nbytes)
 
 
 def linear_cross_entropy(

@@ -46,7 +46,7 @@ def _product_dtype(options: Options, tensor: Tensor) -> torch.dtype:
 
 def check(options: Options, x: Tensor, weight: Tensor, *others: Any) -> Options:
     bias, labels, weights = others
-    if compat.is_dtensor(weight):
+    if type(weight) not in (Tensor, torch.nn.Parameter) and compat.is_dtensor(weight):
         raise RuntimeError(
             "weight is a DTensor, but must be whole. With FSDP2, call this inside the forward of "
             "the module that fully_shard wrapped, as apex.fuse(model, loss=True) does. With tensor "

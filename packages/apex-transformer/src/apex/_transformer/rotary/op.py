@@ -118,7 +118,7 @@ def reference(options: Options, x: Tensor, *tables: Any) -> Tensor:
     if starts is not None:
         parts[0] = torch.where(outside[:, None, None, None], first, parts[0])
     if inner_cos is not None:
-        cos, sin = (table[: wide.shape[2], None] for table in (inner_cos, inner_sin))
+        cos, sin = inner_cos[: wide.shape[2], None], inner_sin[: wide.shape[2], None]
         parts.append(turn(wide.narrow(-1, width, width), cos, sin, options.transpose))
     y = torch.cat((*parts, wide[..., len(parts) * width :]), -1).to(x.dtype).reshape(x.shape)
     if options.inner_major:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
+from apex._core.compat.tensors import allocator
 from apex._core.gpu import get_gpu
 from apex._core.tensors import addressable, ceil_div, pointer, type_name
 from apex._transformer.rotary_qk import plans
@@ -24,7 +25,7 @@ class _Heads:
     """How the kernels reach tensors like `x`, which is [batch, heads, positions, channels]."""
 
     def __init__(self, x: Tensor, vector: int) -> None:
-        _, heads, positions, channels = self.shape = x.shape
+        _, heads, positions, channels = self.shape = tuple(x.shape)
         self.dense = (positions * heads * channels, channels, heads * channels, 1)
         # The stride of a dimension of size 1 is arbitrary.
         steps = [step * (size > 1) for size, step in zip(x.shape[:3], x.stride())]
@@ -32,7 +33,7 @@ class _Heads:
         self.strides, self.alignment = steps, vector * x.element_size()
 
     def empty(self, like: Tensor) -> Tensor:
-        return like.new_empty_strided(self.shape, self.dense)
+        return allocator(like)(self.shape, self.dense, like.dtype)
 
     def reach(self, x: Tensor) -> tuple[Tensor, Sequence[int]]:
         if self.direct and not x.data_ptr() % self.alignment:

@@ -36,8 +36,10 @@ def mask_fits(mask: Tensor, shape: Sequence[int]) -> bool:
     """Whether `mask` has a mask's dtype, and broadcasts to `shape`."""
     if mask.dtype not in MASK_TYPES or mask.dim() > len(shape):
         return False
-    pairs = zip(mask.shape, shape[len(shape) - mask.dim() :])
-    return all(size == 1 or size == full for size, full in pairs)
+    for size, full in zip(mask.shape, shape[len(shape) - mask.dim() :]):
+        if size != 1 and size != full:  # PyTorch 2.1 cannot compile `all` of symbolic sizes.
+            return False
+    return True
 
 
 def check(options: Options, x: Tensor, mask: Tensor | None, scale: Tensor | None) -> Options:

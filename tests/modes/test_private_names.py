@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from apex._core import compat
-from apex._core.compat import names, state, subclasses, tensors  # noqa: F401
+from apex._core.compat import names, state, subclasses, tensors, training  # noqa: F401
 
 
 @pytest.mark.parametrize("name", names.EXPECTED, ids=lambda name: name.path)

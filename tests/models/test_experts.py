@@ -85,6 +85,17 @@ def test_autocast_keeps_the_dtype_of_the_input(kernel_device):
     torch.testing.assert_close(found, expected, rtol=0, atol=0.03 * expected.abs().max().item())
 
 
+@pytest.mark.no_launch
+def test_a_dispatch_mode_gets_the_original(kernel_device):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module, inputs = make(device=kernel_device, implementation="eager"), routed(kernel_device)
+    apex.fuse(module)
+    with FlopCounterMode(display=False) as counter:
+        module(*inputs)
+    assert counter.get_total_flops() == 2 * inputs[1].numel() * 3 * 16 * 8
+
+
 def gating(function):
     return type("Block", (mixtral.MixtralExperts,), {"_apply_gate": function})
 

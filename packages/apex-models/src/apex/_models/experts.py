@@ -24,6 +24,7 @@ from torch.nn.utils import parametrize
 
 from apex._core import modes
 from apex._core.activations import activation_name
+from apex._core.errors import KernelUnavailable
 from apex._core.swap import Swap, Unproven, class_forward, is_plain
 from apex._models.others import public
 
@@ -134,8 +135,9 @@ def _forward(module: Any, *args: Any, **keywords: Any) -> Any:
     if keywords or len(args) != 3 or not all(map(is_plain, args)):
         return NotImplemented
     try:
+        modes.require_memory(args)  # The original is faster than our PyTorch form.
         activation = _proven_activation(module)
-    except Unproven:
+    except (KernelUnavailable, Unproven):
         return NotImplemented
     (x, indices, shares), gate_up, down = args, module.gate_up_proj, module.down_proj
     alike = x.dtype is down.dtype or (x.dtype in _DTYPES and modes.autocast_dtype(x) is not None)

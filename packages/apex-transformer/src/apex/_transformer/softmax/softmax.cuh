@@ -6,7 +6,7 @@
 // Requires  Tensors are contiguous from a 16-byte boundary, so their rows have the same edges.
 
 #include "row_reduce.cuh"
-#include "../include/row_span.cuh"
+#include "row_span.cuh"
 
 constexpr int TILE = ROW_THREADS * VECTORS;
 static_assert(!RAGGED || ROW_THREADS >= 2 * VEC - 2, "each edge needs a thread");

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NoReturn, Sequence
 
+import torch
 from torch import Tensor
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def refuse(name: str, wanted: str, tensor: Tensor) -> NoReturn:
@@ -24,3 +27,9 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> No
     """Require a floating-point tensor of `shape` on the device of the input `x`."""
     if tensor.shape != shape or tensor.device != x.device or not tensor.is_floating_point():
         refuse(name, f"a floating-point tensor of shape {tuple(shape)} on {x.device}", tensor)
+
+
+def check_integers(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> None:
+    """Require a tensor of integers of `shape` on the device of the input `x`."""
+    if tensor.dtype not in _INTEGERS or tensor.shape != shape or tensor.device != x.device:
+        refuse(name, f"integers of shape {tuple(shape)} on {x.device}", tensor)

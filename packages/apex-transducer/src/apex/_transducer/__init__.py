@@ -1,0 +1,1 @@
+"""The transducer family: the joint and the loss of RNN-T."""

@@ -1,0 +1,1 @@
+"""The joint: every sum of an encoder frame and a predictor step."""

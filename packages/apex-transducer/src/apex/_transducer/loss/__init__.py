@@ -1,0 +1,1 @@
+"""The loss: minus the log of the probability of all alignments."""

@@ -1,0 +1,1 @@
+"""The vision family: focal loss, and adapters over cuDNN and torch.distributed."""

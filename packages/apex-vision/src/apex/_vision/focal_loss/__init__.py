@@ -1,0 +1,1 @@
+"""Sigmoid focal loss, summed over anchors and classes."""

@@ -5,13 +5,11 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional
 
+from apex._core.batch_norm import batch_norm, consecutive_ranks
 from apex._core.compat.training import BatchNorm
-from apex._parallel.batch_norm import across_ranks
 from apex._parallel.collectives import require_process_group
 
 _STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -63,31 +61,11 @@ class SyncBatchNorm(BatchNorm):
             )
 
     def _normalize(self, x: Tensor) -> Tensor:
-        updating = self.training and self.track_running_stats
-        momentum = self.momentum or 0.0
-        if updating and self.momentum is None and self.num_batches_tracked is not None:
-            momentum = 1 / (float(self.num_batches_tracked) + 1)
-        running: list[Any] = [self.running_mean, self.running_var]
-        if self.training and not updating:
-            running = [None, None]
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        mean, var, weight, bias = (
-            None if tensor is None else tensor.to(dtype)
-            for tensor in (*running, self.weight, self.bias)
-        )
+        group = None
         distributed = self.training and dist.is_available() and dist.is_initialized()
         if distributed and dist.get_world_size(self.process_group) > 1:
             group = dist.group.WORLD if self.process_group is None else self.process_group
-            y = across_ranks(x, mean, var, weight, bias, momentum, self.eps, group)
-        else:
-            training = self.training or mean is None
-            y = functional.batch_norm(x, mean, var, weight, bias, training, momentum, self.eps)
-        for buffer, updated in zip(running, (mean, var)):
-            if updating and updated is not buffer:
-                buffer.copy_(updated)
-        if updating and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-        return y
+        return batch_norm(self, x, self.weight, self.bias, group, counts=True)
 
 
 def convert_syncbn_model(
@@ -143,9 +121,4 @@ def create_syncbn_process_group(group_size: int) -> Any:
     if group_size == 0:
         return None
     require_process_group("create_syncbn_process_group")
-    world_size = dist.get_world_size()
-    if group_size < 0 or world_size % group_size:
-        raise AssertionError(f"group_size must divide {world_size}, the ranks, got {group_size}")
-    starts = range(0, world_size, group_size)
-    groups = [dist.new_group(list(range(start, start + group_size))) for start in starts]
-    return groups[dist.get_rank() // group_size]
+    return consecutive_ranks(group_size)

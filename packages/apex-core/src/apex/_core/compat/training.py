@@ -22,6 +22,7 @@ unscale_all = Private("torch:_amp_foreach_non_finite_check_and_unscale_").functi
 sparse_values = Private("torch:Tensor._values").function()
 # The base of all batch norms, and of no instance norm.
 BatchNorm: Any = Private("torch.nn.modules.batchnorm:_BatchNorm").get()
+SyncBatchNormFunction: Any = Private("torch.nn.modules._functions:SyncBatchNorm").get()
 
 _after_saving = Private("torch.nn:Module._register_state_dict_hook").function()
 _before_loading = Private("torch.nn:Module._register_load_state_dict_pre_hook").function()

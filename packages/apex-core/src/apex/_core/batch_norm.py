@@ -1,4 +1,4 @@
-"""Batch norm over all ranks: PyTorch's on CUDA, and its plain statement elsewhere."""
+"""Batch norm over a group of ranks: PyTorch's on CUDA, and its plain statement elsewhere."""
 
 from __future__ import annotations
 
@@ -8,10 +8,53 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
+from torch.nn import functional
+
+from apex._core.compat.training import SyncBatchNormFunction
 
 
-def across_ranks(
+def consecutive_ranks(size: int) -> Any:
+    """A new process group of `size` consecutive ranks, with this one. All ranks must call."""
+    world_size = dist.get_world_size()
+    if size < 1 or world_size % size:
+        raise AssertionError(f"group_size must divide {world_size}, the ranks, got {size}")
+    starts = range(0, world_size, size)
+    groups = [dist.new_group(list(range(start, start + size))) for start in starts]
+    return groups[dist.get_rank() // size]
+
+
+def batch_norm(
+    layer: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, group: Any, counts: bool
+) -> Tensor:
+    """What the batch norm `layer` makes of `x`, with the statistics of `group` if there is one.
+
+    In training it updates the running statistics, and if it `counts`, `num_batches_tracked` too.
+    """
+    updating = layer.training and layer.track_running_stats
+    momentum = layer.momentum or 0.0
+    if updating and layer.momentum is None and layer.num_batches_tracked is not None:
+        momentum = 1 / (float(layer.num_batches_tracked) + 1)
+    running: list[Any] = [layer.running_mean, layer.running_var]
+    if layer.training and not updating:
+        running = [None, None]
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    mean, var, weight, bias = (
+        None if tensor is None else tensor.to(dtype) for tensor in (*running, weight, bias)
+    )
+    if group is not None:
+        y = _across_ranks(x, mean, var, weight, bias, momentum, layer.eps, group)
+    else:
+        training = layer.training or mean is None
+        y = functional.batch_norm(x, mean, var, weight, bias, training, momentum, layer.eps)
+    for buffer, updated in zip(running, (mean, var)):
+        if updating and updated is not buffer:
+            buffer.copy_(updated)
+    if updating and counts and layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+    return y
+
+
+def _across_ranks(
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -32,7 +75,7 @@ def across_ranks(
     # For an empty batch, PyTorch would send statistics in the dtype of `x`.
     source = x if x.numel() else x.to(dtype)
     size = dist.get_world_size(group)
-    y = SyncBatchNorm.apply(
+    y = SyncBatchNormFunction.apply(
         source, weight, bias, running_mean, running_var, eps, momentum, group, size
     )
     if not x.numel():  # This rank too must have gradients to reduce: zeros.

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-import transducer_joint_cuda
 from hypothesis import given
 from hypothesis import strategies as st
 
+import transducer_joint_cuda
 from apex.contrib.transducer import TransducerJoint
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
 from tests.transducer import oracle

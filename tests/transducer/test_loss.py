@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-import transducer_loss_cuda
 from hypothesis import given
 from hypothesis import strategies as st
 
+import transducer_loss_cuda
 from apex.contrib.transducer import TransducerLoss
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
 from tests.transducer import oracle
@@ -99,8 +99,16 @@ def test_torchaudio_agrees(real_device):
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("label", 6), ("label", -1), ("label", 2**32), ("f_len", 6), ("f_len", 0), ("y_len", 4), ("y_len", -1)],
-)  # fmt: skip
+    [
+        ("label", 6),
+        ("label", -1),
+        ("label", 2**32),
+        ("f_len", 6),
+        ("f_len", 0),
+        ("y_len", 4),
+        ("y_len", -1),
+    ],
+)
 def test_a_wrong_length_or_label_spoils_only_its_utterance(device, name, value, packed):
     x, label, f_len, y_len = batch(device, [5, 4], [3, 2], 6, integers=torch.int64)
     losses, dx, _, _ = oracle.loss(x, label, f_len, y_len, 0, torch.ones(2))

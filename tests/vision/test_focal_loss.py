@@ -2,12 +2,12 @@
 
 import math
 
-import focal_loss_cuda
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import focal_loss_cuda
 from apex.contrib.focal_loss import focal_loss as module
 from apex.contrib.focal_loss.focal_loss import FocalLoss
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate

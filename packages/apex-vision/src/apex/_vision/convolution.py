@@ -1,0 +1,125 @@
+"""A convolution with its bias, shortcut and ReLU, which cuDNN computes in one kernel."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from apex._core import modes
+from apex._core.checks import check_floating, refuse
+from apex._core.compat import TORCH_VERSION
+from apex._core.dispatch import Operation
+from apex._core.errors import KernelUnavailable
+from apex._core.tensors import compute_type
+
+_FUSED_DTYPES = (torch.float16, torch.bfloat16) if TORCH_VERSION >= (2, 1) else (torch.float16,)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def per_channel(name: str, values: Tensor, weight: Tensor) -> Tensor:
+    """`values` of [K] or [1, K, 1, 1], as [K]."""
+    check_floating("weight", weight, "K", "C", "R", "S")
+    count = weight.shape[0]
+    if values.shape not in ((count,), (1, count, 1, 1)) or values.device != weight.device:
+        refuse(name, f"of shape [{count}] or [1, {count}, 1, 1] on {weight.device}", values)
+    return values.reshape(count)
+
+
+def scaled(weight: Tensor, scale: Tensor) -> Tensor:
+    """The weight whose convolution is that of `weight` times `scale`, for each output channel."""
+    return (weight * per_channel("scale", scale, weight).view(-1, 1, 1, 1)).to(weight.dtype)
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor, z: Any, stride: Any, padding: Any) -> Tensor:
+    y = functional.conv2d(x, weight, bias, stride, padding)
+    return (y if z is None else y + z).relu_()
+
+
+def _fused(x: Tensor, weight: Tensor, bias: Tensor, z: Any, stride: Any, padding: Any) -> Tensor:
+    if x.dtype not in _FUSED_DTYPES or not x.numel() or not torch.backends.cudnn.enabled:
+        raise KernelUnavailable("cuDNN fuses only 16-bit convolutions", expected=True)
+    geometry = (stride, padding, (1, 1), 1)
+    if z is None:
+        return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+    return torch.cudnn_convolution_add_relu(x, weight, z, 1.0, bias, *geometry)
+
+
+_convolution_relu = Operation("conv_bias_relu", _fused, _plain)
+
+
+def gradients(
+    x: Tensor, weight: Tensor, dy: Tensor, stride: Any, padding: Any, needs: Sequence[bool]
+) -> list[Any]:
+    """Those of x, the weight and the bias that `needs` marks. The last is [K], in fp32."""
+    dx, dweight, _ = torch.ops.aten.convolution_backward(
+        dy, x, weight, None, stride, padding, (1, 1), False, (0, 0), 1, (*needs[:2], False)
+    )
+    return [dx, dweight, dy.sum((0, 2, 3), dtype=compute_type(dy.dtype)) if needs[2] else None]
+
+
+def through_relu(dy: Tensor, y: Tensor) -> Tensor:
+    return channels_last(torch.ops.aten.threshold_backward(dy, y, 0))
+
+
+class _ConvolutionReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        z: Any,
+        mask: Any,
+        stride: Any,
+        padding: Any,
+    ) -> Tensor:
+        y = _convolution_relu(x, weight, bias.to(x.dtype).contiguous(), z, stride, padding)
+        y = y if mask is None else y * mask
+        ctx.save_for_backward(x, weight, y)
+        ctx.geometry = (stride, padding)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        (x, weight, y), (stride, padding) = ctx.saved_tensors, ctx.geometry
+        dy, needs = through_relu(dy, y), ctx.needs_input_grad
+        found = gradients(x, weight, dy, stride, padding, needs)
+        return (*found, dy if needs[3] else None, None, None, None)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    padding: tuple[int, int],
+    stride: int,
+    *,
+    relu: bool = True,
+    z: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`relu(conv2d(x, weight) + bias + z) * mask` as `channels_last`. Both extras need `relu`."""
+    check_floating("x", x, "N", "C", "H", "W")
+    bias, dtype = per_channel("bias", bias, weight), modes.autocast_dtype(x)
+    if dtype is not None and x.dtype is not torch.float64:
+        x, weight = x.to(dtype), weight.to(dtype)
+    if weight.dtype != x.dtype or weight.device != x.device or weight.shape[1] != x.shape[1]:
+        refuse("weight", f"{x.dtype} of shape [K, {x.shape[1]}, R, S] on {x.device}", weight)
+    x, weight = channels_last(x), channels_last(weight)
+    if not relu:
+        return functional.conv2d(x, weight, bias.to(x.dtype), stride, padding)
+    sides = zip(x.shape[2:], weight.shape[2:], padding)
+    shape = (x.shape[0], weight.shape[0], *[(n + 2 * p - k) // stride + 1 for n, k, p in sides])
+    for name, tensor in (("the shortcut", z), ("mask", mask)):
+        if tensor is not None and (tensor.shape != shape or tensor.device != x.device):
+            refuse(name, f"of the result's shape {shape} on {x.device}", tensor)
+    z = None if z is None else channels_last(z.to(x.dtype))
+    mask = None if mask is None else mask != 0
+    y: Tensor = _ConvolutionReLU.apply(x, weight, bias, z, mask, (stride, stride), padding)
+    return y

@@ -1,0 +1,82 @@
+"""Apex's low-level fused convolutions, without autograd. Each takes (tensors, padding, stride)."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from apex._vision.convolution import channels_last, gradients, scaled, through_relu
+from apex.contrib import conv_bias_relu
+
+__all__ = [
+    "backward",
+    "backward_cscale_cbias_relu",
+    "backward_no_relu",
+    "forward",
+    "forward_cscale_cbias_relu",
+    "forward_mask",
+    "forward_no_relu",
+]
+
+
+@torch.no_grad()
+def forward(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, bias] gives [y]."""
+    x, weight, bias = inputs
+    return [conv_bias_relu.ConvBiasReLU(x, weight, bias, padding, stride)]
+
+
+@torch.no_grad()
+def forward_no_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, bias] gives [y]."""
+    x, weight, bias = inputs
+    return [conv_bias_relu.ConvBias(x, weight, bias, padding, stride)]
+
+
+@torch.no_grad()
+def forward_mask(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, bias, mask] gives [y]."""
+    x, weight, bias, mask = inputs
+    return [conv_bias_relu.ConvBiasMaskReLU(x, weight, bias, mask, padding, stride)]
+
+
+@torch.no_grad()
+def forward_cscale_cbias_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> Tensor:
+    """[x, weight, scale, bias] gives y, and not a list."""
+    x, weight, scale, bias = inputs
+    return conv_bias_relu.ConvFrozenScaleBiasReLU(x, weight, scale, bias, padding, stride)
+
+
+@torch.no_grad()
+def backward(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, y, dy] gives [dx, dweight, dbias]. The last is fp32, of [1, K, 1, 1]."""
+    x, weight, y, dy = inputs
+    return _gradients(x, weight, through_relu(dy, y), padding, stride, biased=True)
+
+
+@torch.no_grad()
+def backward_no_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, dy] gives the same."""
+    x, weight, dy = inputs
+    return _gradients(x, weight, dy, padding, stride, biased=True)
+
+
+@torch.no_grad()
+def backward_cscale_cbias_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
+    """[x, weight, scale, y, dy] gives [dx, dweight]."""
+    x, weight, scale, y, dy = inputs
+    weight, dy = scaled(weight, scale), through_relu(dy, y)
+    dx, dweight = _gradients(x, weight, dy, padding, stride, biased=False)
+    return [dx, scaled(dweight, scale)]
+
+
+def _gradients(
+    x: Tensor, weight: Tensor, dy: Tensor, padding: int, stride: int, biased: bool
+) -> list[Tensor]:
+    x, weight, dy = [channels_last(tensor.to(dy.dtype)) for tensor in (x, weight, dy)]
+    dx, dweight, dbias = gradients(
+        x, weight, dy, (stride,) * 2, (padding,) * 2, (True, True, biased)
+    )
+    return [dx, dweight, dbias.view(1, -1, 1, 1)] if biased else [dx, dweight]

@@ -1,0 +1,1 @@
+from tests.parallel.conftest import two_ranks  # noqa: F401

@@ -118,6 +118,8 @@ class CustomOperators:
         return _marked(self._operator.run_forward(options, needs, inputs), inputs[0])
 
     def _fake_forward(self, options: Any, needs: Any, inputs: list[Any]) -> list[Tensor]:
+        if self._operator.shapes is not None:
+            return _marked(self._operator.shapes(options, needs, *inputs), inputs[0])
         with torch.no_grad():
             return _marked(self._operator.reference_outputs(options, needs, inputs), inputs[0])
 

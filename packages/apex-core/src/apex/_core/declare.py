@@ -50,6 +50,8 @@ class Operator:
     `reference_backward`  `(options, needs, *grads, *saved) -> gradients`, in differentiable
                     PyTorch. Needed only if `saved` does not begin with the inputs, or if
                     `backward` makes gradients that are not contiguous.
+    `shapes`        `(options, needs, *inputs) -> outputs`, all empty. It tells a compiler of them,
+                    in place of a reference whose loops would fix the sizes.
     `examples`      `(sample) -> (options, *inputs), ...`, for the doctor and the shared test.
     `inline`        torch.compile gets the reference, to fuse with its neighbours.
     `products`      It holds matrix products. Autocast is then off inside, and a dispatch mode
@@ -74,6 +76,7 @@ class Operator:
         backward: Callable[..., Any],
         saves: Callable[[Any, Tensors, Tensors], Tensors] | None = None,
         reference_backward: Callable[..., Tensors] | None = None,
+        shapes: Callable[..., Tensors] | None = None,
         examples: Callable[[Any], Iterable[tuple[Any, ...]]],
         inline: bool = False,
         products: bool = False,
@@ -86,6 +89,7 @@ class Operator:
         self.check, self.reference, self.extras = check, reference, extras
         self.Forward, self.Backward = forward, backward
         self.saves, self.reference_backward = saves, reference_backward
+        self.shapes = shapes
         self.inline, self.products = inline, products
         self.anywhere, self.consumes = anywhere, consumes
         self.calls, self.backward_calls = CALLS[name], CALLS[f"{name}_backward"]

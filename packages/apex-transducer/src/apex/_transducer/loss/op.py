@@ -9,6 +9,7 @@ from torch import Tensor
 
 from apex._core.checks import check_floating, check_integers, refuse
 from apex._core.declare import Operator
+from apex._core.tensors import compute_type
 from apex._transducer.loss import launch, reference
 from apex._transducer.loss.reference import Options
 
@@ -37,6 +38,13 @@ def check(options: Options, x: Tensor, label: Tensor, *lengths: Any) -> Options:
     return Options(blank, frames, x.dtype if dtype is None else dtype, logits)
 
 
+def shapes(options: Options, needs: Any, x: Tensor, label: Tensor, *lengths: Any) -> Any:
+    cells = (label.shape[0], options.frames, label.shape[1] + 1)
+    alpha, beta, log_sums = [x.new_empty(cells, dtype=compute_type(x.dtype)) for _ in range(3)]
+    losses = x.new_empty(cells[0], dtype=options.dtype)
+    return losses, alpha, beta, log_sums if options.logits else None
+
+
 def examples(sample: Any) -> Iterator[tuple[Any, ...]]:
     f_len, y_len, ends = torch.tensor([[3, 2], [0, 1], [3, 7]], device=sample.device)
     label = 1 + sample.integers(10, 2, 1)
@@ -55,5 +63,6 @@ loss = Operator(
     extras=reference.extras,
     forward=launch.Forward,
     backward=launch.Backward,
+    shapes=shapes,
     examples=examples,
 )

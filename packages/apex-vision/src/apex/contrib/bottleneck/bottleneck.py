@@ -167,6 +167,6 @@ class SpatialBottleneck(Bottleneck):
         rows = x.shape[1 if self.explicit_nhwc else 2]
         if rank < size - 1 and rows % self.stride:
             raise ValueError(
-                f"the stride {self.stride} must divide the rows of each band but the last, got {rows}"
+                f"the stride {self.stride} must divide the rows of all but the last band: {rows}"
             )
         return self._block(x, exchanger if size > 1 else None)

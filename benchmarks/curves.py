@@ -166,8 +166,8 @@ def plot(settings: dict[str, dict[str, list[Any]]], path: Path) -> None:
                 ]
                 above.plot(steps, runs[0]["training"], f"C{color}", label=name, linewidth=1)
                 below.plot(steps, np.mean(gaps, 0), f"C{color}", linewidth=1)
-        above.set(title=setting, ylabel="training loss")
-        below.set(xlabel="step", ylabel="less fp32's")
+        above.set(title=setting.split("/")[-1], ylabel="training loss")
+        below.set(xlabel="step", ylabel="minus fp32's loss")
         above.legend()
     figure.tight_layout()
     figure.savefig(path)

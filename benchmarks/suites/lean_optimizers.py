@@ -66,7 +66,7 @@ def held(optimizer: Any, params: Sequence[Tensor]) -> float:
 def run_adam(bench: Bench, model: str) -> None:
     params: list[Tensor] = []
     for options, traffic, target in ADAMS:
-        label = ", ".join(f"{key}={value}" for key, value in options.items())
+        label = ", ".join(f"{key.partition('_')[0]}={value}" for key, value in options.items())
         name = f"Adam({label}), {model}"
         if not bench.wants(name) or (model == "GPT-2" and target is None):
             continue
@@ -102,7 +102,7 @@ def run_muon(bench: Bench, model: str, shapes: Sequence[Shape]) -> None:
         "gram": installed("gram_newton_schulz", "Muon", ns_use_kernels=False),
     }
     calls = {name: make(params).step for name, make in makers.items() if make}
-    options: Any = {"versus": "gram", "target": 1 / 1.15, "calls": 3 if model == "Llama" else 10}
+    options: Any = {"versus": "gram", "target": 0.869, "calls": 3 if model == "Llama" else 10}
     bench.compare(f"Muon, {model}", calls, measure="wall", rounds=3, **options)
 
 

@@ -16,6 +16,11 @@ from apex._dense.activations import FROM_OUTPUT, GELUS, NONE
 from apex._dense.steps.plans import cast_room
 
 
+def _all_five(values: Sequence[Any]) -> Sequence[Any]:
+    """A layer without an adapter has only the first two."""
+    return (*values, None, None, None)[:5]
+
+
 class _Layer:
     """z = x @ weight.T + bias, and with an adapter also scale * (dropped or x) @ a.T @ b.T."""
 
@@ -24,14 +29,10 @@ class _Layer:
     ) -> None:
         self.steps, self.transposed = steps, options.transposed
         self.scale = options.scales[index] if options.scales else 1.0
-        weight, self.bias, self.a, self.b, self.dropped = (*tensors, None, None, None)[:5]
+        weight, self.bias, self.a, self.b, self.dropped = _all_five(tensors)
         self.weight = weight.t() if self.transposed else weight
-        self.weight_type, self.bias_type, self.a_type, self.b_type, self.dropped_type = (
-            *needs,
-            None,
-            None,
-            None,
-        )[:5]
+        self.weight_type, self.bias_type, self.a_type, self.b_type = _all_five(needs)[:4]
+        self.dropped_type = _all_five(needs)[4]
         self.count = len(needs)
         self.trained = list(needs) != [None] * len(needs)
         self.reads_input = self.weight_type is not None or self.a_type is not None

@@ -121,7 +121,7 @@ class Program:
         arrays = list({a: None for step in self._written for a in step.arrays if a is not None})
         self._places = [self._place(array) for array in arrays]
         index = {array: at for at, array in enumerate([*arrays, None])}
-        self._steps = [
+        self._steps: list[tuple[Callable[..., Any], Any, Any, bool]] = [
             (run, arrays if on_tensors else itemgetter(*map(index.get, arrays)), rest, on_tensors)
             for run, arrays, rest, on_tensors in self._written
         ]

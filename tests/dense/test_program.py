@@ -126,3 +126,11 @@ def test_arrays_share_memory_only_after_their_last_use():
     program.run(x)
     assert all(len(set(addresses)) == 3 for addresses in seen[2:])
     assert len({target for _, target, _ in seen}) == 3
+
+
+def test_many_layers_on_one_input_are_each_planned_once(kernel_device, monkeypatch):
+    heads = [build("dense", kernel_device, sizes=(16, 0, width)) for width in range(1, 25)]
+    x = draw(heads[0], 3)
+    expected = [head(x) for head in heads]
+    monkeypatch.setattr(Program, "finish", None)
+    torch.testing.assert_close([head(x) for head in heads], expected, rtol=0, atol=0)

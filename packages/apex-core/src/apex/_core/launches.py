@@ -14,7 +14,8 @@ from apex._core import compat, modes
 from apex._core.compat.state import dispatch_mode_count, in_forward_ad
 
 MOST_KEYS = 4096
-MOST_FOR_A_KEY = 8
+# Layers of different widths that take one input share a key, and planning one costs up to 1 ms.
+MOST_FOR_A_KEY = 64
 
 _known: dict[Hashable, list[tuple[Callable[..., bool], Callable[..., Any], Launch]]] = {}
 _is_grad_enabled = torch.is_grad_enabled

@@ -36,6 +36,12 @@ def _interpret(term: Term) -> tuple[str, str | None, int | None] | None:
 
 
 _names = Recognizer(_interpret)
+# The usual layer is proven once, and not for each instance in each call.
+_USUAL = (
+    nn.Linear.forward
+    if _names(nn.Linear(1, 1, device="meta")) == ("weight", "bias", None)
+    else None
+)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -46,7 +52,7 @@ def linear_of(module: Any) -> Linear | None:
     """The parameters of a layer whose call would apply them, and do nothing else."""
     if not isinstance(module, nn.Module) or swap_of(module) or compat.call_is_observed(module):
         return None
-    names = _names(module)
+    names = ("weight", "bias", None) if type(module).forward is _USUAL else _names(module)
     if names is None:
         return None
     weight_name, bias_name, width = names

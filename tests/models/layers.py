@@ -38,6 +38,14 @@ class OverwritingBlock(Block):
         return self.norm(h)
 
 
+class Clamping(Block):
+    def forward(self, x, flag=False):
+        h = x + self.inner(x)
+        if flag:
+            nn.functional.relu(h, inplace=True)
+        return self.norm(h)
+
+
 class RebindingBlock(Block):
     def forward(self, x, flag=False):
         h = x + self.inner(x)

@@ -54,7 +54,7 @@ def tables(device, batch=1, dtype=torch.float32):
 def test_residual_adds(kernel_device, kind, flag):
     original, fused, report = pair(kind, kernel_device)
     x = torch.randn(3, WIDTH, device=kernel_device)
-    assert report.swapped[""] == "residual add"
+    assert report.swapped.get("") == (None if kind is layers.OverwritingBlock else "residual add")
     assert_same(original, fused, x, flag=flag)
     with torch.inference_mode():
         torch.testing.assert_close(
@@ -62,6 +62,13 @@ def test_residual_adds(kernel_device, kind, flag):
         )
     assert_same(original, pickle.loads(pickle.dumps(fused)), x, flag=flag)
     assert b"apex" not in pickle.dumps(fused)
+
+
+def test_a_sum_that_changes_before_its_norm_is_normalized_again(kernel_device):
+    original, fused, _ = pair(layers.Clamping, kernel_device)
+    x = torch.randn(3, WIDTH, device=kernel_device)
+    with torch.no_grad():
+        torch.testing.assert_close(fused(x, flag=True), original(x, flag=True))
 
 
 def test_the_add_is_inside_the_norm(kernel_device):

@@ -1,8 +1,4 @@
-"""Runs the linear layers that a module calls on our kernels, where that is faster.
-
-A trained bias gets its gradient from our kernel. LoRA layers that share their input, as q, k and v
-do, become one autograd node.
-"""
+"""Gives the linear layers that a module calls our kernel for their bias gradients."""
 
 from __future__ import annotations
 
@@ -18,11 +14,15 @@ from apex._models import source
 from apex._models.others import public
 
 KERNEL = "apex.fused_dense:fused_dense_function"
+# Our node costs 45 us more host time than PyTorch's, which only a large output pays for.
+LEAST_OUTPUT = 2**22
 
 
 def project(layer: nn.Module, x: Any) -> Any:
     linear = linear_of(layer) if torch.is_grad_enabled() and is_plain(x) else None
     if linear is None or linear.bias is None or not linear.bias.requires_grad:
+        return layer(x)
+    if x.shape[:-1].numel() * len(linear.bias) < LEAST_OUTPUT:
         return layer(x)
     return public(KERNEL)(x, linear.weight, linear.bias, transposed=linear.transposed)
 

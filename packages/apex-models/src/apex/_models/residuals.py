@@ -70,7 +70,10 @@ def _join(block: list[Any], place: int, found: source.Holes, norms: Container[st
     """Join the sum in `block[place]` with a norm in the next statement that computes with it."""
     for statement in block[place + 1 :]:
         alias = source.match("R = H", statement)
-        if isinstance(statement, ast.If) or (alias and isinstance(alias["H"], ast.Name)):
+        if alias and isinstance(alias["H"], ast.Name):
+            continue
+        # The kernel saves the sum for backward, so a branch in between must not write to it.
+        if isinstance(statement, ast.If) and not any(map(_may_write, ast.walk(statement))):
             continue
         for call in ast.walk(statement) if isinstance(statement, (ast.Assign, ast.Return)) else ():
             used = source.match(f"self.NORM({found['H'].id})", call)
@@ -83,6 +86,13 @@ def _join(block: list[Any], place: int, found: source.Holes, norms: Container[st
                 return True
         break
     return False
+
+
+def _may_write(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.ctx, ast.Store)
+    in_place_method = isinstance(node, ast.Attribute) and node.attr.endswith("_")
+    return in_place_method or isinstance(node, ast.AugAssign)
 
 
 HELPERS = {"_apex_add": add, "_apex_norm": normalize}

@@ -11,6 +11,7 @@ from benchmarks import timing
 from benchmarks.timing import Call
 
 OURS = "ours"
+GRAPHS = "graphs"  # Ours, with CUDA graphs.
 PEERS = ("pytorch", "compile", "liger")
 # Contenders round differently and draw other dropout masks, so their losses are only this close.
 LOSS_TOLERANCE = 0.01
@@ -85,7 +86,7 @@ class Bench:
     def record_samples(self, case: str, unit: str, samples: Mapping[str, list[float]]) -> None:
         """Report the medians of times that a suite took itself, beside the fastest peer."""
         times = timing.medians(samples)
-        best = min((time for name, time in times.items() if name != OURS), default=None)
+        best = min((time for name, time in times.items() if name in PEERS), default=None)
         self.record(case, unit, times, ratio=best and times[OURS] / best, versus="best")
         self.rows[-1]["samples"] = dict(samples)
 

@@ -112,13 +112,13 @@ def _liger(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(job: Job, contender: str, model: Any) -> Iterator[Callable[[], Tensor]]:
-    """A step of `model` as "ours", "pytorch", "compile" or "liger"."""
+    """A step of `model` as "ours", "graphs" (ours with replay), "pytorch", "compile" or "liger"."""
     batch = make_batch(job, model)
     inner = model.get_base_model() if job.lora else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    ours = contender == "ours"
+    ours = contender in ("ours", "graphs")
     if ours:
-        apex.fuse(model, loss=job.task != "ImageClassification")
+        apex.fuse(model, loss=job.task != "ImageClassification", graphs=contender == "graphs")
         optimizer: Any = FusedAdam(trained, state_bits=16, max_grad_norm=1.0, **OPTIONS)
     else:
         optimizer = torch.optim.AdamW(trained, fused=True, **OPTIONS)

@@ -17,7 +17,7 @@ from typing import Any, Sequence
 import torch
 
 from benchmarks import timing
-from benchmarks.harness import OURS, PEERS, Bench, check_losses
+from benchmarks.harness import GRAPHS, OURS, PEERS, Bench, check_losses
 from benchmarks.jobs import JOBS, Job, make_model, training
 
 
@@ -31,7 +31,7 @@ def warm_up(job: Job, contenders: Sequence[str]) -> float:
     seconds = {}
     with tempfile.TemporaryDirectory() as os.environ["APEX_CACHE_DIR"]:
         for contender in contenders:
-            if contender != "pytorch":
+            if contender not in ("pytorch", GRAPHS):
                 model = make_model(job, "cuda", short=True)
                 start = time.perf_counter()
                 with training(job, contender, model) as step:
@@ -46,13 +46,17 @@ def warm_up(job: Job, contenders: Sequence[str]) -> float:
 def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
     with training(job, contender, make_model(job, "cuda")) as step:
         losses = [step().item() for _ in range(3)]
+        for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the fifth step.
+            step()
         torch.cuda.reset_peak_memory_stats()
         # The first round brings the GPU to the clock that it can keep.
         samples = timing.wall_samples({contender: step}, calls=3, rounds=6)[contender][1:]
         peak = torch.cuda.max_memory_allocated() / 2**30
+        reserved = torch.cuda.max_memory_reserved() / 2**30  # A graph's pool shows only here.
         if show_kernels:
             Bench(show_kernels=True).compare(job.model_type, {contender: step}, calls=1)
-    return {"losses": losses, "ms": [sample / 1000 for sample in samples], "GiB": peak}
+    times = [sample / 1000 for sample in samples]
+    return {"losses": losses, "ms": times, "peak": peak, "reserved": reserved}
 
 
 def measure_all(job: Job, contenders: Sequence[str], show_kernels: bool) -> dict[str, Any]:
@@ -73,7 +77,11 @@ def run(bench: Bench) -> None:
     started = []
     for name, job in JOBS.items():
         if bench.wants(name):
-            contenders = [OURS, *[peer for peer in peers if peer != "liger" or job.has_liger]]
+            contenders = [
+                OURS,
+                GRAPHS,
+                *[peer for peer in peers if peer != "liger" or job.has_liger],
+            ]
             process = ProcessPoolExecutor(1, spawn)
             started.append((name, contenders, process, process.submit(warm_up, job, contenders)))
     first_steps = {name: warming.result() for name, _, _, warming in started}
@@ -85,11 +93,12 @@ def run(bench: Bench) -> None:
 
 
 def report(bench: Bench, name: str, figures: dict[str, Any], first_step: float) -> None:
-    losses, times, peaks = (
+    losses, times, peaks, reserved = (
         {contender: found[key] for contender, found in figures.items()}
-        for key in ("losses", "ms", "GiB")
+        for key in ("losses", "ms", "peak", "reserved")
     )
     check_losses(name, losses)
     bench.record_samples(name, "wall ms", times)
     bench.record(name, "peak GiB", peaks)
+    bench.record(name, "reserved GiB", reserved)
     bench.record(name, "first step s", {OURS: first_step})

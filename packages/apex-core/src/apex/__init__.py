@@ -27,16 +27,17 @@ class FallbackWarning(RuntimeWarning):
     """An operation on an NVIDIA GPU ran plain PyTorch where a kernel was due."""
 
 
-def fuse(model: Any, *, loss: bool | None = None) -> FuseReport:
+def fuse(model: Any, *, loss: bool | None = None, graphs: bool = False) -> FuseReport:
     """Move onto our kernels, in place, the modules of `model` that provably compute the same.
 
     With `loss=True`, a training call with labels computes its loss without building the logits.
+    With `graphs=True`, the layers' forward and backward are replayed as CUDA graphs.
     `model` may also be a transformers `Trainer`, which gets `FusedAdam` too, and for which `loss`
-    is on by default. Both need the family `apex-models`.
+    is on by default. These need the family `apex-models`.
     """
     from apex._core.fuse import fuse
 
-    return fuse(model, loss)
+    return fuse(model, loss, graphs)
 
 
 def paths() -> dict[str, dict[str, int]]:

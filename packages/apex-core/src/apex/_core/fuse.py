@@ -21,6 +21,8 @@ class FuseReport:
     swapped: dict[str, str] = field(default_factory=dict)
     left_alone: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # With `graphs=True`, counts that go on changing: `replayed`, and `eager` by reason.
+    graphs: Any = None
 
     def __str__(self) -> str:
         lines = [f"apex.fuse swapped {len(self.swapped)} modules"]
@@ -31,7 +33,8 @@ class FuseReport:
             for outcome, names in groups.items():
                 more = f" and {len(names) - 1} more" if names[1:] else ""
                 lines.append(f"  {verb} {names[0]}{more}: {outcome}")
-        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+        notes = self.notes if self.graphs is None else [*self.notes, self.graphs]
+        return "\n".join([*lines, *(f"  {note}" for note in notes)])
 
 
 def _choosers(report: FuseReport) -> list[Chooser]:
@@ -88,14 +91,18 @@ def require_module(model: Any) -> None:
         )
 
 
-def fuse(model: Any, loss: bool | None) -> FuseReport:
-    if not (loss is None or isinstance(loss, bool)):
-        raise TypeError(f"loss must be True or False, got {loss!r}")
+def fuse(model: Any, loss: bool | None, graphs: bool) -> FuseReport:
+    for name, value in (("loss", loss is not None and loss), ("graphs", graphs)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
     for family in installed_families():
         if family.completes_fuse is not None:
-            report: FuseReport = resolve(family.completes_fuse)(model, loss)
+            report: FuseReport = resolve(family.completes_fuse)(model, loss, graphs)
             return report
     require_module(model)
-    if loss:
-        raise ModuleNotFoundError(f"loss=True needs apex-models. {how_to_install('apex-models')}")
+    if loss or graphs:
+        option = "loss" if loss else "graphs"
+        raise ModuleNotFoundError(
+            f"{option}=True needs apex-models. {how_to_install('apex-models')}"
+        )
     return swap_modules(model)

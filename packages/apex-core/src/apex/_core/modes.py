@@ -42,6 +42,16 @@ def is_traced() -> bool:
     )
 
 
+def is_checkpointing() -> bool:
+    """Whether this forward runs again in backward, or hands what it saves to a hook."""
+    return state.in_backward() or state.has_saved_tensor_hooks()
+
+
+def is_plain_eager(values: Sequence[Any]) -> bool:
+    """Whether PyTorch would compute with these tensors' memory, unseen by any mode."""
+    return obstacle(values) is None and not state.in_dispatch_mode()
+
+
 def obstacle(values: Sequence[Any]) -> KernelUnavailable | None:
     """Why only PyTorch's own operators can serve an eager call with these arguments, if so."""
     if state.tracing_state() or state.in_early_dispatch_mode():

@@ -73,8 +73,9 @@ def is_plain(tensor: Any) -> bool:
 
 
 def apply(module: nn.Module, swap: Swap) -> None:
-    """Move `module` to a subclass of its class that has the same name."""
+    """Move `module` to a subclass of its class that has the same name, or to another such."""
     kind: Any = type(module)
+    base = kind.__base__ if "_apex_swap" in vars(kind) else kind
     # A library that wraps `forward`, as accelerate does, keeps the method under another name.
     kept = [name for name, value in vars(module).items() if _is_method(value, module, kind.forward)]
     if "forward" in vars(module) and not kept:
@@ -82,9 +83,9 @@ def apply(module: nn.Module, swap: Swap) -> None:
     if parametrize.is_parametrized(module):
         raise Unproven("it is parametrized; fuse before that happens")
     for name in ("__new__", "__reduce__", "__reduce_ex__", "__deepcopy__"):
-        if getattr(kind, name, None) is not getattr(nn.Module, name, None):
+        if getattr(base, name, None) is not getattr(nn.Module, name, None):
             raise Unproven(f"its class has its own {name}; with FSDP2, fuse before fully_shard")
-    module.__class__ = _subclass(kind, kind.forward, swap)
+    module.__class__ = _subclass(base, base.forward, swap)
     vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
 
 

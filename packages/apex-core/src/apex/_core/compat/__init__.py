@@ -171,3 +171,7 @@ def has_grouped_mm(weights: Tensor, arch: int) -> bool:
     count, rows, cols = weights.shape
     fits = weights.dtype is torch.bfloat16 and count < 1024 and rows % 8 == cols % 8 == 0
     return fits and TORCH_VERSION >= (2, 9) and arch // 10 in (9, 10)
+
+
+def has_global_module_hooks() -> bool:
+    return any(_module_hook_tables)

@@ -26,6 +26,7 @@ _PAUSE_MODES = Private("torch.utils._python_dispatch:_disable_current_modes", si
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level")
 
 tracing_state: Callable[[], object] = Private("torch._C:_get_tracing_state").function()
+_graph_task = Private("torch._C:_current_graph_task_id", since=(2, 0)).function()
 _set_tracing_state = Private("torch._C:_set_tracing_state").function()
 
 
@@ -96,6 +97,20 @@ def in_dispatch_mode() -> bool:
 def in_early_dispatch_mode() -> bool:
     """The same for a mode above autograd, such as that of `make_fx(pre_dispatch=True)`."""
     return _KEY.expected and bool(_key_included(_PRE_DISPATCH))
+
+
+def in_backward() -> bool:
+    """Needs PyTorch 2.0."""
+    return bool(_graph_task() != -1)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Needs PyTorch 2.0, which has no other way to ask."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are set"):
+            return False
+    except RuntimeError:
+        return True
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Replays the forward and backward of a model's layers as CUDA graphs."""

@@ -1,0 +1,421 @@
+"""`graphs=True` against an eager twin: each situation is either replayed rightly or declined."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import apex
+from apex._core.compat import TORCH_VERSION
+from apex._models.replay import arguments, cuda, stack
+from tests.models import architectures, replaying
+from tests.models.architectures import assert_alike, batch_for, outcome
+
+pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 5), reason="replay needs PyTorch 2.5")
+WIDTH = 64
+
+
+@pytest.fixture
+def gpu(kernel_device, monkeypatch):
+    if kernel_device.type == "cpu":
+        replaying.install(monkeypatch)
+    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)  # The host is the limit.
+    return kernel_device
+
+
+class Layer(nn.Module):
+    """Causal: each position sees the mean of those before it that the mask shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.dropout, self.gains = nn.Dropout(0.0), {"mix": 1.0}
+
+    def forward(self, x, mask=None, positions=None):
+        h = self.dropout(self.linear(self.norm(x)))
+        h = h if positions is None else h * positions[..., None].cos()
+        mixed = h.cumsum(1) if mask is None else mask[:, 0].to(h.dtype) @ h
+        return x + self.gains["mix"] * mixed.tanh()
+
+
+class Bidirectional(Layer):
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).mean(1, keepdim=True)
+
+
+class KnowsItsLength(Layer):
+    def forward(self, x):
+        return x + self.linear(self.norm(x)) * x.shape[1] / 8
+
+
+class Waiting(Layer):
+    def forward(self, x):
+        return super().forward(x) * (1 + x.detach().abs().max().item() / 100)
+
+
+class Counting(Layer):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (1 + self.calls / 100)
+
+
+class Averaging(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) + self.total.add_(0.1)
+
+
+class Model(nn.Module):
+    checkpointing = None
+
+    def __init__(self, kind):
+        super().__init__()
+        self.layers = nn.ModuleList(kind() for _ in range(3))
+
+    def forward(self, x, **keywords):
+        for layer in self.layers:
+            if self.checkpointing is None:
+                x = layer(x, **keywords)
+            else:
+                x = checkpoint(layer, x, use_reentrant=self.checkpointing)
+        return x
+
+
+class Twins:
+    """An eager model and a replayed one, to which the same things are done."""
+
+    def __init__(self, device, kind=Layer, change=None, **keywords):
+        self.device, self.seed = device, 0
+        self.eager = Model(kind).to(device)
+        if change is not None:
+            change(self.eager)
+        self.fused = copy.deepcopy(self.eager)
+        apex.fuse(self.eager)
+        self.report = apex.fuse(self.fused, graphs=True)
+        self.counts = self.report.graphs
+        for _ in range(stack.WATCHED_PASSES + 1):
+            self.step(**keywords)
+
+    def each(self, change):
+        for model in (self.eager, self.fused):
+            change(model)
+
+    def x(self, length=8):
+        return torch.randn(2, length, WIDTH, device=self.device, requires_grad=True)
+
+    def compare(self, procedure, share=2e-4):
+        """Returns how many calls of layers were replayed."""
+        self.seed, found, before = self.seed + 1, [], self.counts.replayed
+        for model in (self.fused, self.eager):
+            torch.manual_seed(self.seed)
+            model.zero_grad()
+            results = dict(enumerate(procedure(model)))
+            found.append({**results, **{name: p.grad for name, p in model.named_parameters()}})
+        assert_alike(*found, share=share)
+        return self.counts.replayed - before
+
+    def step(self, length=8, share=2e-4, keywords=dict):
+        def procedure(model):
+            x = self.x(length)
+            y = model(x, **keywords())
+            y.sin().sum().backward()
+            return [y, x.grad, torch.rand(1, device=self.device)]
+
+        return self.compare(procedure, share)
+
+    def declined(self, text):
+        return any(text in reason for reason in self.counts.eager)
+
+
+def test_replay_begins_after_a_few_calls(gpu):
+    twins = Twins(gpu)
+    assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 12}
+    assert "replayed 6 calls" in str(twins.report)
+
+
+def test_lengths_share_a_few_padded_graphs(gpu):
+    twins = Twins(gpu)
+    assert [twins.step(length) for length in (5, 64, 70, 9, 128, 8)] == [3] * 6
+    assert {length for _, length in twins.fused.layers[0]._apex_seat.stack._recordings} == {64, 128}
+
+
+def test_buckets_are_few_and_close():
+    buckets = {length: arguments.bucket(length) for length in range(1, 8193)}
+    assert all(0 <= size - length < max(64, length / 4) for length, size in buckets.items())
+    assert len(set(buckets.values())) <= stack.MOST_RECORDINGS
+
+
+@pytest.mark.parametrize("kind", [Bidirectional, KnowsItsLength])
+def test_no_padding_where_it_would_change_a_result(gpu, kind):
+    twins = Twins(gpu, kind)
+    assert [twins.step(length) for length in (8, 5, 5, 8)] == [3, 0, 3, 3]
+
+
+def test_the_graphs_are_bounded(gpu, monkeypatch):
+    monkeypatch.setattr(stack, "MOST_RECORDINGS", 2)
+    twins = Twins(gpu, Bidirectional)
+    assert [twins.step(length) for length in (5, 5, 4, 4, 5)] == [0, 3, 0, 0, 3]
+
+
+def test_new_values_in_masks_and_positions(gpu):
+    def keywords(length=8):
+        mask = torch.rand(2, 1, length, length, device=gpu) < 0.5
+        return {"mask": mask, "positions": torch.randint(9, (2, length), device=gpu).float()}
+
+    twins = Twins(gpu, keywords=keywords)
+    assert [twins.step(n, keywords=lambda n=n: keywords(n)) for n in (8, 11, 5)] == [3] * 3
+    assert twins.step() == 0
+
+
+def drop_half(model):
+    for layer in model.layers:
+        layer.dropout.p = 0.5
+
+
+def test_dropout_draws_the_eager_numbers(gpu):
+    twins = Twins(gpu, change=drop_half)
+    assert twins.step() == twins.step() == 3
+
+
+def test_autocast(gpu):
+    twins = Twins(gpu)
+    twins.each(
+        lambda model: setattr(
+            model, "forward", torch.autocast(gpu.type, torch.bfloat16)(model.forward)
+        )
+    )
+    for _ in range(stack.WATCHED_PASSES + 2):
+        twins.each(lambda model: model.layers[0].linear.weight.detach().mul_(1.1))
+        replayed = twins.step(share=2e-2)
+    assert replayed == 3
+
+
+def test_accumulation_and_outputs_kept_across_steps(gpu):
+    def procedure(model):
+        kept = []
+        for _ in range(3):
+            kept.append(model(twins.x()))
+            kept[-1].sin().sum().backward()
+        return kept
+
+    twins = Twins(gpu)
+    assert twins.compare(procedure) == 9
+
+
+def test_two_forwards_before_one_backward(gpu):
+    def procedure(model):
+        first, second = model(twins.x()), model(twins.x())
+        (first * second).sum().backward()
+        return [first, second]
+
+    twins = Twins(gpu)
+    assert twins.compare(procedure) == 3 and twins.declined("still to come")
+    twins.fused(twins.x())  # Its result is dropped, so no backward will come.
+    assert twins.step() == 3
+
+
+def test_backward_twice_and_second_derivatives(gpu):
+    def twice(model):
+        y = model(twins.x())
+        y.sin().sum().backward(retain_graph=True)
+        model(twins.x()).sum().backward()
+        y.cos().sum().backward()
+        return [y]
+
+    def second(model):
+        x = twins.x()
+        (dx,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        dx.square().sum().backward()
+        return [dx, x.grad]
+
+    twins = Twins(gpu, change=drop_half)
+    assert (twins.compare(twice), twins.compare(second, 2e-3), twins.step()) == (6, 3, 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_declined(gpu, reentrant):
+    twins = Twins(gpu)
+    twins.each(lambda model: setattr(model, "checkpointing", reentrant))
+    assert twins.step() == 0 and twins.declined("checkpointing")
+
+
+def test_evaluation_and_back(gpu):
+    twins = Twins(gpu, change=drop_half)
+    twins.each(nn.Module.eval)
+    assert twins.step() == 0
+    twins.each(nn.Module.train)
+    assert twins.step() == 3
+
+
+def test_hooks_on_layers_and_on_weights_run_once(gpu):
+    def hook(model):
+        model.layers[1].register_forward_hook(lambda layer, args, y: 2 * y)
+        model.layers[1].linear.weight.register_hook(lambda grad: 3 * grad)
+
+    twins = Twins(gpu)
+    twins.each(hook)
+    assert twins.step() == twins.step(5) == 3
+
+
+def rebind(layer):
+    layer.linear.weight = nn.Parameter(2 * layer.linear.weight.detach())
+
+
+def move(layer):
+    layer.linear.weight.data = 2 * layer.linear.weight.data
+
+
+CHANGES = {
+    "rebound": rebind,
+    "moved": move,
+    "frozen": lambda layer: layer.linear.weight.requires_grad_(False),
+    "attribute": lambda layer: layer.gains.update(mix=2.0),
+    "module": lambda layer: setattr(layer, "dropout", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_layer_is_recorded_again(gpu, change):
+    twins = Twins(gpu)
+    twins.each(lambda model: CHANGES[change](model.layers[1]))
+    replayed = [twins.step() for _ in range(2 * stack.WATCHED_PASSES + 2)]
+    assert (replayed[0], replayed[1], replayed[-1]) == (1, 0, 3)
+
+
+def test_loaded_weights_need_no_new_graph(gpu):
+    twins, state = Twins(gpu), Model(Layer).state_dict()
+    twins.each(lambda model: model.load_state_dict(state))
+    assert twins.step() == 3
+
+
+def test_a_weight_that_moves_before_backward(gpu):
+    def procedure(model):
+        y = model(twins.x())
+        weight = model.layers[1].linear.weight
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan) if model is twins.fused else None
+        y.sin().sum().backward()
+        return [y]
+
+    twins = Twins(gpu)
+    with pytest.raises(RuntimeError, match="has changed between its forward and this backward"):
+        twins.compare(procedure)
+
+
+def test_hooks_inside_a_layer_are_declined(gpu):
+    twins = Twins(gpu)
+    twins.each(lambda model: model.layers[0].linear.register_forward_hook(lambda m, x, y: 2 * y))
+    assert sum(twins.step() for _ in range(2 * stack.WATCHED_PASSES + 2)) == 0
+    assert twins.declined("has a hook")
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Counting, "own attributes"), (Averaging, "buffers")])
+def test_side_effects_are_declined(gpu, kind, reason):
+    twins = Twins(gpu, kind)
+    assert twins.step() == 0 and twins.declined(reason)
+
+
+def test_a_forward_that_waits_for_the_gpu_is_declined(cuda):
+    twins = Twins(cuda, Waiting)
+    assert twins.step() == 0 and twins.declined("synchroniz")
+
+
+@pytest.mark.parametrize("fault", ["memory", "spoilt"])
+def test_a_failed_capture_leaves_the_process_usable(cuda, fault):
+    class Failing(Layer):
+        def forward(self, x):
+            if torch.cuda.is_current_stream_capturing():
+                x.new_empty(2**40) if fault == "memory" else torch.cuda.current_stream().query()
+            return super().forward(x)
+
+    twins = Twins(cuda, Failing, change=drop_half)
+    assert twins.step() == 0 and twins.declined("recording failed")
+    assert Twins(cuda, change=drop_half).step() == 3
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(2**30, dtype=torch.uint8, device=cuda)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+
+
+def test_a_busy_gpu_gets_no_graphs(gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "marker", lambda device: lambda: False)
+    twins = Twins(gpu)
+    assert twins.step() == 0 and twins.declined("would gain nothing")
+
+
+def test_copies_and_pickles_run_eagerly(gpu):
+    twins, x = Twins(gpu), torch.randn(2, 8, WIDTH, device=gpu)
+    stored, before = pickle.dumps(twins.fused), twins.counts.replayed
+    for other in (copy.deepcopy(twins.fused), pickle.loads(stored)):
+        torch.testing.assert_close(other(x), twins.eager(x), rtol=1e-3, atol=1e-3)
+    assert b"apex._" not in stored and twins.counts.replayed == before
+
+
+def test_without_a_gpu_the_report_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "graphs=True does nothing here" in str(apex.fuse(Model(Layer), graphs=True))
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_distributed_wrappers(cuda, wrapper, tmp_path):
+    from torch import distributed
+    from torch.distributed.fsdp import fully_shard
+
+    eager = Model(Layer).to(cuda)
+    fused = model = copy.deepcopy(eager)
+    report = apex.fuse(fused, graphs=True)
+    distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        if wrapper == "ddp":
+            model = nn.parallel.DistributedDataParallel(fused)
+        else:
+            list(map(fully_shard, [*fused.layers, fused]))
+        for _ in range(stack.WATCHED_PASSES + 3):
+            x, found = torch.randn(2, 8, WIDTH, device=cuda), []
+            for called, owner in ((model, fused), (eager, eager)):
+                owner.zero_grad()
+                called(x).sin().sum().backward()
+                grads = {name: weight.grad for name, weight in owner.named_parameters()}
+                found.append(
+                    {k: g.to_local() if hasattr(g, "to_local") else g for k, g in grads.items()}
+                )
+            assert_alike(*found)
+    finally:
+        distributed.destroy_process_group()
+    assert bool(report.graphs.replayed) == (wrapper == "ddp")
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2", "bert"])
+def test_transformers_models_on_padded_batches(gpu, name):
+    model = architectures.build(name, gpu, max_position_embeddings=128)
+    fused = copy.deepcopy(model)
+    report = apex.fuse(fused, loss=True, graphs=True)
+    for length in (9, 9, 9, 9, 9, 12, 7):
+        batch = batch_for(name, gpu, length, padded=True)
+        assert_alike(outcome(fused, batch), outcome(model, batch))
+    assert report.graphs.replayed == 6, report
+
+
+def test_adapters_switched_off_and_on(gpu):
+    peft = pytest.importorskip("peft")
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(architectures.build("llama", gpu), adapters)
+    fused, batch = copy.deepcopy(model), batch_for("llama", gpu)
+    report = apex.fuse(fused, loss=True, graphs=True)
+    for _ in range(stack.WATCHED_PASSES + 2):
+        assert_alike(outcome(fused, batch), outcome(model, batch))
+        with fused.disable_adapter(), model.disable_adapter(), torch.no_grad():
+            torch.testing.assert_close(fused(**batch).loss, model(**batch).loss)
+    assert report.graphs.replayed == 4, report
+    for each in (fused, model):
+        each.merge_adapter()
+        each.get_input_embeddings().requires_grad_()
+    assert_alike(outcome(fused, batch), outcome(model, batch))

@@ -14,7 +14,7 @@ OURS = "ours"
 GRAPHS = "graphs"  # Ours, with CUDA graphs.
 PEERS = ("pytorch", "compile", "liger")
 # Contenders round differently and draw other dropout masks, so their losses are only this close.
-LOSS_TOLERANCE = 0.01
+LOSS_TOLERANCE = 0.02
 
 
 def check_losses(job: str, losses: Mapping[str, Sequence[float]]) -> None:

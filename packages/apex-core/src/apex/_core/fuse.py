@@ -50,34 +50,25 @@ def _choosers(report: FuseReport) -> list[Chooser]:
     return choosers
 
 
-def _swap(module: nn.Module, choosers: list[Chooser]) -> swap.Swap | None:
-    """Apply the first offer. If there is none, the first refusal is raised."""
-    refusals = []
-    for choose in choosers:
-        try:
-            chosen = choose(module)
-        except swap.Unproven as reason:
-            refusals.append(reason)
-            continue
-        if chosen is not None:
-            swap.apply(module, chosen)
-            return chosen
-    if refusals:
-        raise refusals[0]
-    return None
-
-
 def swap_modules(model: nn.Module) -> FuseReport:
     report = FuseReport()
     choosers = _choosers(report)
     # Inner modules come first, since what a layer gains depends on what became of its norms.
     for name, module in reversed(list(model.named_modules())):
-        try:
-            chosen = swap.swap_of(module) or _swap(module, choosers)
-            if chosen is not None:
-                report.swapped[name] = chosen.name
-        except swap.Unproven as reason:
-            report.left_alone[name] = f"{type(module).__name__}: {reason}"
+        # The first offer is taken. A refusal is reported even if a lesser swap follows it.
+        for choose in choosers:
+            try:
+                offer = choose(module)
+                if offer is not None and swap.swap_of(module) is None:
+                    swap.apply(module, offer)
+            except swap.Unproven as reason:
+                report.left_alone.setdefault(name, f"{type(module).__name__}: {reason}")
+            else:
+                if offer is not None:
+                    break
+        chosen = swap.swap_of(module)
+        if chosen is not None:
+            report.swapped[name] = chosen.name
     report.swapped = dict(reversed(report.swapped.items()))
     report.left_alone = dict(reversed(report.left_alone.items()))
     return report

@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import PEERS, Bench
 
 SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
-WHOLE_STEPS = ("gpt", "models")
+WHOLE_STEPS = ("gpt", "models", "trainer")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -86,7 +86,9 @@ class Bench:
     def record_samples(self, case: str, unit: str, samples: Mapping[str, list[float]]) -> None:
         """Report the medians of times that a suite took itself, beside the fastest peer."""
         times = timing.medians(samples)
-        best = min((time for name, time in times.items() if name in PEERS), default=None)
+        best = min(
+            (time for name, time in times.items() if name not in (OURS, GRAPHS)), default=None
+        )
         self.record(case, unit, times, ratio=best and times[OURS] / best, versus="best")
         self.rows[-1]["samples"] = dict(samples)
 

@@ -17,6 +17,7 @@ import apex
 from apex.optimizers import FusedAdam
 
 OPTIONS = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
+WHOLE = "reduce-overhead"  # The whole model, compiled in that mode, which uses CUDA graphs.
 
 
 class Job(NamedTuple):
@@ -112,7 +113,7 @@ def _liger(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(job: Job, contender: str, model: Any) -> Iterator[Callable[[], Tensor]]:
-    """A step of `model` as "ours", "graphs" (ours with replay), "pytorch", "compile" or "liger"."""
+    """A step of `model` as "ours", "graphs" (ours with replay), or a peer."""
     batch = make_batch(job, model)
     inner = model.get_base_model() if job.lora else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -124,6 +125,8 @@ def training(job: Job, contender: str, model: Any) -> Iterator[Callable[[], Tens
         optimizer = torch.optim.AdamW(trained, fused=True, **OPTIONS)
     if contender == "compile":
         _compile(inner)
+    elif contender == WHOLE:
+        model.compile(mode=WHOLE)
 
     def step() -> Tensor:
         loss = model(**batch).loss

@@ -53,6 +53,7 @@ def load_model(args: argparse.Namespace) -> Any:
 
 def train(args: argparse.Namespace, rows: torch.Tensor, fused: bool) -> Result:
     gc.collect()
+    torch.cuda.empty_cache()
     model, bf16 = load_model(args)
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as scratch:
@@ -73,15 +74,17 @@ def train(args: argparse.Namespace, rows: torch.Tensor, fused: bool) -> Result:
         data = [{"input_ids": row, "labels": row} for row in rows]
         trainer = transformers.Trainer(model, options, train_dataset=data, callbacks=[stopwatch])
         if fused:
-            print(apex.fuse(trainer))
+            report = apex.fuse(trainer, graphs=True)
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         trainer.train()
+    if fused:
+        print(report)
     if fused and args.save:
         trainer.save_model(args.save)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     tokens = (args.steps - UNTIMED_STEPS) * options.train_batch_size * args.length
-    peak = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None
+    peak = torch.cuda.max_memory_reserved() / 2**30 if torch.cuda.is_available() else None
     return Result(losses[0], losses[-1], tokens / (stopwatch.end - stopwatch.start), peak)
 
 
@@ -124,7 +127,7 @@ def main() -> None:
 
     results = {"apex.fuse": train(args, rows, True), "plain": train(args, rows, False)}
     for name, result in results.items():
-        memory = "" if result.peak_gib is None else f", {result.peak_gib:.1f} GiB"
+        memory = "" if result.peak_gib is None else f", {result.peak_gib:.1f} GiB reserved"
         print(
             f"{name:<10} loss {result.first_loss:.3f} -> {result.last_loss:.3f}, "
             f"{result.tokens_per_second:,.0f} tokens/s{memory}"

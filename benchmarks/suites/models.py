@@ -1,10 +1,11 @@
 """`apex.fuse` on unmodified transformers models, beside eager PyTorch, torch.compile and Liger.
 
-Each job has a process of its own. All warm up at once, on short models, and then take turns.
+Each job has a process of its own. All warm their compilers up at once, and then take turns.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib.util
 import multiprocessing
@@ -18,7 +19,12 @@ import torch
 
 from benchmarks import timing
 from benchmarks.harness import GRAPHS, OURS, PEERS, Bench, check_losses
-from benchmarks.jobs import JOBS, Job, make_model, training
+from benchmarks.jobs import JOBS, WHOLE, Job, make_model, training
+from benchmarks.timing import Call
+
+# The step that was compiled as a whole. No short model can warm that up, so it is kept.
+_whole: list[Call] = []
+_kept = contextlib.ExitStack()
 
 
 def _release_memory() -> None:
@@ -26,45 +32,57 @@ def _release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def warm_up(job: Job, contenders: Sequence[str]) -> float:
-    """Fill the compilers' caches. Returns the seconds of our first step, with an empty cache."""
-    seconds = {}
-    with tempfile.TemporaryDirectory() as os.environ["APEX_CACHE_DIR"]:
-        for contender in contenders:
-            if contender not in ("pytorch", GRAPHS):
-                model = make_model(job, "cuda", short=True)
-                start = time.perf_counter()
-                with training(job, contender, model) as step:
-                    step().item()
-                seconds[contender] = time.perf_counter() - start
-                del model, step
-                _release_memory()
-    del os.environ["APEX_CACHE_DIR"]
-    return seconds[OURS]
+def warm_up(job: Job, contenders: Sequence[str]) -> None:
+    for contender in contenders:
+        if contender == WHOLE:
+            _whole.append(_kept.enter_context(training(job, WHOLE, make_model(job, "cuda"))))
+            for _ in range(3):
+                _whole[0]().item()
+        elif contender in ("compile", "liger"):
+            with training(job, contender, make_model(job, "cuda", short=True)) as step:
+                step().item()
+            del step
+        _release_memory()
+
+
+def _time(step: Call) -> list[float]:
+    """Milliseconds. The first round only brings the GPU to a clock that it can keep."""
+    samples = timing.wall_samples({"": step}, calls=3, rounds=6)[""]
+    return [sample / 1000 for sample in samples[1:]]
 
 
 def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
-    with training(job, contender, make_model(job, "cuda")) as step:
-        losses = [step().item() for _ in range(3)]
+    if contender == WHOLE:
+        return {"wall ms": _time(_whole[0])}
+    model = make_model(job, "cuda")
+    start = time.perf_counter()
+    with training(job, contender, model) as step:
+        losses = [step().item()]
+        first_step = time.perf_counter() - start
+        losses += [step().item() for _ in range(2)]
         for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the fifth step.
             step()
         torch.cuda.reset_peak_memory_stats()
-        # The first round brings the GPU to the clock that it can keep.
-        samples = timing.wall_samples({contender: step}, calls=3, rounds=6)[contender][1:]
-        peak = torch.cuda.max_memory_allocated() / 2**30
-        reserved = torch.cuda.max_memory_reserved() / 2**30  # A graph's pool shows only here.
+        figures = {"losses": losses, "wall ms": _time(step)}
+        # A graph's pool shows only in the reserved memory.
+        figures["reserved GiB"] = torch.cuda.max_memory_reserved() / 2**30
+        if contender != GRAPHS:
+            figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
+        if contender == OURS:
+            figures["first step s"] = first_step
         if show_kernels:
             Bench(show_kernels=True).compare(job.model_type, {contender: step}, calls=1)
-    times = [sample / 1000 for sample in samples]
-    return {"losses": losses, "ms": times, "peak": peak, "reserved": reserved}
+    return figures
 
 
 def measure_all(job: Job, contenders: Sequence[str], show_kernels: bool) -> dict[str, Any]:
     figures = {}
-    # Ours is last, since a profiler that has run slows every later launch.
-    for contender in reversed(contenders):
-        figures[contender] = measure(job, contender, show_kernels and contender == OURS)
-        _release_memory()
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["APEX_CACHE_DIR"] = empty
+        # A profiler that has run slows every later launch, so only the last contender gets one.
+        for contender in contenders:
+            figures[contender] = measure(job, contender, show_kernels and contender == GRAPHS)
+            _release_memory()
     return figures
 
 
@@ -74,31 +92,34 @@ def run(bench: Bench) -> None:
         return
     peers = [peer for peer in PEERS if bench.has_peer(peer)]
     spawn = multiprocessing.get_context("spawn")
-    started = []
+    teams = []
     for name, job in JOBS.items():
         if bench.wants(name):
-            contenders = [
-                OURS,
-                GRAPHS,
-                *[peer for peer in peers if peer != "liger" or job.has_liger],
-            ]
-            process = ProcessPoolExecutor(1, spawn)
-            started.append((name, contenders, process, process.submit(warm_up, job, contenders)))
-    first_steps = {name: warming.result() for name, _, _, warming in started}
-    for name, contenders, process, _ in started:
+            if job.lora and "compile" in peers:
+                teams.append((name, [WHOLE]))
+            others = [peer for peer in peers if peer != "liger" or job.has_liger]
+            teams.append((name, [*others, OURS, GRAPHS]))
+    processes = [ProcessPoolExecutor(1, spawn) for _ in teams]
+    warming = [p.submit(warm_up, JOBS[name], team) for p, (name, team) in zip(processes, teams)]
+    for future in warming:
+        future.result()
+    figures: dict[str, Any] = {}
+    for process, (name, team) in zip(processes, teams):
         with process:
             if not bench.warm_up_only:
-                found = process.submit(measure_all, JOBS[name], contenders, bench.show_kernels)
-                report(bench, name, found.result(), first_steps[name])
+                figures.update(
+                    process.submit(measure_all, JOBS[name], team, bench.show_kernels).result()
+                )
+        if OURS in figures:
+            report(bench, name, figures)
+            figures = {}
 
 
-def report(bench: Bench, name: str, figures: dict[str, Any], first_step: float) -> None:
-    losses, times, peaks, reserved = (
-        {contender: found[key] for contender, found in figures.items()}
-        for key in ("losses", "ms", "peak", "reserved")
-    )
-    check_losses(name, losses)
-    bench.record_samples(name, "wall ms", times)
-    bench.record(name, "peak GiB", peaks)
-    bench.record(name, "reserved GiB", reserved)
-    bench.record(name, "first step s", {OURS: first_step})
+def report(bench: Bench, name: str, figures: dict[str, Any]) -> None:
+    def column(unit: str) -> dict[str, Any]:
+        return {contender: found[unit] for contender, found in figures.items() if unit in found}
+
+    check_losses(name, column("losses"))
+    bench.record_samples(name, "wall ms", column("wall ms"))
+    for unit in ("peak GiB", "reserved GiB", "first step s"):
+        bench.record(name, unit, column(unit))

@@ -18,11 +18,15 @@ pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 5), reason="replay needs PyT
 WIDTH = 64
 
 
+@pytest.fixture(autouse=True)
+def the_host_is_the_limit(monkeypatch):
+    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
+
+
 @pytest.fixture
 def gpu(kernel_device, monkeypatch):
     if kernel_device.type == "cpu":
         replaying.install(monkeypatch)
-    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)  # The host is the limit.
     return kernel_device
 
 
@@ -349,6 +353,8 @@ def test_a_busy_gpu_gets_no_graphs(gpu, monkeypatch):
     monkeypatch.setattr(cuda, "marker", lambda device: lambda: False)
     twins = Twins(gpu)
     assert twins.step() == 0 and twins.declined("would gain nothing")
+    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
+    assert [twins.step(length) for length in (5, 4, 4, 4, 4, 4)] == [0, 0, 0, 0, 0, 3]
 
 
 def test_copies_and_pickles_run_eagerly(gpu):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import apex
+from apex._core import gpu
 from apex._core.compat import TORCH_VERSION
 from tests.models.architectures import assert_alike, batch_for, build, outcome
 
@@ -58,6 +59,17 @@ def test_autocast(kernel_device, name):
     exact = outcome(model, batch)
     fused.forward = torch.autocast(kernel_device.type, torch.bfloat16)(fused.forward)
     assert_alike(outcome(fused, batch), exact, share=0.1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text", "bert"])
+def test_changing_lengths_compile_nothing(kernel_device, name):
+    fused = pair(name, kernel_device)[1]
+    kernels = gpu.get_gpu(torch.empty(0, device=kernel_device).get_device()).kernels
+    outcome(fused, batch_for(name, kernel_device, 8))
+    known = set(kernels)
+    for length in (5, 16, 23):
+        outcome(fused, batch_for(name, kernel_device, length, padded=True))
+    assert set(kernels) == known
 
 
 def test_generation_and_hidden_states(kernel_device):

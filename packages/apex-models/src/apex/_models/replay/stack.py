@@ -34,6 +34,7 @@ class Route:
         self.passes = 0
         self.lengths: Counter[int] = Counter()
         self.refusal: str | None = None
+        self.busy_length = 0  # One that kept the GPU busy. At half of it, we look again.
         self.waits: Counter[bool] = (
             Counter()
         )  # For each layer, whether the GPU waited for the host.
@@ -125,11 +126,15 @@ class Stack:
         if (key, self._settings) not in self._routes and len(self._routes) == MOST_ROUTES:
             self._graphs = f"the arguments take more than {MOST_ROUTES} forms"
             return
-        route = self._route = self._routes.setdefault((key, self._settings), Route())
+        route = self._routes.get((key, self._settings))
+        if route is None or 0 < length <= route.busy_length / 2:
+            route = self._routes[key, self._settings] = Route()
+        self._route = route
         route.passes += 1
         route.lengths[length] += 1
         if route.passes == self._watched_passes - 1 and route.waits[False] > route.waits[True]:
             route.refusal = "the GPU does not wait for the host, so graphs would gain nothing"
+            route.busy_length = min(route.lengths)
         if route.passes > self._watched_passes:
             try:
                 self._graphs = self._graphs_for(route, first, length)

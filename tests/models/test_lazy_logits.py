@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -186,6 +187,20 @@ def test_returned_logits_are_built_on_demand_until_backward(device):
     assert "LazyLogits" in repr(logits) and logits.shape == (3, 100, CLASSES)
     with pytest.raises(RuntimeError, match="Use them before backward"):
         logits.argmax(-1)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_step_leaves_nothing_behind(backward):
+    model, _, _ = twins("cpu", FUSED["scale and cap"][0])
+    tokens, labels = batch("cpu")
+    loss, logits = model(tokens, labels=labels)
+    hidden = weakref.ref(logits.head.layer[0])
+    del logits
+    if backward:  # Programs often keep their losses.
+        loss.backward()
+    else:
+        del loss
+    assert hidden() is None
 
 
 def test_other_calls_get_real_logits(fused_calls):

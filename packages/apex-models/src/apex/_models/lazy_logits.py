@@ -38,8 +38,8 @@ class Head:
         self.dtype = x.dtype if x.dtype is torch.float64 else self.autocast or x.dtype
         self.versions = self._versions()
         self.sharded = sharded  # The modules of FSDP2 that the call leaves before the loss.
-        self.before_backward: list[Callable[..., Any]] = [self._expire]
-        self.members: list[weakref.ref[LazyLogits]] = []
+        self.before_backward: list[Callable[..., Any]] = []
+        self.members: list[weakref.ref[_Values]] = []
         self.watched = False
         self.built_for: str | None = None  # What needed the values.
 
@@ -50,7 +50,7 @@ class Head:
     def _versions(self) -> list[int]:
         return [version_of(tensor) for tensor in self.layer if tensor is not None]
 
-    def _expire(self, _: Any) -> None:
+    def expire(self, _: Any) -> None:
         """Some optimizers change weights without a trace, so none is trusted after backward."""
         self.layer = None
 
@@ -86,10 +86,20 @@ class Head:
         members = [member for member in (ref() for ref in self.members) if member is not None]
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for member in members:
-                member.value = member.compute()
+                member.tensor = member.compute()
         for member in members:
             member.compute = None
         self.built_for = cause
+
+
+class _Values:
+    """Kept apart from the lazy tensor, since autograd may save a tensor in its own graph."""
+
+    tensor: Tensor
+
+    def __init__(self, head: Head, compute: Any) -> None:
+        self.compute = compute
+        head.members.append(weakref.ref(self))
 
 
 class _Form(NamedTuple):
@@ -141,16 +151,15 @@ class LazyLogits(Tensor):
     shadow: Tensor  # A tensor without data that has its shape, strides and dtype.
     form: _Form
     tracked: bool  # Whether autograd has followed every step from the head to here.
-    compute: Any
-    value: Tensor
+    held: _Values
 
     def __new__(cls, head: Head, shadow: Tensor, form: _Form, tracked: bool, compute: Any) -> Any:
         logits = subclasses.wrapper(cls, shadow, head.device)
-        vars(logits).update(head=head, shadow=shadow, form=form, tracked=tracked, compute=compute)
-        head.members.append(weakref.ref(logits))
+        logits.head, logits.shadow, logits.form, logits.tracked = head, shadow, form, tracked
+        logits.held = _Values(head, compute)
         return logits
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.shadow.shape)}, dtype={self.shadow.dtype})"
 
     @classmethod
@@ -172,25 +181,21 @@ class LazyLogits(Tensor):
                     first.head.watch(args[-1])
                 elif name in _RAW or name in ("data", "detach"):
                     first.head.build(name)
-                    args = (first.value, *args[1:]) if name in _RAW else args
+                    args = (first.held.tensor, *args[1:]) if name in _RAW else args
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyLogits) and first.head.built_for is None:
             stays = kwargs.get("device") in (None, first.head.device)
             noted = _note(first.form, func, first.shadow, *args[1:], **kwargs) if stays else None
             if noted is not None:
-                tracked = (
-                    first.tracked and torch.is_grad_enabled() and func is not _aten.detach.default
-                )
+                (form, shadow), source, rest = noted, first.held, args[1:]
+                followed = torch.is_grad_enabled() and func is not _aten.detach.default
+                tracked = first.tracked and followed
                 return cls(
-                    first.head,
-                    noted[1],
-                    noted[0],
-                    tracked,
-                    lambda: func(first.value, *args[1:], **kwargs),
+                    first.head, shadow, form, tracked, lambda: func(source.tensor, *rest, **kwargs)
                 )
 
         def value_of(item: Any) -> Any:
@@ -198,11 +203,11 @@ class LazyLogits(Tensor):
                 return type(item)(map(value_of, item))
             if isinstance(item, LazyLogits):
                 item.head.build(str(func))
-                return item.value
+                return item.held.tensor
             return item
 
         result = func(*value_of(args), **{key: value_of(item) for key, item in kwargs.items()})
-        if isinstance(first, LazyLogits) and first.value.shape != first.shadow.shape:
+        if isinstance(first, LazyLogits) and first.held.tensor.shape != first.shadow.shape:
             raise RuntimeError(f"{func} changed the logits' shape in place; fuse with loss=False")
         return result
 
@@ -250,6 +255,6 @@ def _fused_loss(
     options.update(class_weight=weight, logit_scale=inner, max_targets=most)
     with torch.autocast(x.device.type, head.autocast, enabled=head.autocast is not None):
         loss: Tensor = others.public(FUSED_LOSS)(x, layer_weight, target, bias, **options)
-    for hook in head.before_backward if loss.requires_grad else ():
+    for hook in (head.expire, *head.before_backward) if loss.requires_grad else ():
         loss.register_hook(hook)
     return loss.to(logits.dtype) if modes.autocast_dtype(x) is None else loss

@@ -103,6 +103,8 @@ def _are_plain(tensors: list[Tensor]) -> bool:
     x, weight = tensors[:2]
     if any(type(t) not in (Tensor, nn.Parameter) for t in tensors) or modes.obstacle(tensors):
         return False
+    if x.device != weight.device or x.device.type not in ("cuda", "cpu"):
+        return False
     alike = modes.autocast_dtype(x) is not None or x.dtype is weight.dtype
     return alike and x.dim() > 1 and x.shape[-1] == weight.shape[1] and torch.is_grad_enabled()
 

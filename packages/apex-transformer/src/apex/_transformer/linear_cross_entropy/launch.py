@@ -53,8 +53,7 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
     padded = plans.whole_tiles(classes) if classes % 8 else classes
     weight = _cast_and_pad(weight, padded, dtype)
     bias = None if bias is None else _cast_and_pad(bias, padded, dtype)
-    row_bytes = padded * weight.element_size()
-    step = options.chunk_size or plans.chunk_rows(rows, row_bytes, frozen=not needs[1])
+    step = options.chunk_size or plans.chunk_rows(rows, padded * weight.element_size())
 
     out = x.new_empty(2 if any(needs) else 4, rows, dtype=wide)
     dx = x.new_empty(x.shape, dtype=dtype) if needs[0] else None

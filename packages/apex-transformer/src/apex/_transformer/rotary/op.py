@@ -98,8 +98,8 @@ def reference(options: Options, x: Tensor, *tables: Any) -> Tensor:
         swapped = x.transpose(-4, -3)
         x = swapped.reshape(-1).view(swapped.shape).transpose(-4, -3)
     wide = x.to(compute_type(x.dtype)).reshape(launch.general_shape(options, x))
-    rows: Any = [t if t is None else t.to(wide.dtype) for t in tables[:4]]
-    cos, sin, inner_cos, inner_sin = [t if t is None else t.flatten(0, -2) for t in rows]
+    flat: Any = [t if t is None else t.to(wide.dtype).flatten(0, -2) for t in tables[:4]]
+    cos, sin, inner_cos, inner_sin = flat
     cos, sin = (cos.cos(), cos.sin()) if sin is None else (cos, sin)
     starts, count, width = tables[4], wide.shape[1], cos.shape[1]
     if starts is None:

@@ -14,9 +14,15 @@ HEADS = 2  # A thread takes so many, which share its sines.
 @cached
 def variant(dtype: str, table: str, angles: bool, vector: int) -> Variant:
     source, parameters = Path(__file__).with_name("rotary.cu"), "PPPPPPP 4q 4q Qq IIII iii"
-    constants = {"T": dtype, "TABLE": table}
     return Variant.of(
-        source, parameters, threads=256, ANGLES=angles, VEC=vector, HEADS=HEADS, **constants
+        source,
+        parameters,
+        threads=256,
+        T=dtype,
+        TABLE=table,
+        ANGLES=angles,
+        VEC=vector,
+        HEADS=HEADS,
     )
 
 

@@ -123,7 +123,7 @@ class _NormedBackward(_Launch):
         (q, q_strides), (k, k_strides) = self.q.reach(q), self.k.reach(k)
         held, channels = [addressable(tensor) for tensor in rest], self.problem.channels
         found = [self.q.empty(q), self.k.empty(k), None, None, None, None]
-        partials = self.adder and q.new_empty(channels * self.blocks, dtype=torch.float32)
+        partials = q.new_empty(channels * self.blocks, dtype=torch.float32) if self.adder else None
         self.kernel.launch(
             self.blocks, *map(pointer, (dq_out, dk_out, q, k, found[0], found[1], *held, partials)),
             *dq_strides, *dk_strides, *q_strides, *k_strides, *self.numbers,

@@ -11,8 +11,6 @@ from apex._transformer.rows import cached, vector_length
 
 _FOLDER = Path(__file__).parent
 THREADS = 256
-FORWARD_HEADS = 2  # A thread takes so many, which share its sines.
-BACKWARD_HEADS = 1
 RESIDENT = 2  # Blocks of backward on each SM.
 
 
@@ -68,16 +66,15 @@ def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int)
 @cached
 def forward(problem: Problem) -> GroupPlan:
     parameters = "PPPPPPPP 3q 3q IIIII i ff i"
-    return _plan("forward", parameters, problem, FORWARD_HEADS, NORMED=problem.weight is not None)
+    # A thread takes two heads, which share its sines. On an H100, one is up to 11% slower.
+    return _plan("forward", parameters, problem, 2, NORMED=problem.weight is not None)
 
 
 @cached
 def backward(problem: Problem) -> GroupPlan:
     """With norms. Without them, `forward` gives the gradient too."""
     parameters = "PPPPPPPPPPP 3q 3q 3q 3q IIIII i ff"
-    # Tables or weights that are wider than the data take the registers of a second head.
-    alike = problem.dtype == problem.table == problem.weight
-    return _plan("backward", parameters, problem, BACKWARD_HEADS if alike else 1, RESIDENT=RESIDENT)
+    return _plan("backward", parameters, problem, 1, RESIDENT=RESIDENT)  # Two heads would spill.
 
 
 @cached

@@ -63,11 +63,13 @@ def check(inputs, activation="silu", dtype=None):
     [(F32, F32, "gelu"), (BF16, F32, "gelu_tanh"), (BF16, BF16, "silu")],
     ids=str,
 )
-def test_dtypes_and_activations(device, dtype, shares, activation):
+def test_dtypes_and_activations(device, dtype, shares, activation, needs_products):
+    needs_products(device, dtype)
     check(problem(device, 37, 3, 5, 24, 264, dtype, shares), activation)
 
 
-def test_odd_widths_in_fp16_with_int32_indices(real_device):
+def test_odd_widths_in_fp16_with_int32_indices(real_device, needs_products):
+    needs_products(real_device, F16)
     inputs = problem(real_device, 37, 5, 6, 13, 35, F16)
     check([inputs[0], inputs[1].int(), *inputs[2:]])
 
@@ -84,7 +86,8 @@ def test_any_routing_and_strides(device, sizes, width, layout):
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("choices", [[2], [0, 3], [-1, 1, 4, 2**32 + 1], [4]], ids=str)
-def test_idle_experts_and_indices_that_name_none(device, choices, dtype):
+def test_idle_experts_and_indices_that_name_none(device, choices, dtype, needs_products):
+    needs_products(device, dtype)
     inputs = problem(device, 2500 if choices == [0, 3] else 21, 2, 4, 8, 8, dtype)
     inputs[1] = torch.tensor(choices, device=device)[inputs[1] % len(choices)]
     torch.full((2**16,), float("nan"), device=device)  # The next allocations may get this memory.

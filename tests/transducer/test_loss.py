@@ -19,6 +19,11 @@ def batch(device, f_len, y_len, classes, dtype=torch.float32, integers=torch.int
     return (x.to(dtype), label, *oracle.lengths(device, f_len, y_len, dtype=integers))
 
 
+def assert_right(found, exact, ulps=None):
+    """A log-probability near 0 is a difference of logits, and has their absolute error."""
+    assert_accurate(found, exact, exact + 1e-6, ulps=ulps)
+
+
 def check(x, label, f_len, y_len, blank=0, packed=False, layout="contiguous", **keywords):
     dloss = torch.linspace(-2, 1, len(x)).to(x)
     losses, dx, alpha, beta = oracle.loss(x, label, f_len, y_len, blank, dloss)
@@ -29,13 +34,13 @@ def check(x, label, f_len, y_len, blank=0, packed=False, layout="contiguous", **
     packing = oracle.offsets(f_len, y_len + 1), f_len.max()
     found = module(leaf.requires_grad_(), label, f_len, y_len, blank, *packing, sums)
     assert found.dtype == x.dtype
-    assert_accurate(found, losses)
-    assert_accurate(sums[0][cells], alpha[cells])
-    assert_accurate(sums[1][cells], beta[cells])
+    assert_right(found, losses)
+    assert_right(sums[0][cells], alpha[cells])
+    assert_right(sums[1][cells], beta[cells])
     # A probability is the exponential of sums that are as large as the loss.
     ulps = 32 + 8 * losses.max().item()
     (gradient,) = torch.autograd.grad(found, leaf, dloss)
-    assert_accurate(gradient, dx[cells] if packed else dx, ulps=ulps)
+    assert_right(gradient, dx[cells] if packed else dx, ulps)
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -49,7 +49,7 @@ def check(x, labels, positives, *options, layout="contiguous"):
 @pytest.mark.parametrize(("cols", "classes"), [(264, 264), (96, 90), (91, 91)])
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_formula(device, dtype, cols, classes):
-    check(*anchors(device, (2, 201), cols, dtype), classes, 0.25, 2.0)
+    check(*anchors(device, (2, 401), cols, dtype), classes, 0.25, 2.0)
 
 
 @given(

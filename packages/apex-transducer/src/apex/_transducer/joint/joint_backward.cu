@@ -25,19 +25,26 @@ KERNEL_FOR(BLOCKS) joint_backward(
   i64 place = own.row(start, 0) * vectors + vector;
   float* part = parts + (i64(b) * tiles + tile) * max_steps * width + slice * COLS;
 
-  Floats<VEC> over_steps[FRAMES] = {};
-  for (int u = 0; u < steps; ++u, place += vectors, part += width) {
-    Packed<T, VEC> values[FRAMES] = {};
-    u32 bits[FRAMES] = {};
+  struct Step { Packed<T, VEC> values[FRAMES]; u32 bits[FRAMES]; } next = {};
+  const auto fetch = [&](int u) {
     UNROLL for (int k = 0; k < FRAMES; ++k) {
-      if (start + k * GROUPS >= frames) continue;
-      values[k] = load_packed<VEC>(dh + (place + k * jump) * VEC);
-      if constexpr (MASKED) bits[k] = kept[place + k * jump];
+      const bool inside = u < steps && start + k * GROUPS < frames;
+      if (inside) next.values[k] = load_packed<VEC>(dh + (place + k * jump) * VEC);
+      if (inside && MASKED) next.bits[k] = kept[place + k * jump];
     }
+    place += vectors;
+  };
+
+  Floats<VEC> over_steps[FRAMES] = {};
+  fetch(0);
+  for (int u = 0; u < steps; ++u, part += width) {
+    const Step step = next;
+    fetch(u + 1);  // Memory stays busy during the sums and the barrier.
     Floats<VEC> over_frames = {};
     UNROLL for (int k = 0; k < FRAMES; ++k) {
       UNROLL for (int i = 0; i < VEC; ++i) {
-        if (!MASKED || bits[k] >> i & 1) over_steps[k][i] += values[k][i], over_frames[i] += values[k][i];
+        const float value = step.values[k][i];
+        if (!MASKED || step.bits[k] >> i & 1) over_steps[k][i] += value, over_frames[i] += value;
       }
     }
     store(&exchange[u % 2][group][lane * VEC], over_frames);

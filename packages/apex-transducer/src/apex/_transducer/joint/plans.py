@@ -9,7 +9,7 @@ from typing import NamedTuple
 from apex._core.variant import Variant
 
 _FOLDER = Path(__file__).parent
-_THREADS, _LANES = 256, 32
+_THREADS = 256
 
 
 class Plan(NamedTuple):
@@ -32,21 +32,21 @@ def vector_length(width: int) -> int:
 
 
 def forward(dtype: str, vec: int, relu: bool, dropout: bool) -> Plan:
-    frames = 4
+    frames, lanes = 4, 32
     variant = Variant.of(
         _FOLDER / "joint_forward.cu", "PPPPPPPP q iiii I f", threads=_THREADS,
-        T=dtype, VEC=vec, LANES=_LANES, FRAMES=frames, RELU=relu, DROPOUT=dropout,
+        T=dtype, VEC=vec, LANES=lanes, FRAMES=frames, RELU=relu, DROPOUT=dropout,
     )  # fmt: skip
-    return Plan(variant, frames, _LANES * vec)
+    return Plan(variant, frames, lanes * vec)
 
 
 def backward(dtype: str, vec: int, masked: bool) -> Plan:
-    frames = 4 if dtype == "f32" or masked else 8
+    frames, lanes = 2 if dtype == "f32" else 4, 16
     variant = Variant.of(
         _FOLDER / "joint_backward.cu", "PPPPPPP q iiii f", threads=_THREADS,
-        T=dtype, VEC=vec, LANES=_LANES, FRAMES=frames, BLOCKS=2, MASKED=masked,
+        T=dtype, VEC=vec, LANES=lanes, FRAMES=frames, BLOCKS=2, MASKED=masked,
     )  # fmt: skip
-    return Plan(variant, _THREADS // _LANES * frames, _LANES * vec)
+    return Plan(variant, _THREADS // lanes * frames, lanes * vec)
 
 
 def add_parts(dtype: str, vec: int) -> Variant:

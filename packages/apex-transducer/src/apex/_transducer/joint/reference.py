@@ -50,7 +50,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def _spared(row: Tensor, width: int, seed: Tensor, probability: float) -> Tensor:
     """A hash of each vector's place starts a congruential generator, with a draw per element."""
-    vec = vector_length(int(width))
+    vec = vector_length(width)
     place = row[..., None] * (width // vec) + torch.arange(width // vec, device=row.device)
     draw = _mix(_mix(place + seed[0] & _WORD) ^ ((place >> 32) + seed[1] & _WORD))
     spared = []
@@ -68,7 +68,7 @@ def _sums(options: Options, f: Tensor, g: Tensor, *rest: Any) -> tuple[Cells, Te
     sums = f.to(wide).contiguous()[:, :, None] + g.to(wide).contiguous()[:, None]
     mask = ~(sums <= 0) if options.relu else None
     if options.dropout > 0:
-        spared = _spared(cells.row, f.shape[2], seed, options.dropout)
+        spared = _spared(cells.row, int(f.shape[2]), seed, options.dropout)
         mask = spared if mask is None else mask & spared
     return cells, sums, mask
 

@@ -8,8 +8,9 @@ from typing import Iterator
 from apex._core.variant import Variant
 
 _FOLDER = Path(__file__).parent
-_THREADS = 128
-_STEPS_OF_A_WARP = 4
+_THREADS = 256
+# On an H100, 2 steps were 6% slower, since each warp first finds its utterance.
+_STEPS_OF_A_WARP = 16
 
 LATTICE = Variant.of(_FOLDER / "loss_lattice.cu", "PPPPPPP q iii", threads=256)
 

@@ -54,7 +54,8 @@ def _sweep(down: Tensor, across: Tensor) -> Tensor:
     u = torch.arange(steps, device=down.device)
     t = torch.arange(frames + steps - 1, device=down.device)[:, None] - u
     rows = t.clamp(0, frames - 1).expand(batch, -1, -1)
-    sums, diagonals = down.new_zeros(batch, steps).masked_fill(u > 0, _NEVER), []
+    sums = down.new_zeros(batch, steps).masked_fill(u > 0, _NEVER)
+    diagonals: list[Tensor] = []
     for vertical, horizontal in zip(
         down.gather(1, rows).unbind(1), across.gather(1, rows).unbind(1)
     ):

@@ -4,7 +4,7 @@
 
 #include "focal_loss.cuh"
 
-KERNEL focal_loss_backward(
+KERNEL_FOR(6) focal_loss_backward(
     const float* dloss, const T* __restrict__ x, const i64* __restrict__ labels, const float* positives,
     T* __restrict__ dx, i64 size, int cols, int classes, float alpha, float gamma, float tau) {
   const float scale = *dloss / divisor(positives);

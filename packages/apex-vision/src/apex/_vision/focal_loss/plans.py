@@ -8,6 +8,7 @@ from typing import Iterator, NamedTuple
 from apex._core.variant import ITEM_SIZES, Variant
 
 _FOLDER = Path(__file__).parent
+_THREADS, _BATCH = 128, 4
 
 
 class Plan(NamedTuple):
@@ -15,18 +16,18 @@ class Plan(NamedTuple):
     elements: int  # Of a block.
 
 
-def _plan(name: str, parameters: str, dtype: str, threads: int, batch: int, rounds: int) -> Plan:
+def _plan(name: str, parameters: str, dtype: str, rounds: int) -> Plan:
     source = _FOLDER / f"focal_loss_{name}.cu"
-    variant = Variant.of(source, parameters, threads=threads, T=dtype, BATCH=batch, ROUNDS=rounds)
-    return Plan(variant, threads * batch * rounds * 16 // ITEM_SIZES[dtype])
+    variant = Variant.of(source, parameters, threads=_THREADS, T=dtype, BATCH=_BATCH, ROUNDS=rounds)
+    return Plan(variant, _THREADS * _BATCH * rounds * 16 // ITEM_SIZES[dtype])
 
 
 def forward(dtype: str) -> Plan:
-    return _plan("forward", "PPPP q ii fff", dtype, threads=256, batch=2, rounds=8)
+    return _plan("forward", "PPPP q ii fff", dtype, rounds=8)
 
 
 def backward(dtype: str) -> Plan:
-    return _plan("backward", "PPPPP q ii fff", dtype, threads=256, batch=2, rounds=2)
+    return _plan("backward", "PPPPP q ii fff", dtype, rounds=2)
 
 
 def prebuilt(arch: int) -> Iterator[Variant]:

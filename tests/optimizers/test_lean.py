@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from apex._core import modes
 from apex._core.compat import optimizers as native
-from apex._optimizers import eager, narrow, storage
+from apex._core.nvrtc import Target, find_nvrtc
+from apex._optimizers import eager, narrow, plans, storage
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex.optimizers import FusedAdam
 from tests.optimizers.oracle import Oracle, assert_same, give_grads, make_params, train
@@ -118,6 +119,13 @@ def test_a_weight_may_change_its_layout_once_it_has_codes(device):
     params[3].data = params[3].data.contiguous(memory_format=torch.channels_last)
     train(optimizer, [1])
     assert_same([params, optimizer.state_dict()], [expected, plain.state_dict()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_8_bit_kernel_does_not_spill(arch):
+    plan = plans.plan(plans.ADAM_8, ("bf16", "bf16", "i8", "u8", "i32", "i8"), model="u")
+    assert find_nvrtc().compile(plan.variant, Target(arch)).local_bytes == 0
 
 
 def test_what_is_held():

@@ -30,7 +30,7 @@ _DEFAULTS = Controls()
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its state and its options, and implements `_update`.
 
-    Nothing is remembered of `param_groups` or `state` from one step to the next, so a caller may
+    No tensor of `param_groups` or `state` is remembered from one step to the next, so a caller may
     replace any part of them.
     """
 
@@ -43,6 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Whether it heeds a group's `max_grad_norm`.
     _CLIPS: ClassVar[bool] = False
 
+    # Tells state that was cleared from state that was never made.
     _had_state = False
     # Whether state has been loaded since the last step.
     _just_loaded = False
@@ -324,7 +325,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not self.capturable and any(map(self._counts, self.param_groups)):
             raise RuntimeError(
                 f"this {name} counts its steps on the host, so a CUDA graph would repeat one step "
-                "for ever; use FusedAdam(capturable=True) or FusedMixedPrecisionLamb"
+                "for ever; use FusedAdam(capturable=True), FusedMuon(capturable=True) or "
+                "FusedMixedPrecisionLamb"
             )
         steps = [group.get("step") for group in self.param_groups if group["params"]]
         if creates_state or (self.capturable and not all(map(torch.is_tensor, steps))):

@@ -19,19 +19,7 @@ def prebuilt(arch: int) -> Iterator[Variant]:
         yield plans.plan(plans.SCALE, ("f32", name)).variant
     yield plans.plan(plans.ADAM, ("bf16", "bf16", "f32", "f32"), stochastic=True).variant
     yield plans.plan(plans.ADAM_16, ("bf16",) * 4).variant
-    yield plans.plan(plans.ADAM_16, ("bf16",) * 4, stochastic=True).variant
-    yield plans.plan(plans.ADAM_16, (*("bf16",) * 4, "i8"), model="u").variant
-    yield plans.plan(plans.ADAM_8, ("bf16", "bf16", "i8", "u8", "i32", "i8"), model="u").variant
-    yield plans.plan(plans.ADAM, ("bf16", "bf16", "f32", "f32", "i16"), model="u").variant
-    for spec in (
-        plans.SGD,
-        plans.ADAGRAD,
-        plans.LION,
-        plans.NOVOGRAD,
-        plans.LAMB_MOMENTS,
-        plans.LAMB_WEIGHTS,
-        plans.CLIP,
-    ):
+    for spec in (plans.SGD, plans.LAMB_MOMENTS, plans.LAMB_WEIGHTS, plans.CLIP):
         yield plans.plan(spec, ("f32",) * len(spec.roles)).variant
     yield plans.plan(plans.CLIP, ("bf16",)).variant
     yield plans.finish_variant(plans.L2_NORMS)

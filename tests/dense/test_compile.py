@@ -10,6 +10,7 @@ from apex.mlp import MlpFunction
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.conftest import launches
 from tests.dense.oracle import build, check, draw, main_blocks, results
+from tests.dense.test_functions import Block
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
 
@@ -81,6 +82,12 @@ def test_autocast_with_symbolic_shapes(device):
     module = build("gelu-recompute", device)
     call = torch.autocast(device.type, torch.bfloat16)(compiled(module, device, dynamic=True))
     check(module, draw(module, 2, 5), call, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["half", "packed lora mlp"])
+def test_functions_without_a_module(kernel_device, kind):
+    module = Block(kind, kernel_device)
+    check(module, draw(module, 2, 5), compiled(module, kernel_device))
 
 
 @pytest.mark.no_launch

@@ -181,7 +181,8 @@ def test_bad_arguments():
         ("up_weight must be .* got None", lambda: ours.gated_mlp(x, a, None, b, None, a[:, 0])),
         (r"weight must be .* \(4, n\)", lambda: ours.fused_dense_function(x, a, transposed=True)),
         ("layers must be", lambda: ours.lora_gated_mlp(x, [(weight, None, a, b, 1)])),
+        ("scale must be", lambda: ours.lora_linear(x, weight, None, a, b, a[0, 0])),
         ("dropout", lambda: ours.lora_linear(x, weight, None, a, b, 1, dropout=2.0)),
     ]:
-        with pytest.raises((RuntimeError, ValueError), match=message):
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
             call()

@@ -59,7 +59,8 @@ def check_activation(z, activation):
 
 @pytest.mark.parametrize("activation", FORMULAS)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-def test_activations(device, activation, dtype):
+def test_activations(device, needs_products, activation, dtype):
+    needs_products(device, dtype)  # Older versions lack accurate activations there too.
     z = (2 * torch.randn(150, 264)).to(device, dtype)
     check_activation(z, activation)
 

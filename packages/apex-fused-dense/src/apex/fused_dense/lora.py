@@ -14,6 +14,12 @@ from apex._dense.block.calls import under_autocast
 __all__ = ["lora_gated_mlp", "lora_linear"]
 
 
+def _number(scale: float) -> float:
+    if isinstance(scale, Tensor):
+        raise TypeError("scale must be a number, got a tensor, which would get no gradient here")
+    return float(scale)
+
+
 def lora_linear(
     input: Tensor,
     weight: Tensor,
@@ -34,7 +40,7 @@ def lora_linear(
     """
     x, casting = under_autocast(input)
     dropped = functional.dropout(x, dropout) if dropout else None
-    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(float(scale),))
+    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(_number(scale),))
     y: Tensor = op.lora(options, x, weight, bias, lora_a, lora_b, dropped)
     return y
 
@@ -57,7 +63,7 @@ def lora_gated_mlp(
     parameters, scales = [], []
     for weight, bias, lora_a, lora_b, scale in layers:
         parameters += [weight, bias, lora_a, lora_b, None]
-        scales.append(float(scale))
+        scales.append(_number(scale))
     options = op.Options(
         (gate_code(activation),),
         casting,

@@ -247,7 +247,7 @@ class Operator:
         grads, inputs = tensors[:count], tensors[count : count + len(needs)]
         further = torch.is_grad_enabled()
         with torch.enable_grad(), state.autograd_restored():
-            inputs = [_alias(t, further) if need else t for t, need in zip(inputs, needs)]
+            inputs = tuple(_alias(t, further) if need else t for t, need in zip(inputs, needs))
             found = self.reference(options, *inputs)
             results = self.differentiable((found,) if len(self.results) == 1 else found)
             pairs = [(y, dy) for y, dy in zip(results, grads) if dy is not None and y.requires_grad]

@@ -128,7 +128,7 @@ def _gated(x: Tensor, first: Any, up: Any, activation: str, rest: Sequence[Any])
         layers: Any = [linear_of(layer) for layer in (first, rest[0], up) if layer is not None]
         if all(layer and not layer.transposed for layer in layers):
             weights, biases = ([*column, None][:3] for column in list(zip(*layers))[:2])
-            parameters = [column[at] for column in (weights, biases) for at in (0, 2, 1)]
+            parameters: Any = [column[at] for column in (weights, biases) for at in (0, 2, 1)]
             return gated_mlp(x, *parameters, activation=activation), rest[1:]
         swap = swap_of(first)
         if swap is not None and swap.gated_mlp is not None and up is not None:

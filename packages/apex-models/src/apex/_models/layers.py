@@ -44,7 +44,7 @@ def _trains_bias(layer: nn.Module) -> bool:
     return linear is not None and linear.bias is not None and linear.bias.requires_grad
 
 
-def choose(module: nn.Module) -> Swap | None:
+def choose(module: Any) -> Swap | None:
     children = dict(module.named_children())
     forward = class_forward(module)
     # PyTorch's own layers choose among fast paths of their own.

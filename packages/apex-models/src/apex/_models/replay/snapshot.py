@@ -46,7 +46,7 @@ class Snapshot:
             for name, value in table.items()
             if isinstance(value, Tensor)
         ]
-        self._classes = list(map(type, self._modules))
+        self._classes: list[Any] = list(map(type, self._modules))
         self._forwards = {kind: kind.forward for kind in self._classes}
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._described = self._describe()

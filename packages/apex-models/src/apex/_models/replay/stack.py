@@ -243,7 +243,7 @@ class Stack:
 
 def _first_argument(layer: nn.Module, args: Any, kwargs: Any) -> Tensor:
     """Raises unless this is an ordinary training call."""
-    first = args[0] if args else next(iter(kwargs.values()), None)
+    first: Any = args[0] if args else next(iter(kwargs.values()), None)
     if not is_plain(first) or not first.is_floating_point() or not first.numel():
         raise Declined("a layer's input is not a plain floating-point tensor on an NVIDIA GPU")
     if not (layer.training and torch.is_grad_enabled()):

@@ -1,65 +1,117 @@
-"""Writes the table and draws the chart of docs/performance.md, from the benchmarks' JSON."""
+"""Writes the tables of README.md and docs/performance.md, and the chart, from one run's JSON."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import re
 from pathlib import Path
-from typing import Any, Dict, Iterator, Sequence
+from typing import Any, Dict, Iterable, Iterator, Sequence
 
 Row = Dict[str, Any]
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-MARK = "<!-- Written by python -m benchmarks.publish -->\n"
-COLUMNS = {"ours": "Ours", "pytorch": "PyTorch", "compile": "torch.compile", "liger": "Liger"}
-DIRECTION = re.compile(r" (forward|backward|both)$")
-CHARTED = {
-    "GPT-2 step, our additions": "GPT-2 124M, whole step",
-    "clip + Adam, GPT-2": "Clipping and Adam, GPT-2",
-    "LayerNorm 8192x8192 bf16": "LayerNorm, width 8192",
-    "RMSNorm 16384x4096 bf16": "RMSNorm, width 4096",
-    "GELU pair 16384x768-3072-768": "Linear, GELU, linear",
-    "Causal softmax 64x2048x2048": "Causal softmax, 2048",
-    "Cross entropy 8192x128256": "Cross entropy, 128256",
-}
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results.json"
+PAGE = ROOT / "docs" / "performance.md"
+OURS = {"ours": "Ours", "graphs": "With graphs"}
+PEERS = {"pytorch": "PyTorch", "compile": "torch.compile", "liger": "Liger"}
+NAMES = {**OURS, **PEERS, "reduce-overhead": "reduce-overhead"}
+OTHER_CASES = (
+    "GPT-2 step, Apex's names",
+    "GPT-2 step, our additions",
+    "LoRA under Trainer, changing lengths",
+    "clip + Adam, GPT-2",
+    "Adam, 1.3B",
+    "Adam, LoRA",
+    "LayerNorm 32768x768 bf16",
+    "RMSNorm 16384x4096 bf16",
+    "LayerNorm host, 20 of 8x1024, training",
+    "GELU pair 16384x768-3072-768",
+    "SwiGLU 16384x1024-2816-1024",
+    "Causal softmax 64x2048x2048",
+    "Cross entropy 8192x128256",
+)
 
 
-def stem(row: Row) -> str:
-    return DIRECTION.sub("", row["case"])
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 200 else f"{value:.1f}"
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+def with_spread(parts: Sequence[Row], who: str) -> str:
+    """The sum of the parts' medians, and half the range of their samples as a share of it."""
+    if not all(who in part["values"] for part in parts):
+        return ""
+    total = sum(part["values"][who] for part in parts)
+    samples = [part.get("samples", {}).get(who, []) for part in parts]
+    if min(map(len, samples)) < 2:
+        return figure(total)
+    return f"{figure(total)} ±{sum(max(s) - min(s) for s in samples) / 2 / total:.0%}"
 
 
-def _ratio(row: Row) -> str:
-    text = f"{row['ratio']:.3f}"
-    return text if row["ratio"] <= row["target"] else f"**{text}**"
+def best_peer(values: dict[str, float], peers: Iterable[str] = NAMES) -> str:
+    return min((who for who in peers if who in values and who not in OURS), key=values.__getitem__)
 
 
-def table(rows: Sequence[Row]) -> Iterator[list[str]]:
-    """A line for each case that has a target. Its directions share the line."""
-    yield ["Case", "Unit", *COLUMNS.values(), "Ratio", "Target", "Against"]
-    yield ["---"] * 2 + ["--:"] * (len(COLUMNS) + 2) + ["---"]
-    judged = [row for row in rows if None not in (row["target"], row["ratio"])]
-    for (name, unit), group in itertools.groupby(judged, lambda row: (stem(row), row["unit"])):
-        parts = list(group)
-        if len(parts) == 3 and parts[2]["ratio"] <= parts[2]["target"]:
-            parts.pop()  # The sum of the other two.
-        figures = [
-            " / ".join(_figure(row["values"][who]) for row in parts if who in row["values"])
-            for who in COLUMNS
-        ]
+def speed(values: dict[str, float], who: str = "ours", peers: Iterable[str] = NAMES) -> str:
+    return f"{values[best_peer(values, peers)] / values[who]:.2f}x"
+
+
+def jobs(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
+    """The rows of the suite `models`, by job and unit."""
+    names = [row["case"] for row in rows if row["unit"] == "first step s"]
+    return {name: {row["unit"]: row for row in rows if row["case"] == name} for name in names}
+
+
+def headline(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Job", "`apex.fuse`", "With `graphs=True`", "The fastest peer"]
+    for name, units in jobs(rows).items():
+        times, peaks = units["wall ms"]["values"], units["peak GiB"]["values"]
+        best = best_peer(times)
+        memory = f", {peaks[best]:.1f} GiB" if best in peaks else ""
         yield [
             name,
-            unit,
-            *figures,
-            " / ".join(map(_ratio, parts)),
-            " / ".join(f"{row['target']:g}" for row in parts),
-            " / ".join(dict.fromkeys(row["versus"] for row in parts)),
+            f"{figure(times['ours'])} ms ({speed(times)}), {peaks['ours']:.1f} GiB",
+            f"{figure(times['graphs'])} ms ({speed(times, 'graphs')})",
+            f"{NAMES[best]} {figure(times[best])} ms{memory}",
         ]
+
+
+def model_times(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Step, ms", *NAMES.values(), "First step, s"]
+    for name, units in jobs(rows).items():
+        first = figure(units["first step s"]["values"]["ours"])
+        yield [name, *[with_spread([units["wall ms"]], who) for who in NAMES], first]
+
+
+def model_memory(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Peak, GiB", "Ours", *PEERS.values(), "Ours, reserved", "With graphs, reserved"]
+    for name, units in jobs(rows).items():
+        peaks, reserved = units["peak GiB"]["values"], units["reserved GiB"]["values"]
+        values = [*map(peaks.get, ("ours", *PEERS)), *map(reserved.get, OURS)]
+        yield [name, *map(figure, values)]
+
+
+def others(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Case", "Unit", "Ours", *PEERS.values(), "Floor", "Speed over the fastest peer"]
+    for case in OTHER_CASES:
+        names = (case, f"{case} forward", f"{case} backward")
+        timed = [row for row in rows if row["case"] in names and "samples" in row]
+        parts = [row for row in timed if row["unit"] == timed[-1]["unit"]]
+        totals = {who: sum(part["values"][who] for part in parts) for who in parts[0]["values"]}
+        cells = [with_spread(parts, who) for who in ("ours", *PEERS, "floor")]
+        yield [case, parts[0]["unit"], *cells, speed(totals)]
+
+
+def write(path: Path, name: str, table: Iterable[list[str]]) -> None:
+    """Replace the table that follows the comment `<!-- name -->`."""
+    header, *body = table
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *body]
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    pattern = rf"(<!-- {name} -->\n)(\|.*\n)*"
+    page, count = re.subn(pattern, lambda found: found[1] + text, path.read_text("utf-8"))
+    if count != 1:
+        raise ValueError(f"{path} must have the line <!-- {name} --> once, got it {count} times")
+    path.write_text(page, "utf-8")
 
 
 def draw(rows: Sequence[Row], machine: str, path: Path) -> None:
@@ -69,39 +121,39 @@ def draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "apex"})
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
-    for offset, who, colour in ((-0.2, "ours", "#1b6ca8"), (0.2, "compile", "#b0b7bf")):
-        for place, case in enumerate(CHARTED):
-            parts = [row for row in rows if stem(row) == case and row["unit"].endswith("us")]
-            directions = [row for row in parts if row["case"].endswith("ward")]
-            values = [row["values"] for row in directions or parts[-1:]]
-            if values and all({who, "pytorch"} <= set(times) for times in values):
-                speed = sum(t["pytorch"] for t in values) / sum(t[who] for t in values)
-                label = None if place else COLUMNS[who].replace("Ours", "apex-kernels")
-                bars = axes.barh(place + offset, speed, 0.4, color=colour, label=label)
-                axes.bar_label(bars, fmt="%.2fx", padding=3)
+    chart, axes = pyplot.subplots(figsize=(8, 5.5), layout="constrained")
+    times = [units["wall ms"]["values"] for units in jobs(rows).values()]
+    series = {
+        "apex.fuse": ("#1b6ca8", [job["ours"] for job in times]),
+        "with graphs=True": ("#5fb0e6", [job["graphs"] for job in times]),
+        "The fastest peer": ("#b0b7bf", [job[best_peer(job)] for job in times]),
+    }
+    for offset, (label, (colour, values)) in zip((-0.28, 0, 0.28), series.items()):
+        speeds = [job["pytorch"] / value for job, value in zip(times, values)]
+        places = [place + offset for place in range(len(times))]
+        bars = axes.barh(places, speeds, 0.28, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(CHARTED)), CHARTED.values())
+    axes.set_yticks(range(len(times)), jobs(rows))
     axes.invert_yaxis()
-    axes.set_xlabel(f"Speed in training, as a multiple of eager PyTorch's\n{machine}")
+    axes.set_xlabel(f"Speed of a training step, as a multiple of eager PyTorch's\n{machine}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    chart.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="a later run of a case replaces it")
-    runs = [json.loads(path.read_text()) for path in parser.parse_args().runs]
-    machines = {run["machine"] for run in runs}
-    if len(machines) > 1:
-        parser.error(f"the runs must come from one kind of machine, got {sorted(machines)}")
-    machine = machines.pop()
-    rows = list({(row["case"], row["unit"]): row for run in runs for row in run["rows"]}.values())
-    draw(rows, machine, PAGE.with_suffix(".svg"))
-    lines = "".join(f"| {' | '.join(cells)} |\n" for cells in table(rows))
-    text = PAGE.read_text("utf-8").partition(MARK)[0]
-    PAGE.write_text(f"{text}{MARK}\n{machine}.\n\n{lines}", "utf-8")
+    parser.add_argument("run", type=Path, help="what `python -m benchmarks --json` wrote")
+    text = parser.parse_args().run.read_text("utf-8")
+    run = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
+    rows = run["rows"]
+    write(ROOT / "README.md", "jobs", headline(rows))
+    for name, table in (("times", model_times), ("memory", model_memory), ("others", others)):
+        write(PAGE, name, table(rows))
+    draw(rows, run["machine"], PAGE.with_suffix(".svg"))
+    lines = ",\n".join(map(json.dumps, rows))
+    RESULTS.write_text(f'{{"machine": "{run["machine"]}", "rows": [\n{lines}\n]}}\n', "utf-8")
 
 
 if __name__ == "__main__":

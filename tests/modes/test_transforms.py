@@ -45,6 +45,11 @@ def test_torch_func(name, lenient):
 
         return step(each, [torch.stack([leaves[0], leaves[0] / 2]).detach().requires_grad_()])
 
+    def beside(function, leaves):
+        """The transform is running, but has wrapped none of the operator's tensors."""
+        scales = torch.ones(2).to(leaves[0])
+        return step(lambda *xs: [torch.vmap(lambda s: s * function(*xs)[0])(scales)], leaves)
+
     def jvp(function, leaves):
         return torch.func.jvp(function, tuple(leaves), tuple(like(leaves)))[1]
 
@@ -56,6 +61,8 @@ def test_torch_func(name, lenient):
         case.warm_up()
         case.compare(mapped, looped)
         case.compare(jvp)
+        if len(case.call(*case.values)) == 1:
+            case.compare(beside)
         case.compare(vjp, step)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from apex._amp import casting, masters
 from apex._amp.containers import cast_all
 from apex._amp.options import HALF_DTYPES
-from apex._core import compat
+from apex._core import compat, modes
 from apex._core.compat import training
 
 # What torch.export and `inspect` read of a function.
@@ -103,7 +103,7 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is not None:
-            if not compat.is_compiling() and not self.under_ddp:
+            if not modes.is_traced() and not self.under_ddp:
                 self._look_for_ddp()
             args, kwargs = cast_all((args, kwargs), self.inputs, _warn if self.on_gpu else None)
         handle = casting.active
@@ -160,5 +160,5 @@ def _state(forward: Forward) -> Any:
 
 
 def _warn(tensor: Tensor) -> None:
-    if not tensor.is_cuda and not compat.is_compiling():
+    if not tensor.is_cuda and not modes.is_traced():
         warnings.warn(f"a model on CUDA got a floating input on {tensor.device}", stacklevel=2)

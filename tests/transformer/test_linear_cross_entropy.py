@@ -194,11 +194,22 @@ def test_an_fp16_sum_over_tokens_does_not_overflow(device):
 
 
 def test_fp32_accumulation_keeps_what_bf16_drops(device):
-    x = torch.ones(300, 8, device=device, dtype=BF16)
+    x = torch.ones(512, 8, device=device, dtype=BF16)
     weight = leaf(torch.zeros(2, 8, device=device, dtype=BF16))
     loss = FusedLinearCrossEntropyLoss(chunk_size=1, accumulate_in_fp32=True)
-    loss(x, weight, torch.zeros(300, device=device).long()).backward()
+    loss(x, weight, torch.zeros(512, device=device).long()).backward()
     assert weight.grad[:, 0].tolist() == [-0.5, 0.5]
+
+
+@pytest.mark.parametrize("autocast", [None, BF16])
+def test_the_usual_backward_with_a_gradient_of_one(device, autocast):
+    tensors, labels = layer(device)
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        found, doubled = (
+            results(fused_linear_cross_entropy, tensors, labels, torch.tensor(dy, device=device))
+            for dy in (1.0, 2.0)
+        )
+    assert all(torch.equal(2 * a, b) for a, b in zip(found[1:], doubled[1:]))
 
 
 def test_backward_can_run_again_and_under_checkpointing(device):

@@ -86,32 +86,47 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
     )
 
 
+def factor_of(options: Any, divisor: Tensor) -> Tensor:
+    """What `sweep` leaves out of a reduced loss's gradients. A mean over no tokens has zeros."""
+    if options.reduction == "sum":
+        return divisor.new_full((), options.scale)
+    return (options.scale / divisor).masked_fill(divisor == 0, 0)
+
+
+def _reduced(options: Any, needs: Sequence[Any], *inputs: Any) -> tuple[Any, ...]:
+    """The loss, the factor that its gradients still lack, and those gradients."""
+    labels, weights, early = inputs[3], inputs[4], None
+    # With the factor applied now, the usual backward has nothing to scale. fp16 would underflow.
+    if any(needs) and weights is None and options.dtype is not torch.float16:
+        count = (labels.long() != options.ignore_index).sum(dtype=compute_type(options.dtype))
+        early = factor_of(options, count).repeat(len(labels))
+    out, *gradients = sweep(options, needs, early, *inputs)
+    loss, divisor = reduce(out[0], out[1], options.reduction)
+    if not any(needs):
+        return loss, None, *gradients
+    return loss, factor_of(options, divisor) if early is None else loss.new_ones(()), *gradients
+
+
 class Forward:
     def __init__(self, options: Any, needs: Sequence[Any], *tensors: Any) -> None:
         self.options, self.needs = options, needs
 
     def run(self, *inputs: Any) -> Sequence[Any]:
-        reduction = self.options.reduction
-        early = (None, None, None) if reduction == "none" else self.needs
-        out, *gradients = sweep(self.options, early, None, *inputs)
-        if reduction == "none":
-            metrics = out[2:].clone() if self.options.metrics else None
-            return out[0].clone(), metrics, None, *gradients
-        loss, divisor = reduce(out[0], out[1], reduction)
-        return loss, None, divisor if reduction == "mean" else None, *gradients
+        if self.options.reduction != "none":
+            loss, *extras = _reduced(self.options, self.needs, *inputs)
+            return loss, None, *extras
+        out = sweep(self.options, (None, None, None), None, *inputs)[0]
+        return out[0].clone(), out[2:].clone() if self.options.metrics else None, *[None] * 4
 
 
 class Backward(Forward):
     def run(self, *tensors: Any) -> Sequence[Any]:
         options, needs = self.options, self.needs
-        dloss, inputs, divisor, gradients = tensors[0], tensors[1:6], tensors[6], tensors[7:]
-        dloss = dloss if options.scale == 1 else dloss * options.scale
+        dloss, inputs, (factor, *gradients) = tensors[0], tensors[1:6], tensors[6:]
         if options.reduction == "none":
-            found = sweep(options, needs, dloss, *inputs)[1:]
+            found = sweep(options, needs, dloss * options.scale, *inputs)[1:]
             return [*[need and g.to(need) for g, need in zip(found, needs)], None, None]
-        if all(gradient is None for gradient in gradients):  # An earlier backward has used them.
-            out, *gradients = sweep(options, needs, None, *inputs)  # type: ignore[assignment]
-            divisor = out[1].sum()
-        if options.reduction == "mean":  # Over no tokens it is NaN, but has a zero gradient.
-            dloss = (dloss / divisor).masked_fill(divisor == 0, 0)
-        return [*[need and SCALE(g, dloss, need) for g, need in zip(gradients, needs)], None, None]
+        if factor is None:  # An earlier backward has used up the gradients.
+            _, factor, *gradients = _reduced(options, needs, *inputs)
+        scale = dloss * factor
+        return [*[need and SCALE(g, scale, need) for g, need in zip(gradients, needs)], None, None]

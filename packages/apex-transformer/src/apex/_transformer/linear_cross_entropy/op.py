@@ -92,15 +92,15 @@ def reference(options: Options, *inputs: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def extras(options: Any, needs: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
-    """The divisor of a mean, and the gradients as `launch.sweep` returns them."""
+    """The factor that the gradients of a reduced loss still lack, and those gradients."""
     x, weight, bias, labels, weights = inputs
-    if options.reduction == "none":
+    if options.reduction == "none" or not any(needs):
         return None, None, None, None
     logits = _logits(options, x, weight, bias)
     divisor = plain.parts(logits, labels, weights, options.ignore_index)[4].sum()
     dlogits = steps.gradient(options, logits, labels, weights)
     return (
-        divisor if options.reduction == "mean" else None,
+        launch.factor_of(options, divisor),
         (dlogits @ weight.to(logits.dtype)).to(options.dtype) if needs[0] else None,
         (dlogits.t() @ x.to(logits.dtype)).to(options.accumulator) if needs[1] else None,
         dlogits.sum(0) if needs[2] else None,

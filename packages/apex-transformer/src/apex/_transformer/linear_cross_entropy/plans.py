@@ -13,7 +13,7 @@ from apex._transformer.rows import cached, vector_length
 # For Llama 3.2 1B on an H100, half this size costs 8% more time, and twice saves 2%.
 CHUNK_BYTES = 512 * 2**20
 TILE = 128  # Chunks and padded vocabularies are whole tiles of the matrix products.
-SCALE_BLOCK = 2048
+SCALE_BLOCK = 16384  # The elements that a block scales.
 _FOLDER = Path(__file__).parent
 
 
@@ -53,7 +53,9 @@ def in_place(problem: Problem, gradient: bool, max_shared_bytes: int) -> Variant
 @cached
 def scale_gradient(source: str, target: str) -> Variant:
     path = _FOLDER / "scale_gradient.cu"
-    return Variant.of(path, "PPP q", threads=SCALE_BLOCK // 8, SOURCE=source, TARGET=target)
+    return Variant.of(
+        path, "PPP q", threads=256, ROUNDS=SCALE_BLOCK // (256 * 8), SOURCE=source, TARGET=target
+    )
 
 
 def prebuilt(half: str, max_shared_bytes: int) -> Iterator[Variant]:

@@ -1,17 +1,22 @@
 // target = source * *scale, in fp32. PyTorch would round the scale to the source's dtype first.
 //
-// Requires  Both are contiguous from a 16-byte boundary. They may be the same memory.
+// Traffic   None, if both are the same memory and the scale is 1. A block takes ROUNDS vectors for
+//           each thread, so that there are few blocks to start in that case.
+// Requires  Both are contiguous from a 16-byte boundary.
 
 constexpr int VEC = 8;
 
 KERNEL scale_gradient(const SOURCE* source, TARGET* target, const float* scale, i64 count) {
-  const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
   const float factor = *scale;
-  if (first + VEC <= count) {
-    Floats<VEC> values = load<VEC>(source + first);
-    UNROLL for (int i = 0; i < VEC; ++i) values[i] *= factor;
-    store(target + first, values);
-  } else {
-    for (i64 i = first; i < count; ++i) target[i] = from_float<TARGET>(to_float(source[i]) * factor);
+  if (factor == 1.0f && static_cast<const void*>(source) == target) return;
+  for (int round = 0; round < ROUNDS; ++round) {
+    const i64 first = ((i64(blockIdx.x) * ROUNDS + round) * THREADS + threadIdx.x) * VEC;
+    if (first + VEC <= count) {
+      Floats<VEC> values = load<VEC>(source + first);
+      UNROLL for (int i = 0; i < VEC; ++i) values[i] *= factor;
+      store(target + first, values);
+    } else {
+      for (i64 i = first; i < count; ++i) target[i] = from_float<TARGET>(to_float(source[i]) * factor);
+    }
   }
 }

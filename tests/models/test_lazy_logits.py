@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._core.compat import subclasses
@@ -87,6 +88,7 @@ FUSED = {
     "options": (lambda z, y: plain(z, y, reduction="none", label_smoothing=0.1), True),
     "weights": (lambda z, y: plain(z, y, weight=torch.arange(24.0, device=y.device)), True),
     "two losses": (lambda z, y: plain(z, y) + plain(z[:2] * 2, y[:2]), True),
+    "checkpointed": (lambda z, y: checkpoint(plain, z.tanh(), y, use_reentrant=False), True),
     "other labels": (lambda z, y: plain(z, y.clamp(min=0)), False),
     "changed labels": (changed_labels, False),
     "padded labels": (lambda z, y: plain(z, functional.pad(y[:, :30], (0, 70))), False),
@@ -240,6 +242,10 @@ def test_the_report_says_why_a_loss_is_left_alone():
     with pytest.warns(apex.FallbackWarning, match="its head has a hook"):
         torch.testing.assert_close(step(model, tokens, labels), step(twin, tokens, labels))
     assert "its head has a hook" in report.left_alone[""]
+    model, _, report = twins("cpu")
+    model.get_output_embeddings = lambda: nn.Linear(8, CLASSES)
+    with pytest.warns(apex.FallbackWarning, match="its head was not called"):
+        step(model, tokens, labels)
     assert "no module takes `labels`" in str(apex.fuse(nn.Linear(2, 2), loss=True))
 
 

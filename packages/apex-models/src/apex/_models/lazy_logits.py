@@ -18,6 +18,7 @@ from torch.nn import functional
 from apex._core import compat, modes
 from apex._core.compat import subclasses
 from apex._core.compat.tensors import version_of
+from apex._core.compat.training import after_this_backward
 from apex._models import others, targets
 
 FUSED_LOSS = "apex.contrib.xentropy:fused_linear_cross_entropy"
@@ -52,7 +53,7 @@ class Head:
 
     def expire(self, _: Any) -> None:
         """Some optimizers change weights without a trace, so none is trusted after backward."""
-        self.layer = None
+        after_this_backward(lambda: setattr(self, "layer", None))
 
     def is_current(self) -> bool:
         """False once the layer may have changed. FSDP frees the memory of a gathered weight."""

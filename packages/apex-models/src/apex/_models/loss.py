@@ -77,11 +77,9 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
     def lazily(input: Tensor) -> Tensor:
         tensors = [t for t in (input, layer.weight, layer.bias) if t is not None]
-        if not modes.is_traced():
-            if _are_plain(tensors):
-                heads.append(Head(input, layer.weight, layer.bias, sharded))
-                return heads[-1].logits()
-            _tell(model, "its head was not called on plain tensors, or not with gradients")
+        if not modes.is_traced() and _are_plain(tensors):
+            heads.append(Head(input, layer.weight, layer.bias, sharded))
+            return heads[-1].logits()
         return nn.Linear.forward(layer, input)
 
     name = "labels" if given.get("shift_labels") is None else "shift_labels"
@@ -92,6 +90,8 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = original(model, *args, **kwargs)
     finally:
         vars(layer).pop("forward", None)
+    if not heads:
+        _tell(model, "its head was not called eagerly, on plain tensors and with gradients")
     for head in heads:
         if head.built_for is not None:
             _tell(model, f"it needs the logits for {head.built_for}")

@@ -21,7 +21,7 @@ def check_lengths(batch: int, x: Tensor, f_len: Tensor, g_len: Tensor, ends: Ten
 
 
 def check(options: Options, f: Tensor, g: Tensor, *rest: Any) -> Options:
-    relu, dropout, rows = options[:3]
+    relu, dropout, rows = options.relu, options.dropout, options.rows
     check_floating("f", f, "batch", "frames", "width")
     batch, frames, width = f.shape
     alike = g.dim() == 3 and g.dtype == f.dtype and g.device == f.device

@@ -24,7 +24,7 @@ class Options(NamedTuple):
 
 
 def check_number(name: str, number: Tensor, x: Tensor) -> None:
-    if number.numel() != 1 or number.device != x.device or number.is_complex():
+    if number.numel() != 1 or number.device != x.device or number.dtype.is_complex:
         refuse(name, f"one number on {x.device}", number)
 
 

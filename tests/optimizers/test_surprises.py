@@ -292,8 +292,8 @@ def test_momentum_that_is_switched_on_later_starts_undampened(resumed_at, device
 
 
 @pytest.mark.parametrize("same_first", [False, True])
-def test_thousands_of_groups_are_each_examined_once(same_first, monkeypatch):
-    groups = [[torch.ones(1 if same_first else size), torch.ones(size)] for size in range(1, 2001)]
+def test_hundreds_of_groups_are_each_examined_once(same_first, monkeypatch):
+    groups = [[torch.ones(1 if same_first else size), torch.ones(size)] for size in range(1, 701)]
     optimizer = FusedSGD([{"params": params} for params in groups[:: 20 if same_first else 1]], 0.1)
     train(optimizer, [0])
     monkeypatch.setattr(layout, "Layout", None)

@@ -57,12 +57,12 @@ JOBS = {
 
 
 def make_model(job: Job, device: str, short: bool = False) -> Any:
-    """A short model has two layers, which is enough to fill a compiler's cache."""
+    """A short model has one layer of each kind, which is enough to fill a compiler's cache."""
     import transformers
 
-    changes: dict[str, Any] = {"num_hidden_layers": 2} if short else {}
+    changes: dict[str, Any] = {"num_hidden_layers": 1 + job.lora} if short else {}
     if short and "sliding_window" in job.config:
-        changes["layer_types"] = ["sliding_attention", "full_attention"]
+        changes.update(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"])
     config = transformers.AutoConfig.for_model(job.model_type, **{**job.config, **changes})
     config.use_cache = False
     torch.manual_seed(0)
@@ -112,7 +112,7 @@ def _liger(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training(job: Job, contender: str, model: Any) -> Iterator[Callable[[], Tensor]]:
+def training(job: Job, contender: str, model: Any) -> Iterator[Callable[..., Tensor]]:
     """A step of `model` as "ours", "graphs" (ours with replay), or a peer."""
     batch = make_batch(job, model)
     inner = model.get_base_model() if job.lora else model
@@ -128,9 +128,11 @@ def training(job: Job, contender: str, model: Any) -> Iterator[Callable[[], Tens
     elif contender == WHOLE:
         model.compile(mode=WHOLE)
 
-    def step() -> Tensor:
+    def step(update: bool = True) -> Tensor:
         loss = model(**batch).loss
         loss.backward()
+        if not update:
+            return loss.detach()
         if not ours:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()

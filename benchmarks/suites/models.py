@@ -1,6 +1,6 @@
 """`apex.fuse` on unmodified transformers models, beside eager PyTorch, torch.compile and Liger.
 
-Each job has a process of its own. All warm their compilers up at once, and then take turns.
+Each job has a process of its own. They warm their compilers up side by side, and then take turns.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, Sequence
 
 import torch
@@ -21,6 +21,8 @@ from benchmarks import timing
 from benchmarks.harness import GRAPHS, OURS, PEERS, Bench, check_losses
 from benchmarks.jobs import JOBS, WHOLE, Job, make_model, training
 from benchmarks.timing import Call
+
+WARMING_AT_ONCE = 5  # More would not fit into 80 GB.
 
 # The step that was compiled as a whole. No short model can warm that up, so it is kept.
 _whole: list[Call] = []
@@ -40,7 +42,7 @@ def warm_up(job: Job, contenders: Sequence[str]) -> None:
                 _whole[0]().item()
         elif contender in ("compile", "liger"):
             with training(job, contender, make_model(job, "cuda", short=True)) as step:
-                step().item()
+                step(update=False).item()
             del step
         _release_memory()
 
@@ -100,9 +102,12 @@ def run(bench: Bench) -> None:
             others = [peer for peer in peers if peer != "liger" or job.has_liger]
             teams.append((name, [*others, OURS, GRAPHS]))
     processes = [ProcessPoolExecutor(1, spawn) for _ in teams]
-    warming = [p.submit(warm_up, JOBS[name], team) for p, (name, team) in zip(processes, teams)]
-    for future in warming:
-        future.result()
+
+    def warm(process: ProcessPoolExecutor, team: tuple[str, list[str]]) -> None:
+        process.submit(warm_up, JOBS[team[0]], team[1]).result()
+
+    with ThreadPoolExecutor(WARMING_AT_ONCE) as turns:
+        list(turns.map(warm, processes, teams))
     figures: dict[str, Any] = {}
     for process, (name, team) in zip(processes, teams):
         with process:

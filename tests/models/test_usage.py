@@ -42,6 +42,7 @@ def test_a_step_never_waits_for_the_gpu(cuda, name):
     if "mask without a wait" not in str(apex.fuse(fused)):
         pytest.skip("this transformers makes its positions in another way")
     fused.config.output_router_logits = False
+    fused.config.pad_token_id = None  # Else GPT-2 itself waits, to look for it in the batch.
     batch = batch_for(name, cuda)
     outcome(fused, batch)
     torch.cuda.set_sync_debug_mode("error")

@@ -173,5 +173,26 @@ def has_grouped_mm(weights: Tensor, arch: int) -> bool:
     return fits and TORCH_VERSION >= (2, 9) and arch // 10 in (9, 10)
 
 
+_NEVER = (99, 0)
+_END_POOL = [
+    Private(f"torch._C:_cuda_{name}", since if torch.version.cuda else _NEVER, until)
+    for name, since, until in (
+        ("endAllocateCurrentStreamToPool", (2, 5), (2, 8)),
+        ("endAllocateToPool", (2, 8), _NEVER),
+    )
+]
+_RELEASE_POOL = Private("torch._C:_cuda_releasePool", (2, 5) if torch.version.cuda else _NEVER)
+
+
+def abandon_capture(index: int, pool: Any) -> None:
+    """After a spoilt capture the allocator goes on serving its pool, and so frees nothing."""
+    end = next(name for name in _END_POOL if name.expected).get()
+    try:
+        end(index, pool)
+    except RuntimeError:  # PyTorch has seen to it.
+        return
+    _RELEASE_POOL.get()(index, pool)
+
+
 def has_global_module_hooks() -> bool:
     return any(_module_hook_tables)

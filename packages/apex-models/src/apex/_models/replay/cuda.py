@@ -64,21 +64,23 @@ class Pool:
     def record(self, function: Function, layouts: Sequence[tuple[Any, torch.dtype]]) -> Graph:
         """Capture `function` of tensors with these shapes and dtypes."""
         graph = torch.cuda.CUDAGraph()
-        pool = self._graphs[0].pool() if self._graphs else None
+        pool = self._graphs[0].pool() if self._graphs else torch.cuda.graph_pool_handle()
         # Other threads, such as a data loader's or NCCL's, may go on using CUDA.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             inputs = [torch.empty(size, dtype=kind, device=self.device) for size, kind in layouts]
             outputs = function(inputs)
         finally:
-            self._end(graph)
+            self._end(graph, pool)
         self._graphs.append(graph)
         return Graph(list(map(_borrowed, inputs)), graph.replay, list(map(_borrowed, outputs)))
 
-    def _end(self, graph: Any) -> None:
+    def _end(self, graph: Any, pool: Any) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
+            graph.reset()
+            compat.abandon_capture(self.device.index, pool)
             # A spoilt capture leaves the random generator recording, until another capture ends.
             empty = torch.cuda.CUDAGraph()
             empty.capture_begin(capture_error_mode="thread_local")

@@ -202,8 +202,11 @@ def test_fp32_accumulation_keeps_what_bf16_drops(device):
 
 
 @pytest.mark.parametrize("autocast", [None, BF16])
-def test_the_usual_backward_with_a_gradient_of_one(device, autocast):
+def test_a_large_weight_gets_its_factor_in_forward(device, autocast, monkeypatch):
+    monkeypatch.setattr(plans, "EARLY_FACTOR_ELEMENTS", 1)
     tensors, labels = layer(device)
+    for reduction in ("mean", "sum"):
+        check(tensors, labels, autocast=autocast, reduction=reduction, logit_scale=0.5)
     with torch.autocast(device.type, autocast, enabled=autocast is not None):
         found, doubled = (
             results(fused_linear_cross_entropy, tensors, labels, torch.tensor(dy, device=device))
@@ -236,7 +239,9 @@ def test_second_derivative_with_a_tied_weight(device):
 
 
 @pytest.mark.parametrize("rows", [0, 3])
-def test_a_mean_over_no_tokens_has_a_zero_gradient(device, rows):
+@pytest.mark.parametrize("large_from", [1, 2**26])
+def test_a_mean_over_no_tokens_has_a_zero_gradient(device, rows, large_from, monkeypatch):
+    monkeypatch.setattr(plans, "EARLY_FACTOR_ELEMENTS", large_from)
     tensors, labels = layer(device, (rows,))
     one = torch.ones((), device=device)
     loss, *gradients = results(fused_linear_cross_entropy, tensors, labels.fill_(-100), one)

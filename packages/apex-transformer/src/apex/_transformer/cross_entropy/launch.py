@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._core.compat.tensors import allocator
 from apex._core.gpu import get_gpu
 from apex._core.tensors import pointer, type_name
 from apex._transformer.cross_entropy import plans
@@ -47,8 +48,9 @@ class Forward:
         rows, classes = logits.shape
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         labels, weights, total = targets(labels, weights, smoothing)
-        losses = logits.new_empty(rows, dtype=torch.float32)
-        shares, statistics = torch.empty_like(losses), losses.new_empty(rows, 2)
+        empty, wide = allocator(logits), torch.float32
+        losses, shares = empty((rows,), (1,), wide), empty((rows,), (1,), wide)
+        statistics = empty((rows, 2), (2, 1), wide)
         self.kernel.launch(
             self.blocks, logits.data_ptr(), labels.data_ptr(), pointer(weights), pointer(total),
             losses.data_ptr(), shares.data_ptr(), statistics.data_ptr(),

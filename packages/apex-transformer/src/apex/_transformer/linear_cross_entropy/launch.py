@@ -7,6 +7,7 @@ computes the logits again.
 
 from __future__ import annotations
 
+import math
 from typing import Any, Sequence
 
 import torch
@@ -90,14 +91,16 @@ def factor_of(options: Any, divisor: Tensor) -> Tensor:
     """What `sweep` leaves out of a reduced loss's gradients. A mean over no tokens has zeros."""
     if options.reduction == "sum":
         return divisor.new_full((), options.scale)
-    return (options.scale / divisor).masked_fill(divisor == 0, 0)
+    factor = divisor.reciprocal().nan_to_num_(math.nan, 0.0, 0.0)
+    return factor if options.scale == 1 else factor * options.scale
 
 
 def _reduced(options: Any, needs: Sequence[Any], *inputs: Any) -> tuple[Any, ...]:
     """The loss, the factor that its gradients still lack, and those gradients."""
     labels, weights, early = inputs[3], inputs[4], None
     # With the factor applied now, the usual backward has nothing to scale. fp16 would underflow.
-    if any(needs) and weights is None and options.dtype is not torch.float16:
+    large = needs[1] and inputs[1].numel() >= plans.EARLY_FACTOR_ELEMENTS
+    if large and weights is None and options.dtype is not torch.float16:
         count = (labels.long() != options.ignore_index).sum(dtype=compute_type(options.dtype))
         early = factor_of(options, count).repeat(len(labels))
     out, *gradients = sweep(options, needs, early, *inputs)

@@ -13,6 +13,8 @@ from apex._transformer.rows import cached, vector_length
 # For Llama 3.2 1B on an H100, half this size costs 8% more time, and twice saves 2%.
 CHUNK_BYTES = 512 * 2**20
 TILE = 128  # Chunks and padded vocabularies are whole tiles of the matrix products.
+# For a smaller weight, counting the targets first costs the host more than it saves the GPU.
+EARLY_FACTOR_ELEMENTS = 2**26
 SCALE_BLOCK = 16384  # The elements that a block scales.
 _FOLDER = Path(__file__).parent
 

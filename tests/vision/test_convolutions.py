@@ -8,7 +8,9 @@ from torch.nn import functional
 
 import apex
 import fused_conv_bias_relu as low_level
+from apex._core import modes
 from apex._core.compat import TORCH_VERSION
+from apex._vision import convolution
 from apex.contrib import conv_bias_relu
 from apex.contrib.index_mul_2d import index_mul_2d
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
@@ -90,13 +92,29 @@ def test_autocast_chooses_the_dtype(real_device, name):
         assert_near(found.bfloat16(), expected)
 
 
-@pytest.mark.skipif(TORCH_VERSION < (2, 4), reason="needs torch.compile of a Function with options")
+@pytest.mark.skipif(TORCH_VERSION < (2, 4), reason="needs a torch.compile that follows the checks")
 def test_compile(real_device):
     tensors, dy, exact = problem("ConvBiasReLU", real_device, torch.float32)
     function = torch.compile(conv_bias_relu.ConvBiasReLU, fullgraph=True, backend="aot_eager")
     leaves = [t.requires_grad_() for t in tensors]
     for pair in zip(outcome(function(*leaves, 1, 1), leaves, dy), exact):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("name", ["ConvBiasReLU", "ConvBiasMaskReLU"])
+def test_the_backward_of_the_fused_calls_on_the_cpu(name, monkeypatch):
+    def stand_in(x, w, bias, stride, padding, dilation, groups):
+        calls.append(groups)
+        return functional.conv2d(x, w, bias, stride, padding, dilation, groups).relu()
+
+    tensors, dy, exact = problem(name, torch.device("cpu"), torch.float32, 1, 2)
+    calls, leaves = [], [t.requires_grad_() for t in tensors[:3]]
+    monkeypatch.setattr(torch, "cudnn_convolution_relu", stand_in)
+    monkeypatch.setattr(modes, "on_nvidia_gpu", lambda tensor: True)
+    monkeypatch.setattr(convolution, "_FUSED_DTYPES", (torch.float32,))
+    for pair in zip(outcome(getattr(conv_bias_relu, name)(*tensors, 1, 2), leaves, dy), exact):
+        assert_near(*pair)
+    assert calls == [1]
 
 
 def test_cudnn_fuses_and_an_overflow_stays_visible(cuda):

@@ -36,23 +36,6 @@ def scaled(weight: Tensor, scale: Tensor) -> Tensor:
     return (weight * per_channel("scale", scale, weight).view(-1, 1, 1, 1)).to(weight.dtype)
 
 
-def _plain(x: Tensor, weight: Tensor, bias: Tensor, z: Any, stride: Any, padding: Any) -> Tensor:
-    y = functional.conv2d(x, weight, bias, stride, padding)
-    return (y if z is None else y + z).relu_()
-
-
-def _fused(x: Tensor, weight: Tensor, bias: Tensor, z: Any, stride: Any, padding: Any) -> Tensor:
-    if x.dtype not in _FUSED_DTYPES or not x.numel() or not torch.backends.cudnn.enabled:
-        raise KernelUnavailable("cuDNN fuses only 16-bit convolutions", expected=True)
-    geometry = (stride, padding, (1, 1), 1)
-    if z is None:
-        return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
-    return torch.cudnn_convolution_add_relu(x, weight, z, 1.0, bias, *geometry)
-
-
-_convolution_relu = Operation("conv_bias_relu", _fused, _plain)
-
-
 def gradients(
     x: Tensor, weight: Tensor, dy: Tensor, stride: Any, padding: Any, needs: Sequence[bool]
 ) -> list[Any]:
@@ -68,19 +51,17 @@ def through_relu(dy: Tensor, y: Tensor) -> Tensor:
 
 
 class _ConvolutionReLU(torch.autograd.Function):
+    """cuDNN's fused calls, for which PyTorch has no derivative."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        z: Any,
-        mask: Any,
-        stride: Any,
-        padding: Any,
-    ) -> Tensor:
-        y = _convolution_relu(x, weight, bias.to(x.dtype).contiguous(), z, stride, padding)
-        y = y if mask is None else y * mask
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+        z, mask, stride, padding = rest
+        others = (bias.to(x.dtype).contiguous(), stride, padding, (1, 1), 1)
+        if z is None:
+            y = torch.cudnn_convolution_relu(x, weight, *others)
+        else:
+            y = torch.cudnn_convolution_add_relu(x, weight, z, 1.0, *others)
+        y = y if mask is None else y.mul_(mask)
         ctx.save_for_backward(x, weight, y)
         ctx.geometry = (stride, padding)
         return y
@@ -91,6 +72,22 @@ class _ConvolutionReLU(torch.autograd.Function):
         dy, needs = through_relu(dy, y), ctx.needs_input_grad
         found = gradients(x, weight, dy, stride, padding, needs)
         return (*found, dy if needs[3] else None, None, None, None)
+
+
+def _fused(x: Tensor, *rest: Any) -> Tensor:
+    if x.dtype not in _FUSED_DTYPES or not x.numel() or not torch.backends.cudnn.enabled:
+        raise KernelUnavailable("cuDNN fuses only 16-bit convolutions", expected=True)
+    y: Tensor = _ConvolutionReLU.apply(x, *rest)
+    return y
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor, z: Any, mask: Any, *geometry: Any) -> Tensor:
+    y = functional.conv2d(x, weight, bias.to(x.dtype), *geometry)
+    y = (y if z is None else y + z).relu_()
+    return y if mask is None else y * mask
+
+
+_convolution_relu = Operation("conv_bias_relu", _fused, _plain)
 
 
 def convolve(
@@ -121,5 +118,4 @@ def convolve(
             refuse(name, f"of the result's shape {shape} on {x.device}", tensor)
     z = None if z is None else channels_last(z.to(x.dtype))
     mask = None if mask is None else mask != 0
-    y: Tensor = _ConvolutionReLU.apply(x, weight, bias, z, mask, (stride, stride), padding)
-    return y
+    return _convolution_relu(x, weight, bias, z, mask, (stride, stride), padding)

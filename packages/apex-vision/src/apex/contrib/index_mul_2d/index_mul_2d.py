@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.nn import functional
 
 import apex._vision  # noqa: F401  The import checks the guards of the family.
 from apex._core.checks import check_floating, check_integers, refuse
@@ -19,4 +20,7 @@ def index_mul_2d(in1: Tensor, in2: Tensor, idx1: Tensor) -> Tensor:
     if idx1.dim() == 1 and idx1.shape[0] != in2.shape[0]:
         raise AssertionError(f"idx1 must have the {in2.shape[0]} rows of in2, got {idx1.shape[0]}")
     check_integers("idx1", idx1, in2.shape[:1], in1)
-    return (in1.to(compute_type(in1.dtype)).index_select(0, idx1.long()) * in2).to(in1.dtype)
+    # PyTorch sums an embedding's gradient in fp32 only on CUDA, and for more than 3072 indices.
+    sums_in_fp32 = in1.is_cuda and in2.shape[0] > 3072
+    table = in1 if sums_in_fp32 else in1.to(compute_type(in1.dtype))
+    return (functional.embedding(idx1.long(), table) * in2).to(in1.dtype)

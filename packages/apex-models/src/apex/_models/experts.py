@@ -30,15 +30,15 @@ from apex._models.others import public
 
 _FUNCTION = "apex.fused_dense:fused_experts"
 _LIBRARY = "transformers.integrations.moe"
-_IMPLEMENTATIONS = ("grouped_mm", "eager", None)
+_IMPLEMENTATIONS = ("auto", "grouped_mm", "eager", None)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONSTANTS = (bool, int, float, str)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _HARMLESS = frozenset(
     """
-    __get__ data_ptr dim size stride
+    __get__ data_ptr dim numel size stride
     __getitem__ chunk contiguous flatten reshape split to transpose unsqueeze view zeros_like
-    add mul mul_ sum index_add_ masked_fill masked_fill_
+    add mul mul_ sum empty_like index_add_ index_copy_ masked_fill masked_fill_
     linear matmul grouped_mm _grouped_mm grouped_mm_fallback
     """.split()
 )

@@ -79,6 +79,18 @@ FUNCTIONS = {
         lambda x, *p: ours.lora_linear(x, *p, 1.5),
         lambda x, weight, bias, a, b: adapted(x, weight, a, b, 1.5) + bias,
     ),
+    "projections": (
+        "mi m oi oi o",
+        lambda x, *p: torch.cat(ours.fused_projections(x, [p[:2], (p[2], None), p[3:]]), -1),
+        lambda x, q, qb, k, v, vb: torch.cat([x @ q.t() + qb, x @ k.t(), x @ v.t() + vb], -1),
+    ),
+    "lora projections": (
+        "mi ri mr oi oi ri or",
+        lambda x, q, a, b, k, v, c, d: torch.cat(
+            ours.fused_projections(x, [(q, None, a, b, 2), (k, None), (v, None, c, d, 0.5)]), -1
+        ),
+        lambda x, *p: torch.cat([adapted(x, *p[:3], 2), x @ p[3].t(), adapted(x, *p[4:], 0.5)], -1),
+    ),
     "lora mlp": (
         "mi ri mr mi ri mr om rm or",
         lora_mlp,
@@ -102,7 +114,7 @@ class Block(nn.Module):
         self.values = nn.ParameterList([nn.Parameter(value.to(device, dtype)) for value in values])
 
     def forward(self, x):
-        return self.call(x, *self.values)
+        return self.call(x, *self.parameters())
 
 
 @every_function
@@ -111,7 +123,7 @@ def test_matches_fp64_as_one_node(device, needs_products, kind, dtype):
     needs_products(device, dtype)
     module = Block(kind, device, dtype)
     y = check(module, draw(module, 3, 7))[0]
-    if device.type == "cuda":
+    if device.type == "cuda" and "projections" not in kind:
         below = {type(node).__name__ for node, _ in y.grad_fn.next_functions if node is not None}
         assert below == {"AccumulateGrad"}
 
@@ -141,7 +153,7 @@ def test_any_one_or_two_tensors_may_be_all_that_is_trained(kernel_device, kind):
         check(module, x)
 
 
-@pytest.mark.parametrize("kind", ["lora", "lora mlp"])
+@pytest.mark.parametrize("kind", ["lora", "lora mlp", "lora projections"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_adapters_in_fp32_beside_a_frozen_bf16_base(device, needs_products, kind, autocast):
     needs_products(device, BF16)

@@ -12,7 +12,7 @@ from apex._dense.steps import plans
 
 FORWARD_PATH = Choice("APEX_DENSE_FORWARD", ("auto", "epilogue", "plain"))
 BACKWARD_PATH = Choice("APEX_DENSE_BACKWARD", FORWARD_PATH.words)
-_BLOCKS = ("dense_gelu_dense", "dense", "mlp", "swiglu", "lora")
+_BLOCKS = ("dense_gelu_dense", "dense", "mlp", "swiglu", "lora", "projections")
 
 
 def _prebuilt(arch: int) -> Iterator[Variant]:

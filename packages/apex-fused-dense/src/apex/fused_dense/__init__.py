@@ -13,6 +13,7 @@ from apex.fused_dense.fused_dense import (
     fused_dense_gelu_function,
 )
 from apex.fused_dense.lora import lora_gated_mlp, lora_linear
+from apex.fused_dense.projections import fused_projections
 from apex.fused_dense.swiglu import (
     FusedSwiGLU,
     fused_swiglu_function,
@@ -33,6 +34,7 @@ __all__ = [
     "fused_dense_gelu_dense_function",
     "fused_dense_gelu_function",
     "fused_experts",
+    "fused_projections",
     "fused_swiglu_function",
     "gated_activation",
     "gated_mlp",

@@ -9,15 +9,9 @@ from torch.nn import functional
 
 from apex._dense.activations import NONE, gate_code
 from apex._dense.block import op
-from apex._dense.block.calls import under_autocast
+from apex._dense.block.calls import adapted_layers, as_number, under_autocast
 
 __all__ = ["lora_gated_mlp", "lora_linear"]
-
-
-def _number(scale: float) -> float:
-    if isinstance(scale, Tensor):
-        raise TypeError("scale must be a number, got a tensor, which would get no gradient here")
-    return float(scale)
 
 
 def lora_linear(
@@ -40,7 +34,7 @@ def lora_linear(
     """
     x, casting = under_autocast(input)
     dropped = functional.dropout(x, dropout) if dropout else None
-    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(_number(scale),))
+    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(as_number(scale),))
     y: Tensor = op.lora(options, x, weight, bias, lora_a, lora_b, dropped)
     return y
 
@@ -60,16 +54,13 @@ def lora_gated_mlp(
     if len(layers) not in (2, 3):
         raise ValueError(f"layers must be gate, up and down, or packed and down; got {len(layers)}")
     x, casting = under_autocast(input)
-    parameters, scales = [], []
-    for weight, bias, lora_a, lora_b, scale in layers:
-        parameters += [weight, bias, lora_a, lora_b, None]
-        scales.append(_number(scale))
+    parameters, scales = adapted_layers(layers)
     options = op.Options(
         (gate_code(activation),),
         casting,
         gated=True,
         recompute=bool(recompute),
-        scales=tuple(scales),
+        scales=scales,
     )
     y: Tensor = op.lora(options, x, *parameters)
     return y

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from apex._core.linears import linear_of
+from apex._core.linears import is_linear, linear_of
 from apex._core.swap import Swap, Unproven, class_forward
-from apex._models import masks, projections, residuals, rotary, source
+from apex._models import lora, masks, projections, residuals, rotary, source
 from apex._models.norms import is_swapped_norm
 from apex._models.others import public
 
@@ -19,7 +19,9 @@ _HELPERS = {**masks.HELPERS, **projections.HELPERS, **residuals.HELPERS, **rotar
 
 
 @functools.lru_cache(maxsize=None)
-def _swap(forward: Any, norms: frozenset[str], biased: frozenset[str]) -> Swap | None:
+def _swap(
+    forward: Any, norms: frozenset[str], biased: frozenset[str], linear: frozenset[str]
+) -> Swap | None:
     gains = []
 
     def edit(definition: ast.FunctionDef, namespace: dict[str, Any]) -> bool:
@@ -29,7 +31,9 @@ def _swap(forward: Any, norms: frozenset[str], biased: frozenset[str]) -> Swap |
             if public(rotary.KERNEL) and rotary.rewrite(definition, namespace, norms):
                 gains.append("rotary embedding")
         with contextlib.suppress(Unproven):
-            if public(projections.KERNEL) and projections.rewrite(definition, biased):
+            if public(projections.KERNEL) and projections.rewrite_shared(definition, linear):
+                gains.append("joint projections")
+            if projections.rewrite(definition, biased):
                 gains.append("bias gradients")
         if masks.rewrite(definition, namespace):
             gains.append("mask without a wait")
@@ -54,4 +58,7 @@ def choose(module: Any) -> Swap | None:
         return None  # It has a head, and a module holds one swap: that of its loss.
     norms = frozenset(name for name, child in children.items() if is_swapped_norm(child))
     biased = frozenset(name for name, child in children.items() if _trains_bias(child))
-    return _swap(forward, norms, biased)
+    linear = frozenset(
+        n for n, child in children.items() if lora.is_swapped(child) or is_linear(child)
+    )
+    return _swap(forward, norms, biased, linear)

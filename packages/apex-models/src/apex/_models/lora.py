@@ -113,22 +113,31 @@ def _forward(module: nn.Module, x: Tensor) -> Tensor | None:
     return y
 
 
+def parameters(module: nn.Module, dtype: torch.dtype, cast: Any) -> tuple[Any, ...] | None:
+    """For a node of several layers: what stands for a call of `module` on an input of `dtype`."""
+    ours = is_swapped(module) and not compat.call_is_observed(module)
+    layer = _layer(module) if ours else None
+    if layer is None or layer.dropout or layer.transposed:
+        return None
+    return layer[:5] if _keeps_dtypes(module, layer, dtype, cast) else None
+
+
 def _gated_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     cast, layers = modes.autocast_dtype(x), []
     for module, dtype in ((gate, x.dtype), (up, x.dtype), (down, cast or x.dtype)):
-        ours = swap_of(module) is _SWAP and not compat.call_is_observed(module)
-        layer = _layer(module) if ours else None
-        if layer is None or layer.dropout or layer.transposed:
+        layers.append(parameters(module, dtype, cast))
+        if layers[-1] is None:
             return None
-        if not _keeps_dtypes(module, layer, dtype, cast):
-            return None
-        layers.append(layer[:5])
     # Only the last adapter reads the gate's output, which is cheap to compute again.
     y: Tensor = public(_GATED_MLP)(x, layers, activation=activation, recompute=True)
     return y
 
 
 _SWAP = Swap("LoRA", _forward, gated_mlp=_gated_mlp)
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return swap_of(module) is _SWAP
 
 
 def choose(module: nn.Module) -> Swap | None:

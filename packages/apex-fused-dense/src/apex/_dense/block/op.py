@@ -1,4 +1,4 @@
-"""The operators of all blocks. They differ in their names and examples alone."""
+"""The operators of all blocks. They differ in little but their names and examples."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Options(NamedTuple):
     activations: tuple[int, ...]  # One for each layer of a chain, or that of the gate.
     casting: bool = False  # Parameters may have another dtype than x.
     gated: bool = False  # The layers are gate, up and down, or the first two packed into one.
+    parallel: bool = False  # Three layers all read x, and each has a result.
     recompute: bool = False
     transposed: bool = False  # Weights are [in, out].
     # With a scale for each, a layer's bias is followed by its adapter's A and B, and by what the
@@ -77,7 +78,9 @@ def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
 
     for place in range(0, len(parameters), each):
         rows = None
-        if options.gated and place == each and len(parameters) == 3 * each:
+        if options.parallel:
+            width = x.shape[-1]
+        elif options.gated and place == each and len(parameters) == 3 * each:
             rows, width = width, x.shape[-1]
         elif options.gated and place == each:
             if width % 2:
@@ -92,7 +95,9 @@ def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
             rows = require(place, (rows, width), dtypes)[0]
         if parameters[place + 1] is not None:
             require(place + 1, (rows,), dtypes)
-        if options.scales:
+        # Of parallel layers, only some may have an adapter.
+        bare = options.parallel and all(t is None for t in parameters[place + 2 : place + each])
+        if options.scales and not bare:
             adapters = CASTABLE if x.dtype in CASTABLE else dtypes
             require(place + 3, (rows, require(place + 2, (None, width), adapters)[0]), adapters)
         width = rows
@@ -109,27 +114,33 @@ def _cast(x: Tensor, parameters: Sequence[Any]) -> list[Any]:
 
 
 def reference(options: Options, x: Tensor, *parameters: Any) -> Any:
-    return passes.forward(plain, options, (None,) * (1 + len(parameters)), *_cast(x, parameters))[0]
+    inputs = _cast(x, parameters)
+    outputs = passes.forward(plain, options, (None,) * len(inputs), *inputs)
+    return tuple(outputs[: passes.result_count(options)]) if options.parallel else outputs[0]
 
 
 def extras(options: Options, needs: Needs, *inputs: Any) -> Sequence[Any]:
-    return passes.forward(plain, options, needs, *inputs)[1:]
+    return passes.forward(plain, options, needs, *inputs)[passes.result_count(options) :]
 
 
-def reference_backward(options: Options, needs: Needs, dy: Tensor, *saved: Any) -> Sequence[Any]:
+def reference_backward(options: Options, needs: Needs, *tensors: Any) -> Sequence[Any]:
+    count = passes.result_count(options)
+    grads, saved = tensors[:count], tensors[count:]
     if modes.is_differentiated(saved):  # Autograd does not know how the extras came about.
         inputs = _cast(saved[0], saved[1 : len(needs)])
         saved = tuple(passes.saves(options, inputs, passes.forward(plain, options, needs, *inputs)))
-    gradients = passes.backward(plain, options, needs, dy, *saved)
+    gradients = passes.backward(plain, options, needs, *grads, *saved)
     return [None if gradient is None else gradient.contiguous() for gradient in gradients]
 
 
-def _declare(name: str, examples: Callable[[Any], Any], inline: bool = False) -> Operator:
+def _declare(
+    name: str, examples: Callable[[Any], Any], inline: bool = False, results: str = "y"
+) -> Operator:
     return Operator(
         name,
         Options,
         inputs="x *parameters",
-        results="y",
+        results=results,
         check=check,
         reference=reference,
         extras=extras,
@@ -182,4 +193,18 @@ swiglu = _declare(
 lora = _declare(
     "lora",
     lambda s: [(Options((NONE,), scales=(0.5,)), s(2, 3, 8), *_adapted(s, 16, 8), s(2, 3, 8))],
+)
+projections = _declare(
+    "projections",
+    lambda s: [
+        (
+            Options((NONE,), parallel=True, scales=(0.5, 1.0, 2.0)),
+            s(2, 3, 8),
+            *(*_adapted(s, 16, 8), None),
+            *(*_layer(s, 8, 8), None, None, None),
+            *(*_adapted(s, 8, 8), None),
+        )
+    ],
+    inline=True,
+    results="q k v",
 )

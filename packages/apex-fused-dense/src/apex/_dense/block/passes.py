@@ -82,6 +82,10 @@ class _Layer:
         return (self.dweight, self.dbias, self.da, self.db, self.ddropped)[: self.count]
 
 
+def result_count(options: Any) -> int:
+    return 3 if options.parallel else 1
+
+
 def by_layer(options: Any, values: Sequence[Any]) -> list[Sequence[Any]]:
     """Cut a value for each parameter into those of each layer."""
     each = 5 if options.scales else 2
@@ -100,40 +104,46 @@ def _layers(
     layers = [_Layer(steps, options, index, *pair) for index, pair in enumerate(pairs)]
     trained_below = False
     for layer in layers:
-        reads_x = options.gated and layer is not layers[-1]
+        reads_x = options.parallel or (options.gated and layer is not layers[-1])
         layer.passes_on = needs[0] is not None or (trained_below and not reads_x)
         trained_below = trained_below or layer.trained
     return layers
 
 
 def forward(steps: Any, options: Any, needs: Sequence[Any], x: Any, *parameters: Any) -> list[Any]:
-    """Return y and the extras."""
+    """Return y, or each parallel layer's, and the extras."""
     others = [tensor for tensor in parameters if tensor is not None and tensor.dtype != x.dtype]
     copies = steps.cast(others, x.dtype) if others else None
     layers = _layers(steps, options, needs, x, parameters, copies)
-    y = (_gated if options.gated else _chain)(steps, options, layers, x)
-    recorded = layers[-1].passes_on or layers[-1].trained
+    if options.parallel:
+        results = [layer.apply(x) for layer in layers]
+    else:
+        results = [(_gated if options.gated else _chain)(steps, options, layers, x)]
+    recorded = list(needs) != [None] * len(needs)
     kept = [tensor for layer in layers for tensor in (layer.z, layer.h, layer.low)]
-    return [y, copies if recorded else None, *kept]
+    return [*results, copies if recorded else None, *kept]
 
 
 def saves(options: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
     """The inputs and the extras, among which y is the last layer's `h` if its slope needs it."""
     if options.activations[-1] in FROM_OUTPUT:
         return (*inputs, *outputs[1:-2], outputs[0], outputs[-1])
-    return (*inputs, *outputs[1:])
+    return (*inputs, *outputs[result_count(options) :])
 
 
-def backward(
-    steps: Any, options: Any, needs: Sequence[Any], dy: Any, x: Any, *saved: Any
-) -> list[Any]:
-    """Return the gradients of x and of each parameter."""
-    count = len(needs) - 1
+def backward(steps: Any, options: Any, needs: Sequence[Any], *tensors: Any) -> list[Any]:
+    """From the results' gradients and what was saved, return those of x and of each parameter."""
+    count, results = len(needs) - 1, result_count(options)
+    grads, x, saved = tensors[:results], tensors[results], tensors[results + 1 :]
     layers = _layers(steps, options, needs, x, saved[:count], saved[count])
     for index, layer in enumerate(layers):
         start = count + 1 + 3 * index
         layer.z, layer.h, layer.low = saved[start : start + 3]
-    dx = (_gated_backward if options.gated else _chain_backward)(steps, options, layers, x, dy)
+    if options.parallel:
+        dx = _parallel_backward(layers, x, grads)
+    else:
+        run = _gated_backward if options.gated else _chain_backward
+        dx = run(steps, options, layers, x, grads[0])
     return [dx, *[gradient for layer in layers for gradient in layer.gradients()]]
 
 
@@ -192,7 +202,7 @@ def _gated(steps: Any, options: Any, layers: list[_Layer], x: Any) -> Any:
 
 def _gated_backward(steps: Any, options: Any, layers: list[_Layer], x: Any, dy: Any) -> Any:
     inner, down = layers[:-1], layers[-1]
-    grads, h, dx = [], inner[0].h, None
+    grads, h = [], inner[0].h
     if down.passes_on:
         again = h is None and down.reads_input
         grads, recomputed = steps.gate_backward(
@@ -204,8 +214,14 @@ def _gated_backward(steps: Any, options: Any, layers: list[_Layer], x: Any, dy: 
         )
         h = recomputed if again else h
     down.parameter_gradients(dy, h)
-    for layer, dz in zip(inner, grads):
-        if layer.passes_on:
-            dx = layer.input_gradient(dz, dx)
-        layer.parameter_gradients(dz, x)
+    return _parallel_backward(inner, x, grads)
+
+
+def _parallel_backward(layers: list[_Layer], x: Any, grads: Sequence[Any]) -> Any:
+    """These layers all read x, and their products add up its gradient."""
+    dx = None
+    for layer, dz in zip(layers, grads):
+        if dz is not None:
+            dx = layer.input_gradient(dz, dx) if layer.passes_on else None
+            layer.parameter_gradients(dz, x)
     return dx

@@ -41,7 +41,8 @@ class Launch:
             return [None if result is None else result.detach() for result in results]
 
         self.run: Callable[..., Sequence[Any]] = in_pytorch
-        if modes.takes_kernels(tensors[0]):
+        # The gradient of an unused result is None.
+        if tensors[0] is not None and modes.takes_kernels(tensors[0]):
             program = Program(tensors, rows_apart)
             steps = Planned(program, tensors[0].get_device())
             program.finish(statement(steps, options, needs, *program.inputs), in_pytorch)

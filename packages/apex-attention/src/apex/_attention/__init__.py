@@ -1,0 +1,1 @@
+"""The attention family: adapters over PyTorch's attention, and OpenFold's optimizer."""

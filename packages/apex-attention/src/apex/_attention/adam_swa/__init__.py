@@ -1,0 +1,1 @@
+"""Adam with a 16-bit copy and a running average of the weights."""

@@ -1,0 +1,54 @@
+"""Attention over packed sequences, as a function and as a module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from apex._attention import packed
+
+
+class FMHAFun:
+    @staticmethod
+    def apply(
+        qkv: Tensor,
+        cu_seqlens: Tensor,
+        p_dropout: float,
+        max_s: int,
+        is_training: bool,
+        zero_tensors: bool = False,
+    ) -> Tensor:
+        """Turn qkv [total, 3, heads, d] into [total, heads, d].
+
+        Sequence i has the rows from `cu_seqlens[i]` to before `cu_seqlens[i + 1]`, and at most
+        `max_s` of them. `zero_tensors` zeroes any rows after the last, in result and gradient.
+        """
+        p = p_dropout if is_training else 0.0
+        return packed.attention(*packed.checked(qkv, cu_seqlens), p, int(max_s), zero_tensors)
+
+
+class FMHA(nn.Module):
+    """`FMHAFun` for a BERT configuration. The result is [total, hidden_size]."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.p_dropout = config.attention_probs_dropout_prob
+        self.h, self.hidden_size = config.num_attention_heads, config.hidden_size
+        self.d = self.hidden_size // self.h
+        if self.hidden_size % self.h:
+            raise AssertionError(
+                f"num_attention_heads must divide {self.hidden_size}, got {self.h}"
+            )
+
+    def forward(
+        self,
+        qkv: Tensor,
+        cu_seqlens: Tensor,
+        max_s: int,
+        is_training: bool = True,
+        zero_tensors: bool = False,
+    ) -> Tensor:
+        qkv = qkv.reshape(-1, 3, self.h, self.d)
+        out = FMHAFun.apply(qkv, cu_seqlens, self.p_dropout, max_s, is_training, zero_tensors)
+        return out.flatten(1)

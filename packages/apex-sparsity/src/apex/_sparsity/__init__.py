@@ -1,0 +1,1 @@
+"""The sparsity family: masks, and the search for channel orders that lose less to them."""

@@ -1,0 +1,246 @@
+"""Finds the dimensions of a model's tensors that must share one order of channels.
+
+Such a set is a space. Its order has the length of the greatest common divisor of its widths, and is
+repeated along each of them. Whatever is not known to be safe fixes the order of its
+spaces. A trace has no shapes, so convolutions are taken to have a batch dimension.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from typing import Any, Iterable, NamedTuple
+
+from torch import Tensor, fx, nn
+
+from apex._sparsity import operations as known
+from apex._sparsity.tracing import stock_class
+
+
+class Space:
+    """A node of a union-find forest. A block of 1 leaves nothing to reorder."""
+
+    def __init__(self, block: int) -> None:
+        self.block = block
+        self.parent: Space | None = None
+
+    def root(self) -> Space:
+        space = self
+        while space.parent is not None:
+            space = space.parent
+        return space
+
+    def join(self, other: Space) -> None:
+        ours, theirs = self.root(), other.root()
+        if ours is not theirs:
+            theirs.parent, ours.block = ours, math.gcd(ours.block, theirs.block)
+
+    def fix(self) -> None:
+        self.root().block = 1
+
+
+class Value(NamedTuple):
+    """What is known of a tensor in the graph."""
+
+    space: Space
+    axis: int = 0  # Of the channels, counted from the end, or 0 if it is unknown.
+    # After a flatten this is only a lower bound, which the layer that reads it must confirm.
+    width: int = 0
+    is_matrix: bool = False
+    in_tuple: bool = False  # The tensor is the first of attention's two results.
+
+    @property
+    def channels_are_second(self) -> bool:
+        return self.axis < -1 or self.is_matrix
+
+
+def spaces(
+    model: nn.Module, graphs: Iterable[fx.Graph], fixed: Iterable[Tensor]
+) -> list[tuple[int, list[tuple[Tensor, int]]]]:
+    """The block and the (tensor, dimension) pairs of each space that can be reordered."""
+    walk = _Walk(model)
+    for graph in graphs:
+        for node in graph.nodes:
+            walk.visit(node)
+    pinned = {tensor.data_ptr() for tensor in fixed}
+    for module in model.modules():
+        if module not in walk.understood:
+            pinned.update(tensor.data_ptr() for tensor in _own(module))
+        if module in walk.opaque:
+            pinned.update(t.data_ptr() for t in (*module.parameters(), *module.buffers()))
+    named = dict([*model.named_parameters(), *model.named_buffers()])
+    pinned.update(tensor.data_ptr() for tensor in walk.read_directly)
+    owners = Counter(tensor.data_ptr() for tensor in named.values())
+    for (tensor, _), space in walk.slots.items():
+        if tensor.data_ptr() in pinned or owners[tensor.data_ptr()] != 1:
+            space.fix()
+    members: dict[Space, list[tuple[Tensor, int]]] = {}
+    for slot, space in walk.slots.items():
+        members.setdefault(space.root(), []).append(slot)
+    return [(space.block, slots) for space, slots in members.items() if space.block > 1]
+
+
+def _own(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _argument(node: fx.Node, place: int, name: str, default: Any = None) -> Any:
+    return node.args[place] if place < len(node.args) else node.kwargs.get(name, default)
+
+
+def _asks_for_shape(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim")
+
+
+def _is_batch_size(size: Any, tensor: Any) -> bool:
+    """Whether `size` is `tensor.size(0)`, `tensor.size()[0]` or `tensor.shape[0]`."""
+    if not isinstance(size, fx.Node):
+        return False
+    if size.target is operator.getitem and size.args[1] == 0:
+        whole: Any = size.args[0]
+        return _asks_for_shape(whole) and whole.args in ((tensor,), (tensor, "shape"))
+    return size.target == "size" and size.args == (tensor, 0)
+
+
+class _Walk:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.values: dict[Any, Value] = {}
+        self.slots: dict[tuple[Tensor, int], Space] = {}
+        self.understood: set[nn.Module] = set()
+        self.opaque: set[nn.Module] = set()
+        self.read_directly: list[Tensor] = []
+
+    def visit(self, node: fx.Node) -> None:
+        inputs, value = [self.values[source] for source in node.all_input_nodes], None
+        target: Any = node.target
+        if _asks_for_shape(node):
+            value = Value(Space(1))
+        elif target is operator.getitem and inputs[0].in_tuple and node.args[1] in (0, 1):
+            value = Value(Space(1)) if node.args[1] else inputs[0]._replace(in_tuple=False)
+        elif node.op == "get_attr":
+            owner, _, name = target.rpartition(".")
+            found = getattr(self.model.get_submodule(owner), name, None)
+            if isinstance(found, nn.Module):
+                self.opaque.add(found)
+            elif isinstance(found, Tensor):
+                self.read_directly.append(found)
+        elif node.op == "call_module":
+            module = self.model.get_submodule(target)
+            value = self._module(node, module, inputs)
+            if value is None:
+                self.opaque.add(module)
+            self.understood.update(module.modules())
+        elif node.op in ("call_function", "call_method") and inputs:
+            value = self._function(node, target, inputs)
+        if value is None:
+            for given in inputs:
+                given.space.fix()
+        self.values[node] = value or Value(Space(1))
+
+    def _hold(self, space: Space, dim: int, *tensors: Tensor | None) -> None:
+        for tensor in tensors:
+            if tensor is not None:
+                self.slots.setdefault((tensor, dim), Space(tensor.shape[dim])).join(space)
+
+    def _read(self, x: Value, axis: int, width: int, dim: int, *tensors: Tensor | None) -> None:
+        self._hold(x.space, dim, *tensors)
+        if (x.axis, x.width, x.in_tuple) != (axis, width, False):
+            x.space.fix()
+
+    def _write(self, axis: int, weight: Tensor, dim: int, bias: Any, groups: int = 1) -> Value:
+        space = Space(weight.shape[dim] // groups)
+        self._hold(space, dim, weight)
+        self._hold(space, 0, bias)
+        return Value(space, axis, weight.shape[dim])
+
+    def _module(self, node: fx.Node, module: Any, inputs: list[Value]) -> Value | None:
+        kind = stock_class(module)
+        if kind is nn.MultiheadAttention:
+            return self._attention(node, module)
+        if len(inputs) != 1:
+            return None
+        x = inputs[0]
+        if kind is nn.Linear:
+            self._read(x, -1, module.in_features, 1, module.weight)
+            return self._write(-1, module.weight, 0, module.bias)._replace(is_matrix=x.is_matrix)
+        if kind is nn.Embedding:
+            x.space.fix()
+            return self._write(-1, module.weight, 1, None)
+        if kind in known.CONVOLUTIONS:
+            axis, width = known.CONVOLUTIONS[kind], module.in_channels
+            if module.groups == width == module.out_channels:
+                self._read(x, axis, width, 0, module.weight, module.bias)
+                return Value(x.space, axis, width)
+            self._read(x, axis, width, 1, module.weight)
+            return self._write(axis, module.weight, 0, module.bias, module.groups)
+        if kind in known.TRANSPOSED_CONVOLUTIONS and module.groups == 1:
+            axis = known.TRANSPOSED_CONVOLUTIONS[kind]
+            self._read(x, axis, module.in_channels, 0, module.weight)
+            return self._write(axis, module.weight, 1, module.bias)
+        if kind is nn.Flatten:
+            return _flattened(x, module.start_dim, module.end_dim)
+        if kind is nn.PReLU and module.num_parameters == 1:
+            return x
+        if (
+            (kind in known.ALONG_SECOND and x.channels_are_second)
+            or (kind in known.ALONG_LAST and x.axis == -1 and len(module.normalized_shape) == 1)
+            or known.INSTANCE_NORMS.get(kind) == x.axis
+        ):
+            for tensor in _own(module):
+                if tensor.dim():
+                    self._read(x, x.axis, len(tensor), 0, tensor)
+            return x
+        return self._function(node, kind, inputs)
+
+    def _attention(self, node: fx.Node, module: Any) -> Value:
+        sources = [_argument(node, *place) for place in enumerate(("query", "key", "value"))]
+        for source, letter in zip(sources, "qkv"):
+            weight = module.in_proj_weight
+            weight = getattr(module, f"{letter}_proj_weight") if weight is None else weight
+            self._read(self.values.get(source, Value(Space(1))), -1, weight.shape[1], 1, weight)
+        masks = [*node.args[3:], *(v for k, v in node.kwargs.items() if k.endswith("mask"))]
+        for mask in masks:
+            if isinstance(mask, fx.Node):
+                self.values[mask].space.fix()
+        projection = module.out_proj
+        return self._write(-1, projection.weight, 0, projection.bias)._replace(in_tuple=True)
+
+    def _function(self, node: fx.Node, target: Any, inputs: list[Value]) -> Value | None:
+        x = inputs[0]
+        if any(value.in_tuple for value in inputs) or "out" in node.kwargs:
+            return None
+        if target in known.ELEMENTWISE and all(value[1:3] == x[1:3] for value in inputs):
+            return _joined(inputs, x.width)
+        if target in known.CONCATENATIONS and isinstance(node.args and node.args[0], (list, tuple)):
+            parts, dim = [self.values[part] for part in node.args[0]], _argument(node, 1, "dim")  # type: ignore[union-attr]
+            along_channels = dim == x.axis or (dim == 1 and x.channels_are_second)
+            if along_channels and all(part.axis == x.axis for part in parts):
+                return _joined(parts, sum(part.width for part in parts))
+        if node.op == "call_method" and target in ("view", "reshape") and node.args[2:] == (-1,):
+            return _flattened(x, 1, -1) if _is_batch_size(node.args[1], node.args[0]) else None
+        if len(inputs) != 1:
+            return None
+        if known.POOLS.get(target) == x.axis or (target in known.RESIZES and x.axis < -1):
+            return x
+        if target in known.FLATTENS:
+            return _flattened(x, _argument(node, 1, "start_dim"), _argument(node, 2, "end_dim", -1))
+        if target in known.MEANS and x.axis < -1:
+            dims, rank = _argument(node, 1, "dim"), 1 - x.axis
+            dims = dims if isinstance(dims, (list, tuple)) else [dims or 0]
+            if sorted(dim % rank for dim in dims) == list(range(2, rank)):
+                return x if _argument(node, 2, "keepdim") else _flattened(x, 1, -1)
+        return None
+
+
+def _joined(values: list[Value], width: int) -> Value:
+    for value in values:
+        values[0].space.join(value.space)
+    return values[0]._replace(width=width, is_matrix=all(value.is_matrix for value in values))
+
+
+def _flattened(x: Value, start: Any, end: Any) -> Value | None:
+    return x._replace(axis=-1, is_matrix=True) if (start, end) == (1, -1) else None

@@ -1,0 +1,221 @@
+"""Permuting channels never changes what a model computes."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+from apex._sparsity import search
+from apex.contrib.sparsity import ASP
+from apex.contrib.sparsity.permutation_lib import Permutation
+from apex.optimizers import FusedAdam
+from tests.parallel.ranks import assert_same_on_all_ranks
+
+C = 16
+
+
+@pytest.fixture(autouse=True)
+def any_order(monkeypatch):
+    """A random order is quick, and as hard on the model as a good one."""
+    monkeypatch.setattr(search, "best_order", lambda matrix, seed: torch.randperm(matrix.shape[1]))
+
+
+def conv(inputs=C, outputs=C, **options):
+    return nn.Conv2d(inputs, outputs, 1, **options)
+
+
+def linear(inputs=C):
+    return nn.Linear(inputs, C)
+
+
+class Net(nn.Module):
+    """Computes last(middle(net, first(x))). All sizes are equal, so no mix-up of axes raises."""
+
+    def __init__(self, first, middle, last, *extra):
+        super().__init__()
+        self.first, self.middle, self.last, self.extra = first, middle, last, nn.ModuleList(extra)
+
+    def forward(self, x):
+        y = self.first(x)
+        return self.last(
+            self.middle(y) if isinstance(self.middle, nn.Module) else self.middle(self, y)
+        )
+
+
+class Plain(nn.Linear):
+    pass
+
+
+class Rolled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).roll(1, -1)
+
+
+def hooked():
+    layer = nn.ReLU()
+    layer.register_forward_hook(lambda module, args, y: y.roll(1, 1))
+    return layer
+
+
+def tied():
+    net = Net(conv(), nn.ReLU(), conv())
+    net.last.weight = net.first.weight
+    return net
+
+
+def between(middle, *extra):
+    return lambda: Net(conv(), copy.deepcopy(middle), conv(), *copy.deepcopy(extra))
+
+
+def pool(y):
+    return F.adaptive_avg_pool2d(y, 1)
+
+
+CROSSED = {
+    "batch norm": between(nn.Sequential(nn.BatchNorm2d(C), nn.ReLU(), nn.MaxPool2d(2))),
+    "synchronised norm": between(nn.SyncBatchNorm(C)),
+    "instance norm": between(nn.InstanceNorm2d(C, affine=True)),
+    "prelu": between(nn.PReLU(C)),
+    "depthwise": between(conv(groups=C)),
+    "grouped": between(conv(groups=2)),
+    "transposed": between(nn.ConvTranspose2d(C, C, 2)),
+    "residual": between(lambda n, y: y + n.extra[0](y.relu()) * 2, conv()),
+    "gate": between(lambda n, y: y * n.extra[0](y.mean((2, 3), keepdim=True)).sigmoid(), conv()),
+    "twice": between(lambda n, y: n.extra[0](n.extra[0](y)), conv()),
+    "branch for training": between(lambda n, y: n.extra[0](y) if n.training else y, conv()),
+    "concatenation": lambda: Net(
+        conv(), lambda n, y: torch.cat([y, n.extra[0](y), y], 1), conv(4 * C), conv(C, 2 * C)
+    ),
+    "flatten": lambda: Net(conv(), lambda n, y: torch.flatten(pool(y), 1), linear()),
+    "view": lambda: Net(conv(), lambda n, y: (y := pool(y)).view(y.size(0), -1), linear()),
+    "layer norm": lambda: Net(Plain(C, C), nn.LayerNorm(C), linear()),
+    "attention": lambda: Net(
+        linear(),
+        lambda n, y: n.extra[1](n.extra[0](y, y, y)[0] + y),
+        linear(),
+        nn.MultiheadAttention(C, 2),
+        nn.GELU(),
+    ),
+}
+FROZEN = {
+    "roll": between(lambda n, y: y.roll(1, 1)),
+    "transpose": between(lambda n, y: y.transpose(1, 2)),
+    "reshape": between(lambda n, y: y.view(-1, C, 8, 32)[:, :, :4].reshape(-1, C, 8, 16)),
+    "response norm": between(nn.LocalResponseNorm(3)),
+    "group norm": between(nn.GroupNorm(4, C)),
+    "layer norm of another axis": between(nn.LayerNorm(C)),
+    "linear of another axis": between(linear()),
+    "sum of different axes": between(lambda n, y: y + n.extra[0](y), linear()),
+    "parameter": between(lambda n, y: y * n.first.bias),
+    "buffer": between(lambda n, y: n.extra[0](y) + n.extra[0].running_mean * 2, nn.BatchNorm2d(C)),
+    "roll in training": between(lambda n, y: y.roll(1, 1) if n.training else y),
+    "hook": lambda: Net(conv(), hooked(), conv()),
+    "tied to the boundary": tied,
+    "wider flatten": lambda: Net(conv(), nn.Flatten(), linear(C**3)),
+    "pool of channels": lambda: Net(linear(), nn.MaxPool1d(3, 1, 1), linear()),
+    "batch norm of positions": lambda: Net(linear(), nn.BatchNorm1d(C), linear()),
+    "subclass": lambda: Net(Rolled(C, C), nn.ReLU(), linear()),
+    "parametrized": lambda: Net(
+        nn.utils.parametrizations.orthogonal(linear()), nn.ReLU(), linear()
+    ),
+}
+
+
+def permute(model, optimizer=None):
+    """Full masks leave only the permutation. Returns the names that were permuted by column."""
+    ASP.init_model_for_pruning(model, lambda weight: torch.ones_like(weight), verbosity=0)
+    if optimizer is not None:
+        ASP.init_optimizer_for_pruning(optimizer)
+    ASP.compute_sparse_masks()
+    return Permutation.get_permutation_stats()[0]
+
+
+def check(model, *shape):
+    for name, tensor in model.double().state_dict().items():
+        if tensor.dim() == 1 and "parametrizations" not in name:
+            tensor.uniform_(0.5, 1.5)
+    x = torch.randn(shape, dtype=torch.float64)
+    original, attributes = copy.deepcopy(model), set(vars(model))
+    permuted = permute(model)
+    assert model.training and set(vars(model)) == attributes
+    for training in (False, True):
+        torch.testing.assert_close(model.train(training)(x), original.train(training)(x))
+    return permuted
+
+
+@pytest.mark.parametrize("name", [*CROSSED, *FROZEN])
+def test_the_function_is_unchanged(name):
+    model = {**CROSSED, **FROZEN}[name]()
+    rank = 3 if isinstance(model.first, nn.Linear) else 4
+    permuted = check(model, 2, *[C] * (rank - 1))
+    assert ("last.weight" in permuted) == (name in CROSSED)
+    assert "first.weight" not in permuted
+
+
+def test_an_argument_that_is_left_out():
+    class Optional(Net):
+        def forward(self, x, other=None):
+            y = self.first(x)
+            return self.last(y.roll(1, 1) if other is None else y)
+
+    assert not check(Optional(conv(), None, conv()), 2, C, 2, 2)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", "squeezenet1_1"])
+def test_torchvision(name):
+    model = getattr(pytest.importorskip("torchvision.models"), name)()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    assert len(check(model, 2, 3, 64, 64)) > 15
+
+
+def test_an_untraceable_model_is_pruned_with_a_warning():
+    model = Net(linear(), lambda n, y: y if y.sum() > 0 else -y, linear())
+    with pytest.warns(UserWarning, match="cannot trace"):
+        ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert model.last.weight.count_nonzero() == C * C // 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.Adam,
+        lambda params: FusedAdam(params, capturable=True, master_weights=True),
+        lambda params: FusedAdam(params, state_bits=8),
+    ],
+)
+def test_training_goes_on_as_it_would_have(make):
+    x, results = torch.randn(4, C), []
+    for permuted in (False, True):
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.Linear(C, 256), nn.Tanh(), nn.Linear(256, C))
+        optimizer = make(model.parameters())
+        for step in range(3):
+            model(x).square().sum().backward()
+            if permuted and step == 1:
+                assert permute(model, optimizer) or make is not torch.optim.Adam
+            optimizer.step()
+        results.append(model(x))
+    torch.testing.assert_close(*results)
+
+
+def test_weights_with_masters_elsewhere_stay():
+    model = Net(linear(), nn.ReLU(), linear())
+    assert not permute(model, torch.optim.SGD(copy.deepcopy(model).parameters(), 0.1))
+
+
+def prune_on_a_rank():
+    ASP.reset()
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(linear(), nn.ReLU(), linear()))
+    Permutation.set_identical_seed(dist.get_rank())
+    ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert_same_on_all_ranks(model.parameters())
+    return Permutation.get_permutation_stats()[0]
+
+
+def test_ranks_agree(two_ranks):
+    assert two_ranks(prune_on_a_rank) == [["module.2.weight"]] * 2

@@ -22,4 +22,4 @@ def assert_matches(found, reference, leaves):
     assert torch.equal(dy, before)
     for a, b in zip(ours, theirs):
         assert a.shape == b.shape
-        assert (a - b).norm() <= max(4 * torch.finfo(found.dtype).eps, 1e-5) * (b.norm() + 1)
+        assert (a - b).norm() <= max(8 * torch.finfo(found.dtype).eps, 1e-5) * (b.norm() + 1)

@@ -148,6 +148,8 @@ def check(model, *shape):
 
 @pytest.mark.parametrize("name", [*CROSSED, *FROZEN])
 def test_the_function_is_unchanged(name):
+    if name in ("synchronised norm", "parametrized") and torch.__version__ < "2.1":
+        pytest.skip("this PyTorch cannot copy the layer, or run it on the CPU")
     model = {**CROSSED, **FROZEN}[name]()
     rank = 3 if isinstance(model.first, nn.Linear) else 4
     permuted = check(model, 2, *[C] * (rank - 1))

@@ -1,5 +1,7 @@
 """Layers written the way models write them, and near misses. They need a file, for their source."""
 
+from __future__ import annotations
+
 import functools
 
 import torch
@@ -52,6 +54,28 @@ class RebindingBlock(Block):
         if flag:
             h = h.sin()
         return self.norm(h)
+
+
+class CapitalBlock(Block):
+    def forward(self, x, flag=False):
+        Y = x + self.inner(x)
+        return self.norm(Y + Y.sin())
+
+
+class TokenBlock(Block):
+    def forward(self, x, flag=False):
+        first = x[0]
+        h = x + self.inner(x)
+        h[1] = first
+        return self.norm(h)
+
+
+class AnnotatedBlock(Block):
+    def forward(self, x, flag=False):
+        def branch(h: OnlyForTypeCheckers):  # noqa: F821
+            return h.sin()
+
+        return self.norm(branch(self.inner(x)) + x)
 
 
 def doubled(function):
@@ -112,6 +136,14 @@ class PeekingAttention(Attention):
         k = self.k_norm(q)
         q, k = rotate(q, k, cos, sin)
         return q @ k.transpose(2, 3)
+
+
+class CapitalAttention(Attention):
+    def forward(self, x, cos, sin):
+        Q = K = x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        V = self.k_norm(K)
+        Q, K = rotate(Q, K, cos, sin)
+        return Q @ K.transpose(2, 3) @ V
 
 
 class BackwardAttention(Attention):

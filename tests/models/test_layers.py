@@ -54,7 +54,8 @@ def tables(device, batch=1, dtype=torch.float32):
 def test_residual_adds(kernel_device, kind, flag):
     original, fused, report = pair(kind, kernel_device)
     x = torch.randn(3, WIDTH, device=kernel_device)
-    assert report.swapped.get("") == (None if kind is layers.OverwritingBlock else "residual add")
+    overwrites = kind in (layers.OverwritingBlock, layers.TokenBlock)
+    assert report.swapped.get("") == (None if overwrites else "residual add")
     assert_same(original, fused, x, flag=flag)
     with torch.inference_mode():
         torch.testing.assert_close(
@@ -112,6 +113,13 @@ def test_rotary_calls_that_the_kernel_does_not_take(kernel_device, monkeypatch):
     for name, patch in (("half_turn", torch.sin), ("rotate", lambda q, k, cos, sin: (k, q))):
         monkeypatch.setattr(layers, name, patch)
         assert_same(original, fused, x, cos, sin)
+
+
+def test_variables_in_capitals(kernel_device):
+    original, fused, report = pair(layers.CapitalAttention, kernel_device)
+    assert report.swapped[""] == "rotary embedding"
+    x = torch.randn(3, 5, WIDTH, device=kernel_device)
+    assert_same(original, fused, x, *tables(kernel_device))
 
 
 def test_another_rotation_is_left_alone():

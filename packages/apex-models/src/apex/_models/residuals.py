@@ -70,13 +70,13 @@ def _join(block: list[Any], place: int, found: source.Holes, norms: Container[st
     """Join the sum in `block[place]` with a norm in the next statement that computes with it."""
     for statement in block[place + 1 :]:
         alias = source.match("R = H", statement)
-        if alias and isinstance(alias["H"], ast.Name):
+        if alias and all(isinstance(side, ast.Name) for side in alias.values()):
             continue
         # The kernel saves the sum for backward, so a branch in between must not write to it.
         if isinstance(statement, ast.If) and not any(map(_may_write, ast.walk(statement))):
             continue
         for call in ast.walk(statement) if isinstance(statement, (ast.Assign, ast.Return)) else ():
-            used = source.match(f"self.NORM({found['H'].id})", call)
+            used = source.match("self.NORM(H)", call, H=found["H"])
             if used and used["NORM"] in norms:
                 holes = {**found, **used, "READY": f"_apex_ready_{block[place].lineno}"}
                 template = "H, READY = _apex_add(self.NORM, A, B)"

@@ -122,7 +122,7 @@ def rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Conta
 def _put_off_norm(earlier: list[Any], name: ast.Name, norms: Container[str]) -> None:
     """If the last statement that mentions `name` gives it the result of a norm, put that off."""
     last = next((step for step in reversed(earlier) if source.mentions(step, name)), None)
-    assigned = source.match(f"{name.id} = VALUE", last)
+    assigned = source.match("NAME = VALUE", last, NAME=name)
     if last is not None and assigned:
         transposed = source.match("VALUE.transpose(1, 2)", assigned["VALUE"])
         call = (transposed or assigned)["VALUE"]

@@ -6,6 +6,7 @@ templates here, a name in capitals is a hole.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 import copy
@@ -28,9 +29,12 @@ def _hole(node: Any) -> str | None:
     return name if isinstance(name, str) and name.isupper() else None
 
 
-def match(pattern: str, node: Any) -> Holes | None:
-    """What stands in each hole of a statement or expression, if `node` has its form."""
-    holes: Holes = {}
+def match(pattern: str, node: Any, **holes: Any) -> Holes | None:
+    """What stands in each hole of a statement or expression, if `node` has its form.
+
+    `holes` are those that are known. A model's own names may be in capitals too, so they must come
+    this way, and never as part of the pattern.
+    """
 
     def same(wanted: Any, found: Any) -> bool:
         hole = _hole(wanted)
@@ -163,6 +167,7 @@ def rewritten(
     definition.decorator_list = []
     outer: Any = ast.parse(f"def outer({', '.join(helpers)}): pass")
     outer.body[0].body = [definition]
-    compiled = compile(outer, function.__code__.co_filename, "exec", dont_inherit=True)
+    flags = function.__code__.co_flags & __future__.annotations.compiler_flag
+    compiled = compile(outer, function.__code__.co_filename, "exec", flags, dont_inherit=True)
     code = next(code for code in _codes(compiled) if code.co_name == definition.name)
     return _with(function, code, [CellType(helpers[name]) for name in code.co_freevars])

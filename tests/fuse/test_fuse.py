@@ -237,3 +237,37 @@ def test_says_so_when_no_family_offers_swaps(monkeypatch):
 def test_only_takes_a_module():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
         apex.fuse([nn.LayerNorm(WIDTH)])
+
+
+class SwitchedNorm(nn.Module):
+    def __init__(self, narrows):
+        super().__init__()
+        self.weight, self.narrows = nn.Parameter(torch.ones(WIDTH)), narrows
+
+    def forward(self, x):
+        y = nn.functional.layer_norm(x.float(), (WIDTH,), self.weight)
+        return y.to(x.dtype) if self.narrows else y
+
+
+def test_an_attribute_may_choose_the_output_dtype(device):
+    norms = nn.ModuleList([SwitchedNorm(True), SwitchedNorm(False)]).to(device)
+    assert len(apex.fuse(norms).swapped) == 2
+    x = torch.randn(3, WIDTH, device=device).bfloat16()
+    assert [norm(x).dtype for norm in norms] == [torch.bfloat16, torch.float32]
+    norms[0].narrows = False
+    assert norms[0](x).dtype is torch.float32
+
+
+@needs_torchscript
+def test_a_scripted_part_is_passed_over():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)))
+    assert apex.fuse(nn.Sequential(scripted, nn.LayerNorm(WIDTH))).swapped == {"1": "LayerNorm"}
+
+
+def test_a_wrapper_that_holds_the_old_forward_is_reported():
+    """This is what `Accelerator.prepare` does for mixed precision."""
+    norm = nn.LayerNorm(WIDTH)
+    norm._original_forward = norm.forward
+    norm.forward = torch.autocast("cpu")(norm.forward)
+    report = apex.fuse(norm)
+    assert not report.swapped and "replaced its forward" in report.left_alone[""]

@@ -1,6 +1,8 @@
 """A fused transformers model, used in the ways that people use one."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -89,6 +91,22 @@ def test_other_instances_are_untouched(kernel_device):
     before = apex.paths()
     outcome(model, batch), outcome(build("llama", kernel_device), batch)
     assert apex.paths() == before and list(fused.state_dict()) == list(model.state_dict())
+
+
+def test_a_model_whose_head_was_taken_off():
+    model = build("bert", "cpu")
+    model.cls = torch.nn.Identity()
+    report = apex.fuse(model, loss=True)
+    assert "LayerNorm" in report.swapped.values() and "The loss is left alone" in str(report)
+
+
+def test_a_fused_model_is_freed(kernel_device):
+    fused = pair("qwen3", kernel_device)[1]
+    outcome(fused, batch_for("qwen3", kernel_device))
+    weights = list(map(weakref.ref, fused.parameters()))
+    del fused
+    gc.collect()
+    assert all(weight() is None for weight in weights)
 
 
 def test_a_model_placed_by_a_device_map(kernel_device, tmp_path):

@@ -52,11 +52,13 @@ def swap_of(module: nn.Module) -> Swap | None:
 
 
 def class_forward(module: nn.Module) -> Any:
-    """The `forward` of the module's class, or of the class that it had before its swap."""
-    kind = type(module)
-    if getattr(kind.forward, "_apex_base", None) is not None:
-        kind = kind.forward._apex_base  # type: ignore[attr-defined]
-    return kind.forward
+    """The `forward` of the module's class, or of the class that it had before its swap.
+
+    The class of a scripted module has none.
+    """
+    forward = getattr(type(module), "forward", None)
+    base = getattr(forward, "_apex_base", None)
+    return forward if base is None else base.forward
 
 
 def probe(module: nn.Module, x: Tensor) -> Tensor:
@@ -76,9 +78,12 @@ def apply(module: nn.Module, swap: Swap) -> None:
     """Move `module` to a subclass of its class that has the same name, or to another such."""
     kind: Any = type(module)
     base = kind.__base__ if "_apex_swap" in vars(kind) else kind
-    # A library that wraps `forward`, as accelerate does, keeps the method under another name.
+    if class_forward(module) is None:
+        raise Unproven("it is scripted")
+    # A library that wraps `forward` keeps the method under another name. Only the wrapper of
+    # `device_map` is known to look it up there for each call.
     kept = [name for name, value in vars(module).items() if _is_method(value, module, kind.forward)]
-    if "forward" in vars(module) and not kept:
+    if "forward" in vars(module) and {"forward", "_old_forward"}.isdisjoint(kept):
         raise Unproven("another library has replaced its forward; fuse before that happens")
     if parametrize.is_parametrized(module):
         raise Unproven("it is parametrized; fuse before that happens")

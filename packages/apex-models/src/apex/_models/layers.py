@@ -12,6 +12,7 @@ from torch import nn
 from apex._core.linears import is_linear, linear_of
 from apex._core.swap import Swap, Unproven, class_forward
 from apex._models import lora, masks, projections, residuals, rotary, source
+from apex._models.loss import has_head
 from apex._models.norms import is_swapped_norm
 from apex._models.others import public
 
@@ -49,13 +50,13 @@ def _trains_bias(layer: nn.Module) -> bool:
 
 
 def choose(module: Any) -> Swap | None:
-    children = dict(module.named_children())
+    children = {name: child for name, child in module.named_children() if class_forward(child)}
     forward = class_forward(module)
     # PyTorch's own layers choose among fast paths of their own.
     if not children or getattr(forward, "__module__", "").startswith("torch."):
         return None
-    if hasattr(module, "get_output_embeddings") and module.get_output_embeddings() is not None:
-        return None  # It has a head, and a module holds one swap: that of its loss.
+    if has_head(module):
+        return None  # A module holds one swap, and this one's is that of its loss.
     norms = frozenset(name for name, child in children.items() if is_swapped_norm(child))
     biased = frozenset(name for name, child in children.items() if _trains_bias(child))
     linear = frozenset(

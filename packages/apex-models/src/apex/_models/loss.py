@@ -112,11 +112,18 @@ def _are_plain(tensors: list[Tensor]) -> bool:
 _SWAP = Swap("loss without logits", _forward, any_arguments=True)
 
 
+def has_head(module: Any) -> bool:
+    try:
+        return module.get_output_embeddings() is not None
+    except (AttributeError, NotImplementedError):  # People also take a model's head off.
+        return False
+
+
 def _owns_a_head(module: Any) -> bool:
     if not hasattr(type(module), "get_output_embeddings"):
         return False
     labelled = "labels" in _parameters(swap.class_forward(module))
-    return labelled and module.get_output_embeddings() is not None
+    return labelled and has_head(module)
 
 
 def fuse_loss(model: nn.Module, report: FuseReport) -> None:

@@ -63,8 +63,13 @@ def _interpret(term: Term) -> Formula | None:
     return None
 
 
-_formula = Recognizer(_interpret, casts=True)
-_output_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
+def _with_dtypes(term: Term) -> tuple[Formula, dict[tuple[Any, ...], torch.dtype]] | None:
+    """A formula does not show casts, so each state of each module has its own output dtypes."""
+    formula = _interpret(term)
+    return None if formula is None else (formula, {})
+
+
+_recognize = Recognizer(_with_dtypes, casts=True)
 
 
 @functools.lru_cache(maxsize=None)
@@ -76,13 +81,14 @@ def _default_eps(dtype: torch.dtype) -> float:
 
 def _norm(module: Any, x: Tensor) -> Norm | None:
     """What the module would do to `x`, or None if that is not for the kernels."""
-    formula = _formula(module)
-    if formula is None:
+    known = _recognize(module)
+    if known is None:
         return None
+    formula, output_dtypes = known
     weight: Any = getattr(module, formula.weight, False) if formula.weight else None
     bias: Any = getattr(module, formula.bias, False) if formula.bias else None
     shape = formula.shape or x.shape[-1:]
-    key = [type(module), formula, modes.autocast_dtype(x), x.dtype]
+    key = [modes.autocast_dtype(x), x.dtype]
     for parameter in (weight, bias):
         # A formula also holds for parameters that broadcast in some other way.
         if type(parameter) not in _PARAMETER_TYPES:
@@ -93,9 +99,9 @@ def _norm(module: Any, x: Tensor) -> Norm | None:
             return None
         key.append(None if parameter is None else parameter.dtype)
     # The original is asked once for each mix of dtypes, since models and versions answer unalike.
-    dtype = _output_dtypes.get(tuple(key))
+    dtype = output_dtypes.get(tuple(key))
     if dtype is None:
-        dtype = _output_dtypes[tuple(key)] = probe(module, x).dtype
+        dtype = output_dtypes[tuple(key)] = probe(module, x).dtype
     if dtype not in _KERNEL_DTYPES or x.dtype not in _KERNEL_DTYPES or not shape:
         return None
     eps = _default_eps(dtype) if formula.eps is None else formula.eps
@@ -111,9 +117,9 @@ def _forward(module: Any, x: Tensor) -> Tensor | None:
 
 
 def choose(module: nn.Module) -> Swap | None:
-    formula = _formula(module)
-    if formula is not None:
-        return Swap("LayerNorm" if formula.centered else "RMSNorm", _forward, norm=_norm)
+    known = _recognize(module)
+    if known is not None:
+        return Swap("LayerNorm" if known[0].centered else "RMSNorm", _forward, norm=_norm)
     if isinstance(module, nn.GroupNorm):
         raise Unproven("our kernel would change its output's layout; see apex.contrib.group_norm")
     names = " ".join(ancestor.__name__.lower() for ancestor in type(module).__mro__)

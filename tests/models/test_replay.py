@@ -55,6 +55,35 @@ class KnowsItsLength(Layer):
         return x + self.linear(self.norm(x)) * x.shape[1] / 8
 
 
+class Bounded(Layer):
+    """On a GPU, an index that is out of range would end the process."""
+
+    def forward(self, x):
+        assert x.shape[1] <= 8
+        return super().forward(x)
+
+
+class Crossing(Layer):
+    def forward(self, x, other):
+        return super().forward(x) + 1e-4 * other.mean(1, keepdim=True)
+
+
+class Schedule:
+    value = 1.0
+
+    def read(self):
+        return self.value
+
+
+class Scheduled(Layer):
+    def __init__(self):
+        super().__init__()
+        self.strength = Schedule().read
+
+    def forward(self, x):
+        return super().forward(x) * self.strength()
+
+
 class Waiting(Layer):
     def forward(self, x):
         return super().forward(x) * (1 + x.detach().abs().max().item() / 100)
@@ -161,6 +190,24 @@ def test_buckets_are_few_and_close():
 def test_no_padding_where_it_would_change_a_result(gpu, kind):
     twins = Twins(gpu, kind)
     assert [twins.step(length) for length in (8, 5, 5, 8)] == [3, 0, 3, 3]
+
+
+def test_no_padding_where_another_argument_would_leak(gpu):
+    def keywords(length=8):
+        return {"other": torch.randn(2, length, WIDTH, device=gpu)}
+
+    twins = Twins(gpu, Crossing, keywords=keywords)
+    assert twins.step(5, keywords=lambda: keywords(5)) == 0
+
+
+def test_batches_of_one_length_are_never_made_longer(gpu):
+    assert Twins(gpu, Bounded).step() == 3
+
+
+def test_the_owner_of_a_method_is_watched(gpu):
+    twins = Twins(gpu, Scheduled)
+    twins.each(lambda model: setattr(model.layers[0].strength.__self__, "value", 2.0))
+    assert twins.step() == 0
 
 
 def test_the_graphs_are_bounded(gpu, monkeypatch):

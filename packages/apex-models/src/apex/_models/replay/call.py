@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from apex._core import compat
 from apex._models.replay import cuda
-from apex._models.replay.arguments import Declined, bucket, flatten, specs_of, unflatten
+from apex._models.replay.arguments import Declined, flatten, specs_of, unflatten
 from apex._models.replay.snapshot import Snapshot
 
 # How far a padded result may lie from the plain one, in roundings: the two may use other kernels.
@@ -63,24 +63,30 @@ class Call:
         return [spec.cut(result, length) for spec, result in zip(specs_of(self.result), results)]
 
     def ignores_padding(self, tensors: Sequence[Tensor], length: int) -> bool:
-        """Whether the real results depend neither on what pads them, nor on being padded."""
-        if not length or any(spec.shape[1:2] != (None,) for spec in specs_of(self.result)):
+        """Whether the real results depend neither on what pads them, nor on being padded.
+
+        The trial cuts the batch short and pads it back, since a longer one may be too long.
+        """
+        if length < 2 or any(spec.shape[1:2] != (None,) for spec in specs_of(self.result)):
             return False
-        padded = bucket(length + 1)
+        short = length * 3 // 4
 
         def results(inputs: Sequence[Tensor], size: int) -> list[Tensor]:
             with random_numbers_from(self.device):
-                return self.cut(self.run(inputs, size), length)
+                return self.cut(self.run(inputs, size), short)
 
         with torch.no_grad(), random_numbers_from(self.device):
-            quiet, noisy = (self.padded(tensors, length, padded) for _ in range(2))
-            noisy[0][:, length:].normal_()
+            plain = [spec.cut(t, short).contiguous() for spec, t in zip(self.specs, tensors)]
+            quiet, noisy = (self.padded(plain, short, length) for _ in range(2))
+            for spec, tensor in zip(self.specs, noisy):
+                if tensor.dim() == 3 and spec.shape[1] is None and tensor.is_floating_point():
+                    tensor[:, short:].normal_()
             try:
-                if not all(map(torch.equal, results(quiet, padded), results(noisy, padded))):
+                if not all(map(torch.equal, results(quiet, length), results(noisy, length))):
                     return False
                 with _evaluating(self.layer):  # Dropout would draw other masks for other shapes.
-                    return all(map(_is_close, results(quiet, padded), results(tensors, length)))
-            except (RuntimeError, ValueError):  # It takes no other length.
+                    return all(map(_is_close, results(quiet, length), results(plain, short)))
+            except Exception:  # It takes no other length, and may say so with any error.
                 return False
 
     def recompute(

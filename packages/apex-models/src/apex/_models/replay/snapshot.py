@@ -14,7 +14,7 @@ from apex._core.compat.tensors import version_of
 from apex._core.swap import is_plain
 from apex._models.replay.arguments import Declined
 
-_UNWATCHED = (type, ModuleType, FunctionType, MethodType)
+_UNWATCHED = (type, ModuleType, FunctionType)
 _MOST_CONTAINERS = 100_000
 
 
@@ -65,6 +65,8 @@ class Snapshot:
             elif isinstance(value, (dict, list, set, tuple)):
                 self._containers += [] if isinstance(value, tuple) else [value]
                 waiting += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, MethodType):
+                waiting.append(value.__self__)
             elif value is layer:  # Its own hooks run outside its `forward`.
                 self._containers.append(vars(layer))
                 waiting += [v for name, v in vars(layer).items() if "_hook" not in name]

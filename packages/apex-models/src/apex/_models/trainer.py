@@ -88,9 +88,9 @@ class _Clipping:
 
     def __call__(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         optimizer = getattr(self.trainer.optimizer, "optimizer", self.trainer.optimizer)
-        frame: Any = inspect.currentframe()
+        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         # Only the trainer's own loop is known to step next, and to read the norm after that.
-        in_loop = frame.f_back.f_globals["__name__"] == "transformers.trainer"
+        in_loop = caller.f_globals["__name__"] == "transformers.trainer"
         if in_loop and norm_type == 2 and isinstance(optimizer, _adam()):
             parameters = list(parameters)
             stepped = [weight for group in optimizer.param_groups for weight in group["params"]]

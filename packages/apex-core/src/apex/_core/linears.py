@@ -50,9 +50,15 @@ def is_linear(module: nn.Module) -> bool:
 
 def linear_of(module: Any) -> Linear | None:
     """The parameters of a layer whose call would apply them, and do nothing else."""
+    if type(module) is nn.Linear and nn.Linear.forward is _USUAL:
+        table, others = compat.parameter_table(module), vars(module)
+        weight, bias = table.get("weight"), table.get("bias", False)
+        plain = type(weight) in _PLAIN_TYPES and (bias is None or type(bias) in _PLAIN_TYPES)
+        if plain and "weight" not in others and "bias" not in others and weight.dim() == 2:  # type: ignore[union-attr]
+            return None if compat.call_is_observed(module) else Linear(weight, bias, False)  # type: ignore[arg-type]
     if not isinstance(module, nn.Module) or swap_of(module) or compat.call_is_observed(module):
         return None
-    names = ("weight", "bias", None) if type(module).forward is _USUAL else _names(module)
+    names = _names(module)
     if names is None:
         return None
     weight_name, bias_name, width = names

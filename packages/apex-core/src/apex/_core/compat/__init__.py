@@ -153,6 +153,11 @@ _GLOBAL_MODULE_HOOKS = [
 _module_hook_tables = [name.get() for name in _GLOBAL_MODULE_HOOKS if name.expected]
 
 
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters by name, None included. Reading one as an attribute is slower."""
+    return module._parameters
+
+
 def call_is_observed(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs anything but its class's `forward`, such as a hook."""
     if module._forward_pre_hooks or module._forward_hooks or module._backward_hooks:

@@ -118,6 +118,15 @@ def test_another_optimizer_is_left_alone(real_device, tmp_path):
     assert "left the optimizer alone: it is SGD" in report
 
 
+def test_a_subclass_may_make_its_own_optimizer(real_device, tmp_path):
+    class Own(transformers.Trainer):
+        def create_optimizer(self, *args):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+            return self.optimizer
+
+    assert "unless Own.create_optimizer" in fused_and_plain(tmp_path, real_device, kind=Own)[2]
+
+
 def test_a_model_that_the_trainer_makes_anew_is_fused(real_device, tmp_path):
     keywords = {"model": None, "model_init": lambda: build("llama", real_device)}
     fused, plain, _ = fused_and_plain(tmp_path, real_device, keywords=keywords)

@@ -132,3 +132,5 @@ def fuse_optimizer(trainer: Any, report: FuseReport) -> None:
     reason_to_wait = _why_clip_first(trainer)
     clipping = "in its step" if reason_to_wait is None else f"before its step: {reason_to_wait}"
     report.notes.append(f"the optimizer is FusedAdam, and gradients are clipped {clipping}")
+    if type(trainer).create_optimizer is not sys.modules["transformers"].Trainer.create_optimizer:
+        report.notes[-1] += f", unless {type(trainer).__name__}.create_optimizer makes another"

@@ -122,7 +122,7 @@ def _definition(function: FunctionType) -> ast.FunctionDef | None:
         return None  # A name with `__` inside may have been mangled by its class.
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
             if first_line == code.co_firstlineno:
                 return copy.deepcopy(node)
     return None

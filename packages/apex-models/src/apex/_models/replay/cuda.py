@@ -73,7 +73,8 @@ class Pool:
         finally:
             self._end(graph, pool)
         self._graphs.append(graph)
-        return Graph(list(map(_borrowed, inputs)), graph.replay, list(map(_borrowed, outputs)))
+        places: list[Any] = [_borrowed(tensor) for tensor in inputs]
+        return Graph(places, graph.replay, list(map(_borrowed, outputs)))
 
     def _end(self, graph: Any, pool: Any) -> None:
         try:

@@ -42,7 +42,9 @@ def assert_same(original, fused, *args, **kwargs):
             y, [x, *module.parameters()], y.detach().cos(), allow_unused=True
         )
         found.append([y, *grads])
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    for actual, wanted in zip(*found):
+        error = 0 if wanted is None else 2e-4 * wanted.abs().max().item()
+        torch.testing.assert_close(actual, wanted, rtol=1e-3, atol=error)
 
 
 def tables(device, batch=1, dtype=torch.float32):
@@ -74,7 +76,8 @@ def test_a_sum_that_changes_before_its_norm_is_normalized_again(kernel_device):
 
 def test_the_add_is_inside_the_norm(kernel_device):
     _, fused, _ = pair(layers.PostNormBlock, kernel_device)
-    steps = fused(torch.randn(3, WIDTH, device=kernel_device)).grad_fn.next_functions
+    y = fused(torch.randn(3, WIDTH, device=kernel_device))
+    steps = y.grad_fn.next_functions
     assert not any("AddBackward" in type(node).__name__ for node, _ in steps)
 
 

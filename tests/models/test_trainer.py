@@ -92,7 +92,7 @@ def test_a_callback_sees_clipped_gradients(real_device, tmp_path):
     class Watcher(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
             norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
-            assert norm == pytest.approx(0.5, rel=1e-3)
+            assert norm.item() == pytest.approx(0.5, rel=1e-3)
 
     report = fused_and_plain(tmp_path, real_device, keywords={"callbacks": [Watcher]})[2]
     assert "Watcher.on_pre_optimizer_step may look at the gradients" in report

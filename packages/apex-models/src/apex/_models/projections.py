@@ -75,7 +75,7 @@ def _only_call(statement: Any, layers: Container[str]) -> tuple[ast.Call, str, s
     parts = list(ast.walk(statement)) if isinstance(statement, ast.Assign) else []
     if any(isinstance(part, _CONDITIONAL) for part in parts):
         return None
-    calls = [
+    calls: list[Any] = [
         (part, found["LAYER"], found["X"].id)
         for part in parts
         for found in [source.match("self.LAYER(X)", part)]

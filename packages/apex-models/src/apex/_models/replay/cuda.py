@@ -90,7 +90,7 @@ class Pool:
             raise
 
 
-def _borrowed(tensor: Tensor | None) -> Tensor | None:
+def _borrowed(tensor: Tensor | None) -> Any:
     """The same memory, without keeping it from the graphs that are recorded next."""
     if tensor is None or not tensor.numel():
         return None if tensor is None else torch.empty_like(tensor)

@@ -22,4 +22,6 @@ def assert_matches(found, reference, leaves):
     assert torch.equal(dy, before)
     for a, b in zip(ours, theirs):
         assert a.shape == b.shape
-        assert (a - b).norm() <= max(8 * torch.finfo(found.dtype).eps, 1e-5) * (b.norm() + 1)
+        # The gradient of the keys' bias cancels to 0, so its error scales with its terms instead.
+        scale = b.norm() if b.norm() > 1e-9 else dy.double().norm()
+        assert (a - b).norm() <= max(8 * torch.finfo(found.dtype).eps, 1e-5) * scale

@@ -92,13 +92,13 @@ def model_memory(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def others(rows: Sequence[Row]) -> Iterator[list[str]]:
-    yield ["Case", "Unit", "Ours", *PEERS.values(), "Floor", "Speed over the fastest peer"]
+    yield ["Case", "Unit", "Ours", *PEERS.values(), "Speed over the fastest peer"]
     for case in OTHER_CASES:
         names = (case, f"{case} forward", f"{case} backward")
         timed = [row for row in rows if row["case"] in names and "samples" in row]
         parts = [row for row in timed if row["unit"] == timed[-1]["unit"]]
         totals = {who: sum(part["values"][who] for part in parts) for who in parts[0]["values"]}
-        cells = [with_spread(parts, who) for who in ("ours", *PEERS, "floor")]
+        cells = [with_spread(parts, who) for who in ("ours", *PEERS)]
         yield [case, parts[0]["unit"], *cells, speed(totals)]
 
 

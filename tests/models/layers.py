@@ -146,6 +146,14 @@ class CapitalAttention(Attention):
         return Q @ K.transpose(2, 3) @ V
 
 
+class HubAttention(Attention):
+    def forward(self, x, cos, sin):
+        q = x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        k = q.cos()
+        q, k = hub_rotate(q, k, cos, sin)  # noqa: F821  (Its test sets it.)
+        return q @ k.transpose(2, 3)
+
+
 class BackwardAttention(Attention):
     def forward(self, x, cos, sin):
         q = k = x.unflatten(-1, (HEADS, -1)).transpose(1, 2)

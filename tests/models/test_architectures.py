@@ -20,7 +20,7 @@ from tests.models.architectures import (
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
-TABLE_RELEASE = "5.17"
+TABLE_RELEASES = ("5.17.", "5.27.")
 
 
 def fused_twin(name, model):
@@ -64,8 +64,8 @@ def table():
 
 
 def test_the_manual_says_what_each_gets():
-    if not pytest.importorskip("transformers").__version__.startswith(f"{TABLE_RELEASE}."):
-        pytest.skip(f"the table is of transformers {TABLE_RELEASE}")
+    if not pytest.importorskip("transformers").__version__.startswith(TABLE_RELEASES):
+        pytest.skip(f"the table is of transformers {TABLE_RELEASES}")
     assert PAGE.read_text("utf-8").partition(MARK)[2] == table()
 
 

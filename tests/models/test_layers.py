@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import pickle
 import traceback
+import types
 
 import pytest
 import torch
@@ -116,6 +117,25 @@ def test_rotary_calls_that_the_kernel_does_not_take(kernel_device, monkeypatch):
     for name, patch in (("half_turn", torch.sin), ("rotate", lambda q, k, cos, sin: (k, q))):
         monkeypatch.setattr(layers, name, patch)
         assert_same(original, fused, x, cos, sin)
+
+
+def test_a_rotation_that_the_kernels_library_wraps(kernel_device, monkeypatch):
+    kernels = pytest.importorskip("kernels", minversion="0.19")
+    wrapped = kernels.use_kernel_forward_from_hub("rotary_pos_emb")(layers.rotate)
+    monkeypatch.setattr(layers, "hub_rotate", wrapped, raising=False)
+    kind = kernels.use_kernelized_func(wrapped)(type("Attention", (layers.HubAttention,), {}))
+    original, fused, report = pair(kind, kernel_device)
+    x, (cos, sin) = torch.randn(3, 5, WIDTH, device=kernel_device), tables(kernel_device)
+    assert report.swapped[""] == "rotary embedding"
+    assert_same(original, fused, x, cos, sin)
+    assert launched(kernel_device, lambda: fused(x, cos, sin)) == 1
+    with wrapped.register_forward_hook(lambda module, args, pair: pair[::-1]):
+        assert_same(original, fused, x, cos, sin)
+    for module in (original, fused):  # As `kernelize` does.
+        (own,) = module._kernel_funcs.values()
+        own.forward = types.MethodType(lambda self, *args: layers.rotate_back(*args), own)
+    assert_same(original, fused, x, cos, sin)
+    assert launched(kernel_device, lambda: fused(x, cos, sin)) == 0
 
 
 def test_variables_in_capitals(kernel_device):

@@ -13,6 +13,7 @@ from apex._core.equivalence import Recognizer
 from apex._core.swap import Norm, is_plain
 from apex._core.terms import Symbol, Term, given, match
 from apex._models import source
+from apex._models.hub import unwrapped
 from apex._models.norms import norm_of
 from apex._models.others import public
 
@@ -92,7 +93,8 @@ def _keeps_dtype(dtype: torch.dtype, q: Tensor) -> bool:
     return dtype is q.dtype or (dtype is torch.float32 and modes.autocast_dtype(q) is q.dtype)
 
 
-def rotate(function: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+def rotate(layer: nn.Module, called: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    function = unwrapped(called, layer)
     if type(q) is Pending and type(k) is Pending:
         first, second = q.norm, k.norm
         alike = first[3:] == second[3:] and first.weight.dtype is second.weight.dtype  # type: ignore[union-attr]
@@ -100,7 +102,7 @@ def rotate(function: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
             options = {"eps": first.eps, "zero_centered": first.zero_centered}
             return public(KERNEL)(q.x, k.x, cos, sin, first.weight, second.weight, **options)
     q, k = _done(q), _done(k)
-    return (public(KERNEL) if _fits(function, q, k, cos, sin) else function)(q, k, cos, sin)
+    return (public(KERNEL) if _fits(function, q, k, cos, sin) else called)(q, k, cos, sin)
 
 
 def rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Container[str]) -> bool:
@@ -110,8 +112,8 @@ def rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Conta
             found = source.match("Q, K = FUNCTION(Q, K, COS, SIN)", statement)
             if not found or not all(isinstance(node, ast.Name) for node in found.values()):
                 continue
-            if rotated_channels(namespace.get(found["FUNCTION"].id)) is not None:
-                template = "Q, K = _apex_rotate(FUNCTION, Q, K, COS, SIN)"
+            if rotated_channels(unwrapped(namespace.get(found["FUNCTION"].id))) is not None:
+                template = "Q, K = _apex_rotate(self, FUNCTION, Q, K, COS, SIN)"
                 block[place] = source.fill(template, statement, **found)
                 _put_off_norm(block[:place], found["Q"], norms)
                 _put_off_norm(block[:place], found["K"], norms)

@@ -1,6 +1,10 @@
 """What a run on symbols accepts as a formula, and what it refuses."""
 
+import functools
+import gc
 import math
+import types
+import weakref
 
 import pytest
 import torch
@@ -125,3 +129,23 @@ def test_a_proof_ends_when_what_it_read_changes(monkeypatch):
     assert activation_name(flagged) == "silu"
     monkeypatch.setitem(globals(), "silu", torch.tanh)
     assert activation_name(flagged) is None
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda module: lambda: module,
+        lambda module: lambda kept=module: kept,
+        lambda module: functools.partial(module.train),
+        lambda module: types.SimpleNamespace(owner=module),
+        lambda module: [module],
+        lambda module: {"owners": (module,)},
+    ],
+)
+def test_a_module_that_refers_to_itself_is_freed(reference):
+    module = module_of(lambda self, x: x.relu() if self.extra[0] else x)
+    vars(module)["extra"] = reference(module)
+    assert activation_name(module) is None
+    module = weakref.ref(module)
+    gc.collect()
+    assert module() is None

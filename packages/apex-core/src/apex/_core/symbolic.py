@@ -56,6 +56,10 @@ class Run:
                 self._follow_path(function, count, module)
         except Exception:  # Whatever needs real values is no formula.
             self.results = []
+            # Any other object may lead back to the module, which it would then keep alive.
+            # If one is replaced unnoticed, the module only stays unproven.
+            self._attributes = {p: v for p, v in self._attributes.items() if _is_inert(v)}
+            self._contents = {p: v for p, v in self._contents.items() if _is_inert(v)}
         self._values, self._copies = list(self._attributes.values()), list(self._contents.values())
         self._read, self._read_contents = _reader(self._attributes), _reader(self._contents)
 
@@ -164,6 +168,15 @@ class Run:
         twin.__defaults__ = self.outside(function.__defaults__)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
+
+
+def _is_inert(value: Any) -> bool:
+    """Whether `value` refers to nothing but constants, globals and the like of itself."""
+    if isinstance(value, (tuple, list, dict)):
+        return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, FunctionType):
+        return not value.__closure__ and _is_inert(value.__defaults__)
+    return isinstance(value, (*_CONSTANTS, BuiltinFunctionType))
 
 
 def _reader(paths: Iterable[str]) -> Callable[[Any], Any]:

@@ -5,6 +5,7 @@ import torch
 
 import apex
 from apex.optimizers import FusedAdam
+from tests.models import replaying
 from tests.models.architectures import VOCABULARY, build
 
 transformers = pytest.importorskip("transformers")
@@ -131,6 +132,15 @@ def test_a_model_that_the_trainer_makes_anew_is_fused(real_device, tmp_path):
     keywords = {"model": None, "model_init": lambda: build("llama", real_device)}
     fused, plain, _ = fused_and_plain(tmp_path, real_device, keywords=keywords)
     assert type(fused.model.model.norm) is not type(plain.model.model.norm)
+
+
+def test_the_report_counts_the_graphs_of_the_model_made_anew(tmp_path, monkeypatch):
+    replaying.install(monkeypatch)
+    keywords = {"model": None, "model_init": lambda: build("llama", "cpu")}
+    trainer = make_trainer(tmp_path, torch.device("cpu"), keywords=keywords, save_strategy="no")
+    report = apex.fuse(trainer, graphs=True)
+    trainer.train()
+    assert sum(report.graphs.eager.values()) == 4 * 2 * len(trainer.model.model.layers)
 
 
 def test_bf16_weights_get_moments_no_wider_than_pytorchs(real_device, tmp_path):

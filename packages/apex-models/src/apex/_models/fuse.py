@@ -33,7 +33,7 @@ def fuse(target: Any, loss: bool | None, graphs: bool) -> FuseReport:
 
     def make_fused_model(*args: Any, **kwargs: Any) -> Any:
         model = make_model(*args, **kwargs)
-        _fuse_model(model, loss is not False, graphs)
+        report.graphs = _fuse_model(model, loss is not False, graphs).graphs
         return model
 
     target.call_model_init = make_fused_model

@@ -1,6 +1,7 @@
 """Permuting channels never changes what a model computes."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from apex._sparsity import search
+from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.contrib.sparsity import ASP
 from apex.contrib.sparsity.permutation_lib import Permutation
-from apex.optimizers import FusedAdam
+from apex.optimizers import FusedAdam, FusedMixedPrecisionLamb
 from tests.parallel.ranks import assert_same_on_all_ranks
 
 C = 16
@@ -112,6 +114,9 @@ FROZEN = {
     "parameter": between(lambda n, y: y * n.first.bias),
     "buffer": between(lambda n, y: n.extra[0](y) + n.extra[0].running_mean * 2, nn.BatchNorm2d(C)),
     "roll in training": between(lambda n, y: y.roll(1, 1) if n.training else y),
+    "mean that keeps its axes": lambda: Net(
+        conv(), lambda n, y: y.mean((2, 3), keepdims=True) + y.mean((2, 3)), linear()
+    ),
     "hook": lambda: Net(conv(), hooked(), conv()),
     "tied to the boundary": tied,
     "wider flatten": lambda: Net(conv(), nn.Flatten(), linear(C**3)),
@@ -166,6 +171,109 @@ def test_an_argument_that_is_left_out():
     assert not check(Optional(conv(), None, conv()), 2, C, 2, 2)
 
 
+def test_every_choice_of_optional_arguments():
+    class Either(Net):
+        def forward(self, x, a=None, b=None):
+            y = self.first(x)
+            return self.last(y.roll(1, 1) if a is None and b is not None else y)
+
+    assert not permute(Either(conv(), None, conv()))
+
+
+class Sideways(nn.Sequential):
+    """Adds a term that reads the first layer in a way that a trace does not record."""
+
+    def __init__(self, term):
+        super().__init__(linear(), nn.ReLU(), linear())
+        self.term = term
+
+    def forward(self, x):
+        return super().forward(x) + self.term(next(self.parameters()))
+
+
+def test_a_view_of_a_weight():
+    assert not check(Sideways(lambda weight: weight.detach()[:, 1]), 2, C)
+
+
+def test_parameters_that_overlap():
+    model = nn.Sequential(linear(), nn.ReLU(), linear(), nn.ReLU(), linear()).double()
+    model[4].bias = nn.Parameter(model[0].weight.detach()[1])
+    x = torch.randn(2, C, dtype=torch.float64)
+    expected = model(x)
+    assert permute(model) == ["4.weight"]
+    torch.testing.assert_close(model(x), expected)
+
+
+def with_another_forward():
+    model = Net(linear(), nn.ReLU(), linear())
+    model.forward = lambda x: model.last(model.first(x).roll(1, -1))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Sideways(lambda weight: weight.sum(1)), "computes with a parameter"),
+        (with_another_forward, "replaced"),
+        (lambda: Net(linear(), lambda n, y: y, linear(), linear()), "never uses extra.0.weight"),
+    ],
+)
+def test_a_trace_that_may_miss_a_reader_is_not_trusted(make, reason):
+    with pytest.warns(UserWarning, match=reason):
+        assert not permute(make())
+
+
+def test_a_wrapped_forward_is_traced():
+    model = Net(linear(), nn.ReLU(), linear())
+    model.forward = torch.no_grad()(model.forward)
+    assert permute(model) == ["last.weight"]
+
+
+def test_a_hook_on_a_block_sees_the_same_tensors():
+    model, seen = Net(nn.Sequential(linear(), nn.ReLU()), nn.Tanh(), linear()), []
+    model.first.register_forward_hook(lambda module, args, y: seen.append(y))
+    model(torch.ones(C)), permute(model), model(torch.ones(C))
+    assert len(seen) == 2 and torch.equal(*seen)
+
+
+class Remembering(nn.Sequential):
+    def forward(self, x):
+        self.calls += 1
+        self.history["hidden"].append(self[0](x))
+        return self[2](self[1](self.history["hidden"][-1]))
+
+
+def test_what_forward_stores_keeps_its_order_and_tracing_stores_nothing():
+    model = Remembering(linear(), linear(), linear())
+    model.register_buffer("calls", torch.zeros(()))
+    model.history = {"hidden": []}
+    if torch.__version__ < "2.13":  # Older versions may refuse to assign a buffer in a trace.
+        del model.calls
+        model.calls = 0
+    assert permute(model) == ["2.weight"]
+    twin = pickle.loads(pickle.dumps(model))
+    assert twin.calls == 0 and twin.history == {"hidden": []}
+
+
+def test_sparse_gradients_and_buffers():
+    model = nn.Sequential(nn.Embedding(8, C, sparse=True), linear(), nn.ReLU(), linear())
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    expected = model(torch.arange(8))
+    expected.sum().backward()
+    assert permute(model) == ["3.weight"]
+    torch.testing.assert_close(model(torch.arange(8)), expected)
+
+
+def test_a_layer_that_was_pruned_earlier_keeps_its_order():
+    model = Net(linear(), nn.ReLU(), linear())
+    ASP.init_model_for_pruning(model, verbosity=0, allowed_layer_names=["first"])
+    ASP.compute_sparse_masks()
+    ASP.reset()
+    ASP.init_model_for_pruning(model, verbosity=0, allowed_layer_names=["last"])
+    ASP.compute_sparse_masks()
+    assert torch.equal(model.first.weight != 0, getattr(model.first, "__weight_mma_mask"))
+
+
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", "squeezenet1_1"])
 def test_torchvision(name):
     model = getattr(pytest.importorskip("torchvision.models"), name)()
@@ -182,32 +290,58 @@ def test_an_untraceable_model_is_pruned_with_a_warning():
     assert model.last.weight.count_nonzero() == C * C // 2
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        torch.optim.Adam,
-        lambda params: FusedAdam(params, capturable=True, master_weights=True),
-        lambda params: FusedAdam(params, state_bits=8),
-    ],
-)
-def test_training_goes_on_as_it_would_have(make):
+def train_across_a_permutation(make, at=1):
+    """Returns the names that were permuted by column."""
+    torch.manual_seed(0)
     x, results = torch.randn(4, C), []
     for permuted in (False, True):
         torch.manual_seed(1)
         model = nn.Sequential(nn.Linear(C, 256), nn.Tanh(), nn.Linear(256, C))
         optimizer = make(model.parameters())
         for step in range(3):
+            optimizer.zero_grad()
             model(x).square().sum().backward()
-            if permuted and step == 1:
-                assert permute(model, optimizer) or make is not torch.optim.Adam
+            if permuted and step == at:
+                ASP.reset()
+                names = permute(model, optimizer)
             optimizer.step()
         results.append(model(x))
     torch.testing.assert_close(*results)
+    return names
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.Adam,
+        lambda params: FusedAdam(params, capturable=True, master_weights=True),
+        FusedMixedPrecisionLamb,
+    ],
+)
+def test_training_goes_on_as_it_would_have(make):
+    assert train_across_a_permutation(make) == ["2.weight"]
+
+
+def test_state_in_blocks_stays():
+    with pytest.warns(UserWarning, match="FusedAdam keeps state"):
+        assert not train_across_a_permutation(lambda params: FusedAdam(params, state_bits=8))
 
 
 def test_weights_with_masters_elsewhere_stay():
     model = Net(linear(), nn.ReLU(), linear())
-    assert not permute(model, torch.optim.SGD(copy.deepcopy(model).parameters(), 0.1))
+    with pytest.warns(UserWarning, match="SGD keeps state"):
+        assert not permute(model, torch.optim.SGD(copy.deepcopy(model).parameters(), 0.1))
+
+
+def shard_on_a_rank():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    makers = DistributedFusedAdam, lambda params: ZeroRedundancyOptimizer(params, torch.optim.Adam)
+    return [train_across_a_permutation(make) for make in makers]
+
+
+def test_sharded_state_stays(two_ranks):
+    assert two_ranks(shard_on_a_rank) == [[[], []]] * 2
 
 
 def prune_on_a_rank():

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from typing import Any, Iterable, NamedTuple
 
 from torch import Tensor, fx, nn
 
+from apex._core import compat
 from apex._sparsity import operations as known
-from apex._sparsity.tracing import stock_class
+from apex._sparsity.tracing import stock_class, target_of
 
 
 class Space:
@@ -63,22 +64,35 @@ def spaces(
     for graph in graphs:
         for node in graph.nodes:
             walk.visit(node)
-    pinned = {tensor.data_ptr() for tensor in fixed}
+    pinned = [*fixed, *walk.read_directly]
     for module in model.modules():
         if module not in walk.understood:
-            pinned.update(tensor.data_ptr() for tensor in _own(module))
+            pinned += _own(module)
         if module in walk.opaque:
-            pinned.update(t.data_ptr() for t in (*module.parameters(), *module.buffers()))
-    named = dict([*model.named_parameters(), *model.named_buffers()])
-    pinned.update(tensor.data_ptr() for tensor in walk.read_directly)
-    owners = Counter(tensor.data_ptr() for tensor in named.values())
+            pinned += [*module.parameters(), *module.buffers()]
+    named = {*model.parameters(), *model.buffers()}
+    free = named & _unshared([*named, *pinned])
     for (tensor, _), space in walk.slots.items():
-        if tensor.data_ptr() in pinned or owners[tensor.data_ptr()] != 1:
+        if tensor not in free:
             space.fix()
     members: dict[Space, list[tuple[Tensor, int]]] = {}
     for slot, space in walk.slots.items():
         members.setdefault(space.root(), []).append(slot)
     return [(space.block, slots) for space, slots in members.items() if space.block > 1]
+
+
+def _unshared(tensors: list[Tensor]) -> set[Tensor]:
+    """Those that are listed once, and whose memory no other one overlaps."""
+    dense = [tensor for tensor in tensors if compat.has_storage(tensor) and tensor.numel()]
+    spans = [(tensor.data_ptr(), _last_address(tensor)) for tensor in dense]
+    firsts, lasts = sorted(span[0] for span in spans), sorted(span[1] for span in spans)
+    counts = [bisect_right(firsts, last) - bisect_left(lasts, first) for first, last in spans]
+    return {tensor for tensor, count in zip(dense, counts) if count == 1}
+
+
+def _last_address(tensor: Tensor) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr() + reach * tensor.element_size()
 
 
 def _own(module: nn.Module) -> list[Tensor]:
@@ -122,8 +136,7 @@ class _Walk:
         elif target is operator.getitem and inputs[0].in_tuple and node.args[1] in (0, 1):
             value = Value(Space(1)) if node.args[1] else inputs[0]._replace(in_tuple=False)
         elif node.op == "get_attr":
-            owner, _, name = target.rpartition(".")
-            found = getattr(self.model.get_submodule(owner), name, None)
+            found = target_of(self.model, node)
             if isinstance(found, nn.Module):
                 self.opaque.add(found)
             elif isinstance(found, Tensor):
@@ -232,7 +245,8 @@ class _Walk:
             dims, rank = _argument(node, 1, "dim"), 1 - x.axis
             dims = dims if isinstance(dims, (list, tuple)) else [dims or 0]
             if sorted(dim % rank for dim in dims) == list(range(2, rank)):
-                return x if _argument(node, 2, "keepdim") else _flattened(x, 1, -1)
+                keeps = _argument(node, 2, "keepdim") or node.kwargs.get("keepdims")
+                return x if keeps else _flattened(x, 1, -1)
         return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from numbers import Number
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -35,13 +36,26 @@ def permute(
     try:
         graphs = tracing.graphs(model)
     except Exception as error:  # Tracing runs the model's own code, which may raise anything.
-        message = f"Channels are not permuted, since torch.fx cannot trace the model: {error!r}"
+        message = (
+            f"Channels are not permuted, since torch.fx cannot trace all of the model: {error!r}"
+        )
         warnings.warn(message, stacklevel=3)
         return None
     if graph_file is not None:
         nodes = [[node.format_node() for node in graph.nodes] for graph in graphs]
         Path(graph_file).write_text(json.dumps(nodes, indent=1), "utf-8")
     state, fixed = _optimizer_state(model, optimizer)
+    if fixed:
+        message = (
+            f"{len(fixed)} parameters are not permuted, since {type(optimizer).__name__} keeps "
+            "state that cannot follow them. Compute the masks before you make the optimizer."
+        )
+        warnings.warn(message, stacklevel=3)
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False):
+            was_pruned = hasattr(module, f"__{name}_mma_mask") and param not in pruned
+            if was_pruned or (param.grad is not None and param.grad.is_sparse):
+                fixed.append(param)
     orders = []
     for block, slots in channels.spaces(model, graphs, fixed):
         readers = [tensor for tensor, dim in slots if dim == 1 and tensor in pruned]
@@ -80,6 +94,8 @@ def _optimizer_state(
     """Each parameter's state, and the parameters whose state could not follow a new order."""
     if optimizer is None:
         return {}, []
+    if _hides_state(optimizer):
+        return {}, list(model.parameters())
     held = [param for group in optimizer.param_groups for param in group["params"]]
     state = {
         param: [v for v in optimizer.state.get(param, {}).values() if torch.is_tensor(v)]
@@ -97,6 +113,16 @@ def _optimizer_state(
     return state, fixed
 
 
+def _hides_state(optimizer: Any) -> bool:
+    """Sharded optimizers do, in an inner optimizer or in records that describe their shards."""
+    inner = [v for v in vars(optimizer).values() if isinstance(v, torch.optim.Optimizer)]
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    plain = (Tensor, Number, type(None))
+    return any(other.state is not optimizer.state for other in inner) or not all(
+        isinstance(value, plain) for state in states for value in state.values()
+    )
+
+
 def _is_indexed_as(param: Tensor, value: Tensor) -> bool:
-    sizes = zip(value.shape, param.shape)
-    return value.dim() == param.dim() and all(size in (1, whole) for size, whole in sizes)
+    fits = all(size in (1, whole) for size, whole in zip(value.shape, param.shape))
+    return fits and value.dim() == param.dim() and not value.is_sparse

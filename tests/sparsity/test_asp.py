@@ -116,9 +116,17 @@ def test_misuse_changes_nothing():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(AssertionError, match="first"):
         ASP.init_optimizer_for_pruning(optimizer)
-    for bad in ({"whitelist": [nn.ReLU]}, {"mask_calculator": "m9"}, {"mask_calculator": 3}):
-        with pytest.raises(ValueError):
-            ASP.init_model_for_pruning(model, **bad)
+    for name, bad in (
+        ("whitelist", [nn.ReLU]),
+        ("whitelist", ["Linear"]),
+        ("mask_calculator", "m9"),
+        ("mask_calculator", "mn_1d_best"),
+        ("mask_calculator", 3),
+    ):
+        with pytest.raises(ValueError, match=f"{name} has|must be"):
+            ASP.init_model_for_pruning(model, **{name: bad})
+    with pytest.raises((RuntimeError, ValueError), match="uninitialized"):
+        ASP.init_model_for_pruning(nn.Sequential(model, nn.LazyLinear(8)))
     assert not masks(model)
     ASP.prune_trained_model(model, optimizer)
     for call in (
@@ -132,6 +140,26 @@ def test_misuse_changes_nothing():
     getattr(model[0], "__weight_mma_mask").fill_(True)
     with pytest.raises(AssertionError, match="some masks"):
         ASP.is_sparsity_enabled()
+
+
+@pytest.mark.parametrize("result", [None, torch.ones(16), torch.zeros(32, 16)])
+def test_a_mask_of_the_wrong_shape_prunes_nothing(result):
+    model = mlp()
+    ASP.init_model_for_pruning(model, lambda weight: result, allow_permutation=False)
+    with pytest.raises(ValueError, match="mask_calculator must return"):
+        ASP.compute_sparse_masks()
+    assert model[0].weight.all() and not ASP.is_sparsity_enabled()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_is_not_pruned_is_reported(capsys):
+    model = mlp()
+    nn.utils.weight_norm(model[0])
+    ASP.init_model_for_pruning(model, verbosity=1)
+    assert "Skipping 0.weight" in capsys.readouterr().out
+    ASP.reset()
+    with pytest.warns(UserWarning, match="no weight"):
+        ASP.init_model_for_pruning(mlp(), verbosity=0, allowed_layer_names=["module.0"])
 
 
 def test_a_calculator_and_the_saved_graph(tmp_path):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import types
+import warnings
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.sparse_masklib import create_mask, pattern_named
@@ -40,6 +42,13 @@ class _Target(NamedTuple):
     @property
     def store(self) -> Tensor | None:
         return getattr(self.module, f"__{self.name}_mma_pruned_p", None)
+
+
+def _can_be_pruned(target: _Target) -> bool:
+    weight = dict(target.module.named_parameters(recurse=False)).get(target.name)
+    if weight is None or not weight.requires_grad or len(weight.shape) < 2:
+        return False
+    return weight.shape[0] % 8 == 0 and weight.shape[1] % 16 == 0
 
 
 def _require(condition: object, message: str) -> None:
@@ -74,7 +83,8 @@ class ASP:
     ) -> None:
         """Give each weight to prune a full mask, as the buffer `__<name>_mma_mask` of its module.
 
-        A weight is skipped if it is frozen, or unless 8 divides its outputs and 16 its inputs.
+        A weight is skipped if it is frozen or computed from other parameters, or unless 8 divides
+        its outputs and 16 its inputs.
 
         Args:
             mask_calculator: A pattern of `create_mask`, or a function from a weight to its mask.
@@ -89,31 +99,31 @@ class ASP:
             raise ValueError(f"mask_calculator must be a name or a function, got {mask_calculator}")
         table, kinds = {**_WEIGHTS, **custom_layer_dict}, (*whitelist, *custom_layer_dict)
         for kind in kinds:
-            if not issubclass(kind, tuple(table)):
-                raise ValueError(f"whitelist has {kind}; name its weights in custom_layer_dict")
+            if not (isinstance(kind, type) and issubclass(kind, tuple(table))):
+                raise ValueError(f"whitelist has {kind!r}; name its weights in custom_layer_dict")
         candidates = [
             _Target(path, module, name)
             for path, module in model.named_modules()
             if issubclass(type(module), kinds) and path not in disallowed_layer_names
             if allowed_layer_names is None or path in allowed_layer_names
             for name in next(table[base] for base in type(module).__mro__ if base in table)
-            if name in dict(module.named_parameters(recurse=False))
+            if is_parametrized(module, name) or getattr(module, name, None) is not None
         ]
-        targets = []
+        targets = list(filter(_can_be_pruned, candidates))
+        if not targets:
+            warnings.warn("ASP found no weight to prune among the chosen layers", stacklevel=2)
         for target in candidates:
             path, module, name = target
-            weight = target.weight
-            fits = weight.dim() > 1 and weight.shape[0] % 8 == 0 and weight.shape[1] % 16 == 0
-            if fits and weight.requires_grad:
-                targets.append(target)
+            chosen = target in targets
+            if chosen:
+                weight = target.weight
                 mask = torch.ones_like(weight, dtype=torch.bool)
                 module.register_buffer(f"__{name}_mma_mask", mask)
                 if allow_recompute_mask:
                     store = torch.zeros_like(weight, device="cpu")
                     module.register_buffer(f"__{name}_mma_pruned_p", store)
-            if verbosity >= (3 if targets[-1:] == [target] else 1):
-                verb = "Will prune" if targets[-1:] == [target] else "Skipping"
-                print(f"[ASP] {verb} {path}.{name}, of shape {tuple(weight.shape)}.")
+            if verbosity >= (3 if chosen else 1):
+                print(f"[ASP] {'Will prune' if chosen else 'Skipping'} {path}.{name}.")
         cls._model, cls._targets, cls._calculator = model, targets, mask_calculator
         cls._verbosity, cls._permute = verbosity, allow_permutation
 
@@ -157,6 +167,12 @@ class ASP:
             cls._permute_channels()
         with torch.no_grad():
             masks = [cls._calculator(target.weight) for target in cls._targets]
+            for target, mask in zip(cls._targets, masks):
+                if not isinstance(mask, Tensor) or mask.shape != target.mask.shape:
+                    raise ValueError(
+                        f"mask_calculator must return a tensor of {target.mask.shape} for "
+                        f"{target.path}.{target.name}, got {getattr(mask, 'shape', mask)}"
+                    )
             for target, mask in zip(cls._targets, masks):
                 target.mask.copy_(mask)
                 if target.store is not None:

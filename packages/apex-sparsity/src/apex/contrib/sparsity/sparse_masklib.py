@@ -36,7 +36,7 @@ def create_mask(tensor: Tensor, pattern: str = "m4n2_1d", density: float = 0.5) 
 
 def pattern_named(pattern: str) -> Callable[[Tensor, float], Tensor]:
     function: Callable[[Tensor, float], Tensor] | None = globals().get(pattern)
-    if not callable(function):
+    if not callable(function) or pattern in _NO_PATTERNS:
         raise ValueError(
             f"pattern must be 'm4n2_1d', 'm4n2_2d_greedy' or 'm4n2_2d_best', got {pattern!r}"
         )
@@ -111,3 +111,7 @@ def _best(groups: Tensor, masks: Sequence[Sequence[int]]) -> Tensor:
     table = groups.new_tensor(masks, dtype=torch.float64)
     parts = groups.abs().nan_to_num().split(2**18)
     return table.float()[torch.cat([(part.double() @ table.t()).argmax(1) for part in parts])]
+
+
+# A program may add patterns to this module, but what else it holds now is none.
+_NO_PATTERNS = {name for name in globals() if not name.startswith("m4n2_")}

@@ -1,5 +1,7 @@
 """Multi-head attention against its formula in fp64."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn.functional import layer_norm
@@ -102,6 +104,28 @@ def test_softmax_alone(real_device, additive):
     assert_matches(y, lambda x: weights(x, added.repeat_interleave(H, 0)[:, None]), [x])
 
 
+def test_an_additive_mask_of_integers():
+    x, layer = torch.randn(T, B, E), SelfMultiheadAttn(E, H, mask_additive=True)
+    mask = torch.tensor([-128, 1, 0, -1, 2], dtype=torch.int8).expand(B, T)
+    expected = reference(
+        dict(copy.deepcopy(layer).double().state_dict()), x.double(), None, mask[0]
+    )
+    torch.testing.assert_close(layer(x, x, x, mask)[0], expected.float())
+    for dtype in (torch.bool, torch.uint8):
+        with pytest.raises(RuntimeError, match="an additive mask must"):
+            layer(x, x, x, mask.to(dtype))
+
+
+def test_dropout_falls_on_the_weights_and_on_the_branch():
+    """With one key, each head's weight is 1, so dropout leaves each value at 0 or scales it."""
+    layer = EncdecMultiheadAttn(E, H, 0.25, include_norm_add=True)
+    layer.out_proj_weight.data = torch.eye(E)
+    x, memory = torch.zeros(200, B, E), torch.randn(1, B, E)
+    plain, dropped = (layer(x, memory, None, is_training=flag)[0] for flag in (False, True))
+    torch.testing.assert_close(dropped, plain * (dropped != 0) / 0.75**2)
+    assert (dropped != 0).float().mean().item() == pytest.approx(0.75**2, abs=0.05)
+
+
 def test_bad_arguments():
     x, layer = torch.randn(T, B, E), SelfMultiheadAttn(E, H)
     with pytest.raises(AssertionError, match="impl"):
@@ -110,3 +134,12 @@ def test_bad_arguments():
         layer(x, x, x, torch.zeros(B, T), attn_mask=torch.zeros(T, T))
     with pytest.raises(RuntimeError, match="key_padding_mask must"):
         layer(x, x, x, torch.zeros(T, B))
+    with pytest.raises(RuntimeError, match="the input must be of width 16"):
+        layer(x[..., :8], x, x)
+    for query, key in ((x, x[:, :1]), (x[:, :1], x)):
+        with pytest.raises(RuntimeError, match="one batch size"):
+            EncdecMultiheadAttn(E, H)(query, key, key)
+    with pytest.raises(RuntimeError, match="heads must divide"):
+        fast_self_attn_func(False, False, 3, x, *layer.parameters(), None, None, None, False, 0.0)
+    with pytest.raises(ValueError, match="dropout"):
+        SelfMultiheadAttn(E, H, -0.1)(x, x, x)

@@ -19,6 +19,10 @@ def project(
 ) -> Sequence[Tensor]:
     """Each part as [batch, heads, positions, d]. The weight's rows are ordered (head, part, d)."""
     check_floating("the input", x, "positions", "batch", "width")
+    if x.shape[2] != weight.shape[-1]:
+        refuse("the input", f"of width {weight.shape[-1]}", x)
+    if heads < 1 or len(weight) % (heads * parts):
+        raise RuntimeError(f"heads must divide the width {len(weight) // parts}, got {heads}")
     y = functional.linear(x, weight, bias).unflatten(2, (heads, parts, -1))
     return [part.permute(1, 2, 0, 3) for part in (y.unbind(3) if parts > 1 else [y.squeeze(3)])]
 
@@ -33,6 +37,8 @@ def attend_and_project(
     p: float,
 ) -> Tensor:
     q, k, v = qkv
+    if len(q) != len(k):
+        raise RuntimeError(f"query and key must have one batch size, got {len(q)} and {len(k)}")
     if mask is None:
         y = attend(q, k, v, None, p)
     else:

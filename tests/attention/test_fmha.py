@@ -74,8 +74,24 @@ def test_the_module_and_the_old_calls(real_device):
     torch.testing.assert_close(dqkv, torch.autograd.grad(y, qkv, y)[0])
 
 
+def test_autocast_changes_nothing(real_device):
+    """Backward runs outside it, and must repeat what forward did."""
+    qkv, bounds = inputs(real_device, torch.float32, [4, 6])
+    expected = fmhalib.fwd(qkv, bounds, 0.0, 6, True, None)[0]
+    with torch.autocast(real_device.type, torch.bfloat16):
+        found = fmhalib.fwd(qkv, bounds, 0.0, 6, True, None)[0]
+    assert torch.equal(found, expected) and not found.requires_grad
+    with torch.inference_mode():
+        torch.testing.assert_close(fmhalib.fwd(qkv.clone(), bounds, 0.0, 6, False, None)[0], found)
+
+
 def test_bad_arguments():
     qkv, bounds = inputs("cpu", torch.float32, [4, 6])
     for name, bad in (("qkv", (qkv[:, :2], bounds)), ("cu_seqlens", (qkv, bounds + 1))):
         with pytest.raises(RuntimeError, match=f"{name} must"):
             FMHAFun.apply(*bad, 0.0, 6, True, False)
+    with pytest.raises(ValueError, match="dropout"):
+        FMHAFun.apply(qkv, bounds, -0.1, 6, True, False)
+    config = SimpleNamespace(attention_probs_dropout_prob=0, num_attention_heads=2, hidden_size=32)
+    with pytest.raises(RuntimeError, match="qkv must"):
+        FMHA(config)(qkv.transpose(0, 1), bounds, 6)

@@ -34,7 +34,7 @@ def fwd(
         seed = torch.randint(2**62, (1,), generator=generator, device=device).cpu()
     with _seeded(seed, qkv):
         if not is_flash:
-            return [packed.attention(qkv, bounds, p, int(max_s), zero_tensors), seed]
+            return [_with_graph(qkv, bounds, p, max_s)[1].detach(), seed]
         out, *others = packed.flash(qkv, bounds, p, int(max_s))
     # Wide elements copy faster than bytes.
     parts = [out, *others[::-1]] if p else [out, others[0]]
@@ -56,9 +56,8 @@ def bwd(
     check_like("dout", dout, qkv[:, 0].shape, qkv)
     dout = dout.detach().to(qkv.dtype)
     if not takes_flash(qkv):
-        with torch.enable_grad(), _seeded(S, qkv):
-            p = p if len(S) else 0.0
-            out = packed.attention(qkv.requires_grad_(), bounds, p, int(max_s), zero_tensors)
+        with _seeded(S, qkv):
+            qkv, out = _with_graph(qkv, bounds, p if len(S) else 0.0, max_s)
             return [*torch.autograd.grad(out, qkv, dout), S]
     total, heads, _ = dout.shape
     words = dout.numel() // 2
@@ -78,6 +77,15 @@ def bwd_nl(*arguments: Any) -> list[Tensor]:
     """`bwd`, with a third result that is empty. Apex returns a work buffer there."""
     dqkv, saved = bwd(*arguments)
     return [dqkv, saved, dqkv.new_empty(0)]
+
+
+def _with_graph(qkv: Tensor, bounds: Tensor, p: float, max_s: int) -> tuple[Tensor, Tensor]:
+    """A leaf and its result. Both passes use this, since PyTorch's choice of kernel, and so of
+    what a seed drops, depends on autocast and on whether a gradient is needed.
+    """
+    with torch.enable_grad(), torch.autocast(qkv.device.type, enabled=False):
+        leaf = qkv.detach().requires_grad_()
+        return leaf, packed.attention(leaf, bounds, p, int(max_s), zero_tail=True)
 
 
 @contextlib.contextmanager

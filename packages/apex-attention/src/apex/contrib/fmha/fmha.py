@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
 from apex._attention import packed
+from apex._core.checks import refuse
 
 
 class FMHAFun:
@@ -49,6 +51,8 @@ class FMHA(nn.Module):
         is_training: bool = True,
         zero_tensors: bool = False,
     ) -> Tensor:
+        if all(math.prod(qkv.shape[at:]) != 3 * self.hidden_size for at in range(qkv.dim())):
+            refuse("qkv", f"of shape [total, {3 * self.hidden_size}]", qkv)
         qkv = qkv.reshape(-1, 3, self.h, self.d)
         out = FMHAFun.apply(qkv, cu_seqlens, self.p_dropout, max_s, is_training, zero_tensors)
         return out.flatten(1)

@@ -105,6 +105,14 @@ def test_missing_gradients_are_skipped_and_all_are_cleared(device):
     assert all(p.grad is None for p in copies)
 
 
+def test_zeroing_gradients_that_are_views():
+    """`DistributedDataParallel` can make them views of its buckets."""
+    optimizer, bucket = make("cpu"), torch.ones(6, dtype=torch.bfloat16)
+    lists(optimizer)[1][0].grad = bucket[:3]
+    optimizer.zero_grad(set_to_none=False)
+    assert bucket.tolist() == [0, 0, 0, 1, 1, 1]
+
+
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_taking_over_from_adam(device, kind, steps):
@@ -127,6 +135,9 @@ def test_bad_arguments():
     for option in ("amsgrad", "capturable", "master_weights"):
         with pytest.raises(NotImplementedError):
             FusedAdamSWA([p], [p], [p], 0.9, **{option: True})
+    for name, bad in (("swa_decay_rate", 999), ("betas", (0.9, 1.0)), ("eps", -1.0)):
+        with pytest.raises(ValueError, match=f"{name} must"):
+            FusedAdamSWA([p], [p], [p], **{"swa_decay_rate": 0.9, name: bad})
     params = [p, p.clone()]
     adam = torch.optim.Adam(params)
     for param in params:

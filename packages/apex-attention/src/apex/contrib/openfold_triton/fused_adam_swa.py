@@ -48,6 +48,12 @@ class FusedAdamSWA(torch.optim.Optimizer):
     ) -> None:
         if amsgrad or capturable or master_weights:
             raise NotImplementedError("FusedAdamSWA has no amsgrad, capturable or master_weights")
+        if not 0 <= swa_decay_rate <= 1:
+            raise ValueError(f"swa_decay_rate must be from 0 to 1, got {swa_decay_rate}")
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be at least 0 and less than 1, got {betas}")
+        if not eps >= 0:
+            raise ValueError(f"eps must not be negative or NaN, got {eps}")
         params, compute_params, swa_params = list(params), list(compute_params), list(swa_params)
         for name, others in (("compute_params", compute_params), ("swa_params", swa_params)):
             if [p.shape for p in params] != [other.shape for other in others]:
@@ -150,7 +156,7 @@ class FusedAdamSWA(torch.optim.Optimizer):
             if self.set_grad_none if set_to_none is None else set_to_none:
                 p.grad = None
             elif p.grad is not None:
-                p.grad.detach_().zero_()
+                p.grad = p.grad.detach().zero_()
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "n_averaged": self.swa_param_groups[0]["n_averaged"]}

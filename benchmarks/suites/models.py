@@ -24,8 +24,8 @@ from benchmarks.timing import Call
 
 WARMING_AT_ONCE = 5  # More would not fit into 80 GB.
 
-# The step that was compiled as a whole. No short model can warm that up, so it is kept.
-_whole: list[Call] = []
+# The step that was compiled as a whole, and its first losses. No short model can warm that up.
+_whole: dict[str, Any] = {}
 _kept = contextlib.ExitStack()
 
 
@@ -37,9 +37,8 @@ def _release_memory() -> None:
 def warm_up(job: Job, contenders: Sequence[str]) -> None:
     for contender in contenders:
         if contender == WHOLE:
-            _whole.append(_kept.enter_context(training(job, WHOLE, make_model(job, "cuda"))))
-            for _ in range(3):
-                _whole[0]().item()
+            whole = _kept.enter_context(training(job, WHOLE, make_model(job, "cuda")))
+            _whole.update(step=whole, losses=[whole().item() for _ in range(3)])
         elif contender in ("compile", "liger"):
             with training(job, contender, make_model(job, "cuda", short=True)) as step:
                 step(update=False).item()
@@ -55,7 +54,7 @@ def _time(step: Call) -> list[float]:
 
 def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
     if contender == WHOLE:
-        return {"wall ms": _time(_whole[0])}
+        return {"losses": _whole["losses"], "wall ms": _time(_whole["step"])}
     model = make_model(job, "cuda")
     start = time.perf_counter()
     with training(job, contender, model) as step:

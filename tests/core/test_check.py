@@ -82,6 +82,48 @@ def test_notebooks_are_read_and_what_is_not_the_programs_is_not(run):
     assert run(files)[:2] == (0, {"apex.optimizers.FusedSGD": "present"})
 
 
+def notebook(*sources):
+    return json.dumps({"cells": [{"cell_type": "code", "source": text} for text in sources]})
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%writefile setup.sh\ngit clone URL\npip install ./apex",
+        "!pip install -v \\\n    --global-option=--cuda_ext ./",
+        "if True:\n    cards = !nvidia-smi",
+        "pip install apex",
+        "amp.initialize?",
+        "print('%d'\n    %x)",
+        "  x = 1",
+    ],
+)
+def test_what_ipython_runs_is_read(run, cell):
+    status, found, output = run({"a.IPYNB": notebook(cell, "import amp_C")})
+    assert (status, found) == (0, {"amp_C": "present"}) and "a.IPYNB, cell 2)" in output
+
+
+def test_neither_a_broken_cell_nor_a_magic_hides_a_name(run):
+    cells = notebook("import apex", "def f(:", "%time apex.RNN.GRU()", "%%time\napex.pyprof")
+    _, found, output = run({"a.ipynb": cells})
+    assert found == {"apex.RNN": "lacking", "apex.pyprof": "lacking"}
+    assert re.search(r"not read .*a\.ipynb, cell 2", output)
+
+
+def test_a_variable_hides_an_import_only_in_its_scope(run):
+    program = """if True:
+    import apex
+    top = __import__("apex.mlp")
+    def parse(apex):
+        return apex.lower(), lambda: apex.upper(), top.mlp
+    class Settings:
+        apex: bool = True
+        def model(self):
+            return apex.RNN.GRU()
+    """
+    assert run({"a.py": program})[:2] == (1, {"apex.RNN": "lacking", "apex.mlp": "present"})
+
+
 @pytest.mark.parametrize(
     "name, content",
     [("a.py", "print 'old'"), ("a.py", "import apex".encode("utf-16")), ("a.ipynb", "[]")],
@@ -90,6 +132,20 @@ def test_a_file_that_cannot_be_read_is_named(run, name, content):
     status, found, output = run({name: content, "b.py": "import amp_C"})
     assert (status, found) == (1, {"amp_C": "present"})
     assert re.search(f"not read .*{name}", output)
+
+
+def test_a_module_that_one_of_ours_imports_is_not_followed(run):
+    program = "from apex.contrib.bottleneck import bottleneck\nbottleneck.torch.nn.Conv2d"
+    assert run({"a.py": program})[:2] == (
+        0,
+        {"apex.contrib.bottleneck.bottleneck.torch": "present"},
+    )
+
+
+def test_an_object_that_has_the_name_of_its_module(run):
+    states = {"loss_scalers": "present", "verbosity": "present", "nothing": "lacking"}
+    program = "from apex import amp\n" + "\n".join(f"amp._amp_state.{name}" for name in states)
+    assert run({"a.py": program})[1] == {f"apex.amp._amp_state.{n}": states[n] for n in states}
 
 
 def test_nothing_to_read_is_an_error(run, capsys):

@@ -68,20 +68,24 @@ def judge(name: str) -> Verdict:
 def resolve(name: str) -> Verdict:
     """The verdict of importing alone, whatever the tables say."""
     found: object = None
+    namesake: object = None  # In its package, an object may take the place of a submodule.
     reached: list[str] = []
     for part in name.split("."):
-        if reached and not isinstance(found, ModuleType):
+        # What lies inside a class, or inside a module that ours merely imports, is not judged.
+        if reached and not (isinstance(found, ModuleType) and found.__name__ == ".".join(reached)):
             break
         reached.append(part)
         so_far = ".".join(reached)
         try:
-            found = importlib.import_module(so_far)
+            found, namesake = importlib.import_module(so_far), getattr(found, part, None)
         except ImportError as error:
             if error.name not in (None, so_far):
                 raise ValueError(f"{so_far} does not import ({error}); ask the doctor") from None
             with contextlib.suppress(AttributeError, ImportError):
                 found = getattr(found, part)
                 continue
+            if part in (*dir(namesake), *getattr(type(namesake), "__annotations__", ())):
+                break
             remedy = "We know of no replacement. Check the spelling, and docs/moving-from-apex.md."
             return Verdict(so_far, LACKS, remedy if error.name else str(error))
     return Verdict(".".join(reached), PRESENT)
@@ -99,7 +103,8 @@ def _read(paths: list[Path]) -> tuple[dict[str, list[str]], list[str], int]:
             raise ValueError(f"there is no file or folder {path}")
         for file in scan.source_files(path, lambda error: unread.append(str(error))):
             try:
-                names = sorted(scan.used_names(scan.parse(file)), key=lambda use: use[1])
+                tree = scan.parse(file, unread.append)
+                names = sorted(scan.used_names(tree), key=lambda use: use[1])
             except (OSError, SyntaxError, ValueError, RecursionError) as error:
                 unread.append(f"{file}: {error}")
                 continue
@@ -107,7 +112,7 @@ def _read(paths: list[Path]) -> tuple[dict[str, list[str]], list[str], int]:
             own.update([file.stem, file.parent.name])
             for name, line in names:
                 if name.partition(".")[0] in tops:
-                    where = str(file) if file.suffix == ".ipynb" else f"{file}:{line}"
+                    where = f"{file}, cell {line}" if scan.is_notebook(file) else f"{file}:{line}"
                     uses.setdefault(name, []).append(where)
     if not count and not unread:
         raise ValueError(f"there is no Python source in {', '.join(map(str, paths))}")

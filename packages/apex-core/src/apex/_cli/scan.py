@@ -6,12 +6,19 @@ import ast
 import json
 import os
 import re
+import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Callable, Iterator
 
 _SUFFIXES = (".py", ".pyw", ".ipynb")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+# `!ls`, `x = !ls`, `%magic`, `pip install x` and `name?`, with their continuation lines.
+_IPYTHON = re.compile(
+    r"(?m)^([ \t]*)(?:(?:[\w, ]+= *)?(?:!(?!=)|%+[a-z])|(?:pip|conda|cd|ls) +[^=\s]|\?|[\w.]+\?)"
+    r"(?:\\\n|.)*"
+)
 
 
 def source_files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
@@ -21,22 +28,39 @@ def source_files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Pa
         return
     for folder, inner, files in os.walk(path, onerror=on_error):
         inner[:] = sorted(n for n in inner if not n.startswith(".") and n != "site-packages")
-        yield from (Path(folder, name) for name in sorted(files) if name.endswith(_SUFFIXES))
+        yield from (Path(folder, n) for n in sorted(files) if n.lower().endswith(_SUFFIXES))
 
 
-def parse(path: Path) -> ast.AST:
-    """Raises `OSError`, `SyntaxError` or `ValueError`. Python itself decodes the bytes."""
-    source: str | bytes = path.read_bytes()
-    if path.suffix == ".ipynb":
-        source = _code_cells(source)
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
+def parse(path: Path, on_error: Callable[[str], None]) -> ast.AST:
+    """Raises `OSError`, `SyntaxError` or `ValueError`. Python itself decodes the bytes.
+
+    In a notebook, the number of a cell stands for its lines, and a broken cell goes to `on_error`.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Such as those for the escapes in old code.
-        return ast.parse(source)
+        if not is_notebook(path):
+            return ast.parse(path.read_bytes())
+        tree = ast.parse("")
+        for number, code in _code_cells(path.read_bytes()):
+            try:
+                cell = _parse_cell(code)
+            except SyntaxError as error:
+                if not code.lstrip().startswith("%%"):  # Else it is another language, as `%%bash`.
+                    on_error(f"{path}, cell {number}: {error.msg} (line {error.lineno})")
+                continue
+            for node in ast.walk(cell):
+                vars(node)["lineno"] = number
+            tree.body += cell.body
+        return tree
 
 
 def used_names(tree: ast.AST) -> Iterator[tuple[str, int]]:
     """Each name that is imported, or reached as an attribute of one, and its line."""
-    meanings: dict[str, set[str | None]] = defaultdict(set)  # None stands for a variable.
+    meanings: dict[str, set[str]] = defaultdict(set)
     stubs: set[ast.AST] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -52,26 +76,41 @@ def used_names(tree: ast.AST) -> Iterator[tuple[str, int]]:
                 yield name, node.lineno
         elif isinstance(node, ast.Assign):
             # `amp = None` after a failed import leaves the meaning of `amp` as it is.
-            imported = _imported_by_call(node.value)
+            imported = _imported_by_call(node.value, "import_module")
             if imported or isinstance(node.value, ast.Constant):
                 stubs.update(node.targets)
             for target in node.targets:
                 if imported and isinstance(target, ast.Name):
                     meanings[target.id].add(imported)
-        elif isinstance(node, ast.Call) and _imported_by_call(node):
-            yield _imported_by_call(node), node.lineno
-        elif isinstance(node, ast.arg):
-            meanings[node.arg].add(None)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in stubs:
-            meanings[node.id].add(None)
+        elif isinstance(node, ast.Call):
+            imported = _imported_by_call(node, "import_module", "__import__")
+            if imported:
+                yield imported, node.lineno
 
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-            first, _, rest = _dotted(node).partition(".")
-            # Scopes are not followed, so a name with two meanings in the file is not judged.
-            if len(meanings[first]) == 1 and None not in meanings[first]:
-                (meaning,) = meanings[first]
-                yield f"{meaning}.{rest}", node.lineno
+    for name, line in _attributes(tree, set(), stubs):
+        first, _, rest = name.partition(".")
+        if len(meanings[first]) == 1:  # A name that two imports bind is not judged.
+            (meaning,) = meanings[first]
+            yield f"{meaning}.{rest}", line
+
+
+def _attributes(scope: ast.AST, outer: set[str], stubs: set[ast.AST]) -> Iterator[tuple[str, int]]:
+    """The dotted names that `scope` reads, but for those of its variables and the `outer` ones."""
+    nodes, variables = list(ast.iter_child_nodes(scope)), set(outer)
+    for node in nodes:
+        if isinstance(node, ast.arg):
+            variables.add(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in stubs:
+            variables.add(node.id)
+        if not isinstance(node, _SCOPES):
+            nodes.extend(ast.iter_child_nodes(node))
+    for node in nodes:
+        if isinstance(node, _SCOPES):
+            yield from _attributes(node, outer if type(scope) is ast.ClassDef else variables, stubs)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            name = _dotted(node)
+            if name.partition(".")[0] not in variables:
+                yield name, node.lineno
 
 
 def _dotted(node: ast.AST) -> str:
@@ -80,18 +119,25 @@ def _dotted(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _imported_by_call(node: ast.AST) -> str:
+def _imported_by_call(node: ast.AST, *functions: str) -> str:
     """The "x" of `importlib.import_module("x")`."""
     if not (isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant)):
         return ""
-    imports = _dotted(node.func).rpartition(".")[2] in ("import_module", "__import__")
+    imports = _dotted(node.func).rpartition(".")[2] in functions
     return str(node.args[0].value) if imports else ""
 
 
-def _code_cells(notebook: str | bytes) -> str:
+def _code_cells(notebook: bytes) -> list[tuple[int, str]]:
     try:
-        cells = [cell for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
-        code = "\n".join("".join(cell["source"]) for cell in cells)
+        cells = enumerate(json.loads(notebook)["cells"], 1)
+        return [(n, "".join(cell["source"])) for n, cell in cells if cell["cell_type"] == "code"]
     except (KeyError, TypeError):
         raise ValueError("it is not a notebook of format 4") from None
-    return re.sub(r"(?m)^([ \t]*)(?:![^=]|%+[a-z]).*", r"\1pass", code)  # IPython's own lines.
+
+
+def _parse_cell(code: str) -> ast.Module:
+    try:
+        return ast.parse(code)
+    except SyntaxError:
+        code = re.sub(r"(?<!%)%time +", "", textwrap.dedent(code))
+        return ast.parse(_IPYTHON.sub(r"\1pass", code))

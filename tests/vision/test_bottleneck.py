@@ -92,6 +92,22 @@ def test_cached_scales_are_valid_at_once_and_refreshed_in_place():
     assert block(x).min() > 50 and block.w_bias[2] is cached and (cached == 100).all()
 
 
+def test_an_earlier_callable_refreshes_the_scales_that_are_in_use():
+    block = Bottleneck(8, 4, 8, use_cudnn=True)
+    first, _ = block.get_scale_bias_callable(), block.get_scale_bias_callable()
+    block.bn3.bias += 100
+    first()
+    assert block(torch.randn(1, 8, 3, 3)).min() > 50
+
+
+def test_halos_refuse_a_second_derivative():
+    y = torch.randn(1, 1, 3, 2, requires_grad=True)
+    padded = HaloPadder(bottleneck.HaloExchangerSendRecv([0], 0))(y, 1, False, True)
+    (dy,) = torch.autograd.grad(padded.square().sum(), y, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dy.sum().backward()
+
+
 def exchangers():
     place = ([0, 1], dist.get_rank())
     return [

@@ -50,7 +50,12 @@ def problem(name, device, dtype, padding=1, stride=1, channels=8):
 
 @pytest.mark.parametrize(
     ("layout", "padding", "stride", "channels"),
-    [("contiguous", 1, 1, 8), ("transposed", 0, 2, 3), ("misaligned", 2, 1, 8)],
+    [
+        ("contiguous", 1, 1, 8),
+        ("contiguous", 1, 1, 1),
+        ("transposed", 0, 2, 3),
+        ("misaligned", 2, 1, 8),
+    ],
 )
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -133,6 +138,13 @@ def test_bad_arguments():
         conv_bias_relu.ConvBiasReLU(x, w.double(), bias, 1, 1)
     with pytest.raises(RuntimeError, match="mask must be of the result's shape"):
         conv_bias_relu.ConvBiasMaskReLU(x, w, bias, mask[:1], 1, 1)
+    for padding, stride, name in [((1, 1), 1, "padding"), (1, (1, 1), "stride"), (1, 0, "stride")]:
+        with pytest.raises(RuntimeError, match=f"{name} must be one int"):
+            conv_bias_relu.ConvBiasReLU(x, w, bias, padding, stride)
+    y = mask.float()
+    for saved, padding, name in [((y, y[:1]), 1, "dy"), ((y[:1], y), 1, "y"), ((y, y), 0, "dy")]:
+        with pytest.raises(RuntimeError, match=rf"^{name} must be .* of shape \(2, 16, "):
+            low_level.backward([x, w, *saved], padding, 1)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

@@ -118,6 +118,7 @@ def test_fp64_and_bad_arguments(device):
         ((x, labels, positives, 9), "num_real_classes must be between 1 and 8, got 9"),
         ((x, labels[:4], positives, 8), r"cls_targets_at_level must be integers of shape \(5,\)"),
         ((x, labels, positives.repeat(2), 8), "num_positive_sum must be one number"),
+        ((x, labels, 3, 8), "num_positive_sum must be a tensor of one number"),
         ((x.long(), labels, positives, 8), "cls_output must be floating-point"),
     ]:
         with pytest.raises(RuntimeError, match=message):

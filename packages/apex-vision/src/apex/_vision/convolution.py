@@ -31,6 +31,19 @@ def per_channel(name: str, values: Tensor, weight: Tensor) -> Tensor:
     return values.reshape(count)
 
 
+def result_shape(x: Tensor, weight: Tensor, padding: Any, stride: Any) -> tuple[int, ...]:
+    """That of the convolution, whose arguments it checks."""
+    check_floating("x", x, "N", "C", "H", "W")
+    check_floating("weight", weight, "K", "C", "R", "S")
+    if weight.dtype != x.dtype or weight.device != x.device or weight.shape[1] != x.shape[1]:
+        refuse("weight", f"{x.dtype} of shape [K, {x.shape[1]}, R, S] on {x.device}", weight)
+    for name, value, least in (("padding", padding[0], 0), ("stride", stride, 1)):
+        if isinstance(value, (tuple, list)) or value < least:
+            raise RuntimeError(f"{name} must be one int of at least {least}, got {value}")
+    sides = zip(x.shape[2:], weight.shape[2:], padding)
+    return (x.shape[0], weight.shape[0], *[(n + 2 * p - k) // stride + 1 for n, k, p in sides])
+
+
 def scaled(weight: Tensor, scale: Tensor) -> Tensor:
     """The weight whose convolution is that of `weight` times `scale`, for each output channel."""
     return (weight * per_channel("scale", scale, weight).view(-1, 1, 1, 1)).to(weight.dtype)
@@ -106,16 +119,14 @@ def convolve(
     bias, dtype = per_channel("bias", bias, weight), modes.autocast_dtype(x)
     if dtype is not None and x.dtype is not torch.float64:
         x, weight = x.to(dtype), weight.to(dtype)
-    if weight.dtype != x.dtype or weight.device != x.device or weight.shape[1] != x.shape[1]:
-        refuse("weight", f"{x.dtype} of shape [K, {x.shape[1]}, R, S] on {x.device}", weight)
+    shape = result_shape(x, weight, padding, stride)
     x, weight = channels_last(x), channels_last(weight)
+    # With one channel or one pixel, the inputs do not tell PyTorch which layout the result is due.
     if not relu:
-        return functional.conv2d(x, weight, bias.to(x.dtype), stride, padding)
-    sides = zip(x.shape[2:], weight.shape[2:], padding)
-    shape = (x.shape[0], weight.shape[0], *[(n + 2 * p - k) // stride + 1 for n, k, p in sides])
+        return channels_last(functional.conv2d(x, weight, bias.to(x.dtype), stride, padding))
     for name, tensor in (("the shortcut", z), ("mask", mask)):
         if tensor is not None and (tensor.shape != shape or tensor.device != x.device):
             refuse(name, f"of the result's shape {shape} on {x.device}", tensor)
     z = None if z is None else channels_last(z.to(x.dtype))
     mask = None if mask is None else mask != 0
-    return _convolution_relu(x, weight, bias, z, mask, (stride, stride), padding)
+    return channels_last(_convolution_relu(x, weight, bias, z, mask, (stride, stride), padding))

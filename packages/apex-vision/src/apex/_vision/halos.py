@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 
 def split_dimension(explicit_nhwc: bool, H_split: bool) -> int:
@@ -37,6 +38,7 @@ class AttachHalos(torch.autograd.Function):
         return torch.cat((left, y, right), dim)
 
     @staticmethod
+    @once_differentiable  # Autograd does not see the messages.
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         exchanger, dim, width = ctx.call
         returned = exchanger.left_right_halo_exchange(*edges(grad, dim, width))

@@ -24,6 +24,8 @@ class Options(NamedTuple):
 
 
 def check_number(name: str, number: Tensor, x: Tensor) -> None:
+    if not isinstance(number, Tensor):
+        raise RuntimeError(f"{name} must be a tensor of one number on {x.device}, got {number!r}")
     if number.numel() != 1 or number.device != x.device or number.dtype.is_complex:
         refuse(name, f"one number on {x.device}", number)
 

@@ -96,10 +96,10 @@ class Bottleneck(nn.Module):
 
         The function that it returns refreshes them in place, so a CUDA graph may hold them.
         """
-        scales, biases = self.w_scale, self.w_bias = self._scales_and_biases()
+        self.w_scale, self.w_bias = self._scales_and_biases()
 
         def refresh() -> None:
-            for cached, fresh in zip((scales, biases), self._scales_and_biases()):
+            for cached, fresh in zip((self.w_scale, self.w_bias), self._scales_and_biases()):
                 for old, new in zip(cached, fresh):
                     old.copy_(new)
 

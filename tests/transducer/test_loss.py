@@ -186,6 +186,17 @@ def test_low_level_module(device, fused, packed):
     assert_accurate(gradient, dx, ulps=200)
 
 
+def test_the_low_level_backward_takes_a_loss_scale_that_fp16_cannot_hold(device):
+    x, label, f_len, y_len = batch(device, [1], [0], 2, torch.float16)
+    log_p, common = torch.zeros_like(x).log_softmax(-1), (torch.empty(0), 1, 0, 1)
+    sums = transducer_loss_cuda.forward(log_p, label, f_len, y_len, *common, False)[:2]
+    dloss = torch.tensor([2.0**16], device=device)
+    dx = transducer_loss_cuda.backward(
+        log_p, dloss, *sums, f_len, y_len, label, *common, True, False
+    )
+    assert dx.flatten().tolist() == pytest.approx([-(2**15), 2**15], rel=2e-3)
+
+
 @pytest.mark.slow
 def test_more_than_two_billion_logits(cuda):
     x, label, f_len, y_len = batch(cuda, [30], [9], 1024, torch.bfloat16)

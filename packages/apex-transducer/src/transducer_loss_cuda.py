@@ -49,16 +49,16 @@ def backward(
 ) -> Tensor:
     """The gradient of x, or with `fuse_softmax_backward` that of the logits behind it."""
     inputs = (x.detach(), label, f_len, y_len, batch_offset if packed_input else None)
-    logits = bool(fuse_softmax_backward)
-    options = loss.checked((int(blank_idx), int(max_f_len), None, logits), inputs)
+    logits, wide = bool(fuse_softmax_backward), compute_type(x.dtype)
+    options = loss.checked((int(blank_idx), int(max_f_len), wide, logits), inputs)
     shape = (label.shape[0], options.frames, label.shape[1] + 1)
     check_like("loss_grad", loss_grad, shape[:1], x)
     check_like("alpha", alpha, shape, x)
     check_like("beta", beta, shape, x)
-    extras: list[Any] = [sums.detach().to(compute_type(x.dtype)) for sums in (alpha, beta)]
+    extras: list[Any] = [sums.detach().to(wide) for sums in (alpha, beta)]
     # Log-probabilities are logits whose log-sum-exp is zero.
     extras.append(torch.zeros_like(extras[0]) if logits else None)
-    tensors = (loss_grad.detach().to(x.dtype), *inputs, *extras)
+    tensors = (loss_grad.detach().to(wide), *inputs, *extras)
     with torch.no_grad():
         dx: Tensor = loss.backward(options, (x.dtype, None, None, None, None), tensors)[0]
     return dx

@@ -21,8 +21,9 @@ def wheelhouse(folder: Path, toolchain: Toolchain, asked: dict[str, str]) -> Non
 
 
 def release(folder: Path) -> None:
+    toolchain = Toolchain.for_other_machines()
     _remove_earlier_builds(folder)
-    _, report = meta.build_all(ROOT, folder, Style.RELEASE, Toolchain.for_other_machines(), {})
+    _, report = meta.build_all(ROOT, folder, Style.RELEASE, toolchain, {})
     missing = [outcome for outcome in report.families.values() if outcome.version is None]
     if any(outcome.selected for outcome in missing) or os.environ.get("APEX_FAMILIES"):
         _remove_earlier_builds(folder)

@@ -16,7 +16,7 @@ from apex._core.family import Guards
 from apex._core.guards import first_unmet
 from apex._core.lacking import LACKING
 from apex._core.nvrtc import Target
-from apex_build import backend, flags, installer, origin, setup_script
+from apex_build import backend, distribute, flags, installer, origin, setup_script
 from apex_build.errors import BuildError
 from apex_build.generate import generated_files
 from apex_build.package import CORE, ROOT, Package
@@ -154,6 +154,20 @@ def test_flags(monkeypatch):
         "APEX_PYPROF=1 asks for apex.pyprof, which apex-kernels does not have. "
         + LACKING["apex.pyprof"],
     ]
+
+
+def test_all_of_contrib_does_not_ask_for_the_profiler(monkeypatch):
+    monkeypatch.setenv("APEX_ALL_CONTRIB_EXT", "1")
+    assert "transducer" in flags.asked([]) and "pyprof" not in flags.asked([])
+
+
+def test_a_release_that_cannot_start_keeps_the_last_one(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "6.0")
+    earlier = tmp_path / "apex_norm-0.1.0.tar.gz"
+    earlier.touch()
+    with pytest.raises(BuildError):
+        distribute.release(tmp_path)
+    assert earlier.exists()
 
 
 def test_a_package_built_alone_gives_notice_of_a_flag_too(tmp_path, monkeypatch, capsys):

@@ -174,6 +174,38 @@ def test_filling_the_caller_s_rate_takes_effect(name, shape, device):
     assert_same(params, before)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_groups_and_optimizers_made_from_one_rate_are_scheduled_apart():
+    rate, schedulers = torch.tensor(1.0), torch.optim.lr_scheduler
+    first, second = (
+        FusedAdam([{"params": [param]} for param in make_params("cpu")[:2]], rate, capturable=True)
+        for _ in range(2)
+    )
+    plateau = schedulers.ReduceLROnPlateau(first, factor=0.5, patience=0)
+    plateau.step(1.0), plateau.step(2.0)
+    schedulers.LambdaLR(second, [lambda _: 0.25, lambda _: 2.0])
+    second.add_param_group({"params": make_params("cpu")})
+    for optimizer in (first, second):
+        train(optimizer, [0])
+    groups = first.param_groups + second.param_groups
+    assert [float(group["lr"]) for group in groups] == [0.5, 0.5, 0.25, 2, 1]
+
+
+def test_a_rate_that_was_put_into_the_group_is_loaded():
+    params, rate = make_params("cpu"), torch.tensor(1.0)
+    optimizer = FusedAdam(params, rate, capturable=True)
+    optimizer.param_groups[0]["lr"] = rate
+    optimizer.load_state_dict(FusedAdam(params, 0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 0.5
+
+
+def test_a_copy_follows_its_copy_of_the_rate():
+    rate = torch.tensor(1.0)
+    rate, optimizer = copy.deepcopy([rate, FusedAdam(make_params("cpu"), rate, capturable=True)])
+    rate.fill_(0.5)
+    assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
+
+
 def test_groups_that_shared_a_rate_load_different_ones():
     params = make_params("cpu")
     source, target = (
@@ -181,6 +213,7 @@ def test_groups_that_shared_a_rate_load_different_ones():
         for lr, own in ((0.5, {"lr": 0.25}), (torch.tensor(1.0), {}))
     )
     target.load_state_dict(source.state_dict())
+    train(target, [0])
     assert [float(group["lr"]) for group in target.param_groups] == [0.5, 0.25]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.compat.optimizers import zero_all
-from apex._optimizers import checkpoints, groups, rules, storage
+from apex._optimizers import checkpoints, groups, rates, rules, storage
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.gather import Gatherer, Part
@@ -50,6 +50,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # A pickle may lack these.
     state_bits = 32
     remainder_bits: int | None = None
+    _rate_links: tuple[rates.Link, ...] = ()
 
     def __init__(
         self,
@@ -125,14 +126,18 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        given = group["lr"]
         try:
-            groups.check_heeded(self, self.param_groups[-1], self._CLIPS)
-            self._adopt(self.param_groups[-1])
+            groups.check_heeded(self, group, self._CLIPS)
+            self._adopt(group)
         except Exception:
             self.param_groups.pop()
             raise
+        self._rate_links = (*self._rate_links, *rates.link(given, group["lr"]))
 
     def state_dict(self) -> dict[str, Any]:
+        rates.follow(self._rate_links)
         self._notice_clearing()
         return super().state_dict()
 
@@ -147,7 +152,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._notice_clearing()
         shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
-        names = (*shared, "state_bits", "remainder_bits", "_early_masters", *self._OPTIONS)
+        private = ("_early_masters", "_rate_links")
+        names = (*shared, "state_bits", "remainder_bits", *private, *self._OPTIONS)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
@@ -237,6 +243,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self, grad_scaler: Any) -> None:
+        rates.follow(self._rate_links)
         self._notice_clearing()
         gatherer, work = Gatherer(self), []
         for seed, group in enumerate(self.param_groups):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from apex._core.compat.optimizers import load_hooks, local
-from apex._optimizers import narrow, storage
+from apex._optimizers import narrow, rates, storage
 from apex._optimizers.groups import check_types, is_number
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
 from apex._optimizers.storage import MASTER, MOMENTS
@@ -83,7 +83,7 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
         state.update((param, own) for param, own in zip(current["params"], states) if own)
 
     if optimizer.capturable:
-        _keep_rate_tensors(optimizer.param_groups, groups)
+        rates.keep_tensors(optimizer.param_groups, groups, optimizer._rate_links)
     optimizer.__setstate__({"state": state, "param_groups": groups, "_early_masters": {}})
     for hook in load_hooks(optimizer, "post"):
         hook(optimizer)
@@ -179,19 +179,6 @@ def _count(value: Any) -> int:
     if not (is_number(value) and 0 <= float(value) < 2**31 and float(value).is_integer()):
         raise ValueError(f"a 'step' in state_dict must be a whole number from 0 on, got {value!r}")
     return int(value)
-
-
-def _keep_rate_tensors(old: Sequence[dict[str, Any]], new: Sequence[dict[str, Any]]) -> None:
-    """Load rates into the tensors that hold them now, which a caller or a graph may still have."""
-    filled = set()
-    for current, group in zip(old, new):
-        rate, loaded = current["lr"], group["lr"]
-        if isinstance(rate, Tensor) and not rate.requires_grad:
-            if id(rate) not in filled:
-                rate.fill_(float(loaded))
-                filled.add(id(rate))
-            if rate == rate.new_tensor(float(loaded)):  # Groups that shared it may now differ.
-                group["lr"] = rate
 
 
 def _load_state(

@@ -103,10 +103,7 @@ def on_host(value: Any) -> float | None:
 
 
 def on_device(key: str, value: Any, device: torch.device) -> Tensor:
-    """A rate that already fits stays the caller's tensor, so that filling it takes effect."""
     dtype, shape = DEVICE_SCALARS[key]
-    if not isinstance(value, Tensor):
-        return torch.full(shape, value, dtype=dtype, device=device)
-    tensor = value.detach() if value.requires_grad else value
-    tensor = tensor.to(device, dtype, copy=key != "lr")
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
+    if isinstance(value, Tensor):
+        return value.detach().to(device, dtype, copy=True).reshape(shape)
+    return torch.full(shape, value, dtype=dtype, device=device)

@@ -107,6 +107,41 @@ def test_without_state_a_run_starts_afresh(name, clear):
     assert_same(params, fresh.param_groups[0]["params"])
 
 
+@pytest.mark.parametrize("clear", [lambda it: it.state.clear(), _through_a_checkpoint])
+@pytest.mark.parametrize("name", COUNTING)
+def test_state_that_is_put_back_before_a_step_keeps_its_count(name, clear):
+    plain, optimizer = (build(name, make_params("cpu")) for _ in range(2))
+    train(plain, range(3)), train(optimizer, range(2))
+    away = dict(optimizer.state)
+    clear(optimizer)
+    optimizer.state_dict(), copy.deepcopy(optimizer)
+    optimizer.state.update(away)
+    train(optimizer, [2])
+    assert_same(optimizer.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_a_copy_of_a_cleared_optimizer_starts_afresh(name):
+    optimizer = build(name, make_params("cpu"))
+    train(optimizer, range(2))
+    optimizer.state.clear()
+    loaded = build(name, make_params("cpu"))
+    loaded.load_state_dict(optimizer.state_dict())
+    for other in (loaded, copy.deepcopy(optimizer)):
+        train(other, [0])
+        assert other.param_groups[0]["step"] == 1
+
+
+def test_a_caller_s_own_state_is_kept():
+    params = make_params("cpu")
+    optimizer = FusedAdam(params)
+    optimizer.state["history"] = torch.zeros(3)
+    train(optimizer, range(2))
+    optimizer.state[params[0]]["step_size"] = 0.5
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[params[0]]["step_size"] == 0.5 and len(optimizer.state["history"]) == 3
+
+
 @pytest.fixture
 def distributed_checkpoint():
     api = pytest.importorskip("torch.distributed.checkpoint.state_dict")

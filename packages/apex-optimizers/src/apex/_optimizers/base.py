@@ -138,8 +138,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         rates.follow(self._rate_links)
-        self._notice_clearing()
-        return super().state_dict()
+        checkpoint = super().state_dict()
+        for group in checkpoint.get("param_groups", ()) if self._was_cleared() else ():
+            self._restart(group)  # These are copies. The state may yet be put back.
+        return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint, or raise `ValueError` and change nothing if it does not fit."""
@@ -147,12 +149,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._had_state = self._just_loaded = any(self.state.values())
+        self._just_loaded = self._has_state()
+        self._had_state = self._just_loaded or state.get("_had_state", False)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._notice_clearing()
         shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
-        private = ("_early_masters", "_rate_links")
+        private = ("_early_masters", "_rate_links", "_had_state")
         names = (*shared, "state_bits", "remainder_bits", *private, *self._OPTIONS)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
 
@@ -212,12 +214,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoints.check_rule(self, saved)
 
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
-        """Check and complete a group from a checkpoint, given the state of each parameter."""
+        """Check and complete a group from a checkpoint, given the state of each parameter.
+
+        `states` is empty if the checkpoint has no state at all.
+        """
 
     def _restart(self, group: Group) -> None:
         """Forget what the group holds of earlier steps."""
         if "step" in group:
-            group["step"] = group["step"].zero_() if torch.is_tensor(group["step"]) else 0
+            group["step"] = torch.zeros_like(group["step"]) if torch.is_tensor(group["step"]) else 0
 
     def _prime(self, group: Group) -> None:
         """Give the group all that a step would, but no history."""
@@ -244,7 +249,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step(self, grad_scaler: Any) -> None:
         rates.follow(self._rate_links)
-        self._notice_clearing()
+        if self._was_cleared():
+            self._had_state = False
+            for group in self.param_groups:
+                self._restart(group)
         gatherer, work = Gatherer(self), []
         for seed, group in enumerate(self.param_groups):
             if group["params"]:
@@ -321,11 +329,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.__dict__.setdefault("_captured", []).append((group["lr"], group["step"]))
         return group["step"].add_(1 if skip is None else skip.to(device).logical_not().reshape(()))
 
-    def _notice_clearing(self) -> None:
-        if self._had_state and not any(self.state.values()):
-            self._had_state = False
-            for group in self.param_groups:
-                self._restart(group)
+    def _has_state(self) -> bool:
+        """A caller may keep anything in `state`, under keys that are not parameters."""
+        return any(isinstance(key, Tensor) and own for key, own in self.state.items())
+
+    def _was_cleared(self) -> bool:
+        return self._had_state and not self._has_state()
 
     def _check_capture(self, creates_state: bool) -> None:
         name = type(self).__name__

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 # What holds the bits that a 16-bit weight lacks.
 _LOW_BITS = (MASTER, *REMAINDERS.values())
 _FIRST_MOMENTS = (MOMENTS[0], CODED_MOMENTS[0])
-# The state of our rules and of PyTorch's. Any other key may be a subclass's, and is kept.
+# Our rules' state, and what PyTorch's add to it. Any other key may be a subclass's, and is kept.
 _RULE_STATE = {
-    *(*MOMENTS, *CODED_MOMENTS, "momentum_buffer", "sum", "max_exp_avg_sq", "exp_inf"),
-    *("mu_product", "square_avg", "acc_delta", "grad_avg", "ax", "step_size", "row_var"),
+    *(*MOMENTS, *CODED_MOMENTS, "momentum_buffer", "sum"),
+    *("max_exp_avg_sq", "exp_inf", "mu_product", "square_avg"),
 }
 
 # Options of `torch.optim` that change the rule, and those that only choose an implementation.
@@ -79,12 +79,16 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
             _load_state(optimizer, current, param, saved_states.get(name, {}), f"state[{name!r}]")
             for name, param in zip(saved["params"], current["params"])
         ]
-        groups.append(_load_group(optimizer, current, saved, states, has_state))
+        groups.append(_load_group(optimizer, current, saved, states if has_state else []))
         state.update((param, own) for param, own in zip(current["params"], states) if own)
 
     if optimizer.capturable:
         rates.keep_tensors(optimizer.param_groups, groups, optimizer._rate_links)
-    optimizer.__setstate__({"state": state, "param_groups": groups, "_early_masters": {}})
+    # Counts without any state restart at the next step, unless the caller brings the state first.
+    counted = "step" not in optimizer.defaults and any("step" in group for group in groups)
+    optimizer.__setstate__(
+        {"state": state, "param_groups": groups, "_early_masters": {}, "_had_state": counted}
+    )
     for hook in load_hooks(optimizer, "post"):
         hook(optimizer)
 
@@ -114,7 +118,6 @@ def _load_group(
     current: dict[str, Any],
     saved: dict[str, Any],
     states: Sequence[dict[str, Any]],
-    has_state: bool,
 ) -> dict[str, Any]:
     group = copy.deepcopy({key: saved[key] for key in saved if key != "params"})
     for key in _FOREIGN_RULES:
@@ -129,8 +132,6 @@ def _load_group(
             group.pop(key, None)
     group["params"] = current["params"]
     _load_count(optimizer, group, states)
-    if not (has_state or "step" in optimizer.defaults):
-        optimizer._restart(group)
     optimizer._restore(group, states)
     for key, default in optimizer.defaults.items():
         if key not in _FOREIGN_CHOICES:

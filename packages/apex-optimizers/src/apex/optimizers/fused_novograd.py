@@ -89,7 +89,7 @@ class FusedNovoGrad(FusedOptimizer):
             _check_norms(group, map(self.state.get, group["params"]), RuntimeError)
 
     def _restore(self, group: Group, states: Sequence[dict[str, Any]]) -> None:
-        if _NORMS in group or any(states):
+        if states and (_NORMS in group or any(states)):
             counts = [len(params) for params in _owners(group, states)]
             if 0 in counts and _shapes(group) == [(count,) for count in reversed(counts)]:
                 group[_NORMS] = group[_NORMS][::-1]  # The whole group has been cast since.

@@ -170,6 +170,34 @@ def test_a_distributed_checkpoint_before_the_first_step_changes_no_run(
         assert_same([*model, optimizer.state_dict()], [*models[0], plain.state_dict()])
 
 
+def test_momentum_that_is_loaded_in_place_is_used(distributed_checkpoint, device):
+    model = model_of(make_params(device))
+    optimizer = FusedSGD(model.parameters(), lr=0.1, momentum=0.5)
+    saved = distributed_checkpoint.get_optimizer_state_dict(model, optimizer)
+    for state in saved["state"].values():
+        state["momentum_buffer"].fill_(8)
+    train(optimizer, [0])
+    for param in model:
+        torch.testing.assert_close(optimizer.state[param]["momentum_buffer"], param.grad + 4)
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "FusedSGD"])
+def test_a_model_on_the_meta_device_gets_state(name, distributed_checkpoint):
+    model = torch.nn.Linear(4, 4, device="meta")
+    optimizer = build(name, model.parameters())
+    saved = distributed_checkpoint.get_optimizer_state_dict(model, optimizer)
+    distributed_checkpoint.set_optimizer_state_dict(model, optimizer, saved)
+    assert len(optimizer.state) == 2
+
+
+def test_a_first_step_of_zeros_has_a_norm():
+    params = make_params("cpu")
+    give_grads(params, 0, 0.0)
+    optimizer = FusedAdam(params, lr=0.0, max_grad_norm=1.0)
+    optimizer.step()
+    assert optimizer.grad_norm == 0
+
+
 def test_pytorch_s_distributed_checkpoint_is_loaded_through_its_own_class(
     distributed_checkpoint, tmp_path
 ):

@@ -269,14 +269,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._early_masters.pop(param, None)
         if self._just_loaded:
             self._drop_spare_bits()
+        shared = read_loss_scale(self, grad_scaler) if self.capturable else _DEFAULTS
+        shared = self._inspect(everything, shared)
         if everything and not self._had_state:
             self._had_state = True
             if gatherer.created and _only_makes_state(self.param_groups, everything):
                 for _, group, _ in work:
                     self._prime(group)
                 return
-        shared = read_loss_scale(self, grad_scaler) if self.capturable else _DEFAULTS
-        shared = self._inspect(everything, shared)
         for seed, group, parts in work:
             step = self._count(group, shared.skip, capturing)
             rounding = seed if self.stochastic_rounding else None
@@ -365,4 +365,4 @@ def _only_makes_state(param_groups: Sequence[Group], parts: Sequence[Part]) -> b
     before the first step would change the run.
     """
     idle = all(groups.on_host(group["lr"]) == 0 for group in param_groups)
-    return idle and bool(gradient_norm(parts, 1.0) == 0)
+    return idle and storage.is_zero(gradient_norm(parts, 1.0))

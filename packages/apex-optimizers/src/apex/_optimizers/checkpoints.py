@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from apex._core.compat.optimizers import load_hooks, local
+from apex._core.compat.optimizers import load_hooks
 from apex._optimizers import narrow, rates, storage
 from apex._optimizers.groups import check_types, is_number
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
@@ -165,7 +165,7 @@ def _load_count(
         )
     # Some programs make state ahead of the first step, as zeros.
     moments = (state[key] for state in states for key in _FIRST_MOMENTS if key in state)
-    if not group.get("step") and any(local(some).any() for some in moments):
+    if not group.get("step") and not all(map(storage.is_zero, moments)):
         if "step" not in group:
             raise ValueError(f"a group of state_dict that has state must have a 'step' for {name}")
         warnings.warn(

@@ -75,6 +75,11 @@ def zeros(key: str, param: Tensor, state_bits: int) -> Tensor:
     return shaped(torch.zeros(count, dtype=torch.int32, device=param.device), param, key)
 
 
+def is_zero(tensor: Tensor) -> bool:
+    """Whether this rank's part holds only zeros, or no values. It waits for the device."""
+    return tensor.is_meta or not local(tensor).any()
+
+
 def encoded(state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
     """The 8-bit form of the moments in `state`."""
     moments = [state[key] for key in MOMENTS]

@@ -13,6 +13,7 @@ from apex._core.compat.optimizers import local
 from apex._optimizers import rules
 from apex._optimizers.base import FusedOptimizer, Group, Marks, Part
 from apex._optimizers.controls import Controls
+from apex._optimizers.storage import is_zero
 
 __all__ = ["FusedSGD"]
 
@@ -127,20 +128,21 @@ class FusedSGD(FusedOptimizer):
         return controls._replace(scale=1 / scale)
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
-        numbers = [float(group[key]) for key in ("momentum", "dampening", "weight_decay")]
+        momentum, decay = float(group["momentum"]), float(group["weight_decay"])
         for part in parts:
-            first = part.fresh or (group["momentum"] and part.params[0] in self._unused)
-            if first and group["momentum"]:
+            first = part.fresh or (momentum and part.params[0] in self._unused)
+            if first and momentum:
                 self._unused.difference_update(part.params)
             elif first:
                 self._unused.update(part.params)
-            switches = map(bool, (group["nesterov"], first, self.wd_after_momentum))
-            rules.sgd(part.batch, controls, *numbers, *switches)
+            # An older buffer is added to, not overwritten: the caller may have filled it since.
+            dampening = 0.0 if first else float(group["dampening"])
+            switches = map(bool, (group["nesterov"], part.fresh, self.wd_after_momentum))
+            rules.sgd(part.batch, controls, momentum, dampening, decay, *switches)
 
 
 def _is_unused(buffer: Any, group: Group) -> bool:
     """A buffer is made of negative zeros, by which a checkpoint shows that it has had no step."""
     if not isinstance(buffer, Tensor):
         return False
-    buffer = local(buffer)
-    return not buffer.any() and (not group["momentum"] or bool((1 / buffer < 0).all()))
+    return is_zero(buffer) and (not group["momentum"] or is_zero(1 / local(buffer) > 0))

@@ -232,6 +232,16 @@ def test_other_rules_checkpoints_are_refused(steps):
                 target.load_state_dict(source.state_dict())
 
 
+@needs_torch_muon
+def test_an_adamw_group_loads_adamw_but_not_an_l2_penalty():
+    params = make_params("cpu")
+    ours = FusedMuon([{"params": params, "use_muon": False}])
+    ours.load_state_dict(torch.optim.AdamW(params, weight_decay=0.5).state_dict())
+    with pytest.raises(ValueError, match="decoupled_weight_decay=False"):
+        ours.load_state_dict(torch.optim.Adam(params, weight_decay=0.25).state_dict())
+    assert ours.param_groups[0]["weight_decay"] == 0.5
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [

@@ -301,6 +301,7 @@ def test_a_group_has_its_own_clipping_limit(shared, own, device):
         ("FusedAdam", "adam_w_mode", False),
         ("FusedLion", "master_weights", True),
         ("FusedLAMB", "use_nvlamb", True),
+        ("FusedNovoGrad", "reg_inside_moment", True),
     ],
 )
 def test_an_option_that_a_group_cannot_have_is_refused_by_name(name, key, value):

@@ -16,6 +16,7 @@ _NUMBERS = ("lr", "eps", "weight_decay", "momentum", "dampening")
 _NOT_BY_GROUP = (
     *("master_weights", "stochastic_rounding", "state_bits", "remainder_bits", "adam_w_mode"),
     *("use_nvlamb", "wd_after_momentum", "adagrad_w_mode", "reduced_precision_dtype"),
+    "reg_inside_moment",
 )
 
 

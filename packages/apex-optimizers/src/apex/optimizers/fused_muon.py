@@ -131,6 +131,11 @@ class FusedMuon(Clipping):
                 f"a group of state_dict must be for use_muon={current['use_muon']}, as this "
                 f"optimizer's is, got one with {list(saved)}; it may be another optimizer's"
             )
+        if not saved.pop("decoupled_weight_decay", True) and saved.get("weight_decay"):
+            raise ValueError(
+                "state_dict was saved with decoupled_weight_decay=False, but a group with "
+                "use_muon=False takes AdamW; go on with FusedAdam(adam_w_mode=False)"
+            )
         saved["use_muon"] = current["use_muon"]
         if not current["use_muon"]:
             saved.setdefault("bias_correction", True)

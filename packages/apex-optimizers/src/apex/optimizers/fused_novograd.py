@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterable, Sequence
 
 import torch
@@ -75,6 +76,10 @@ class FusedNovoGrad(FusedOptimizer):
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
         )
+
+    @functools.cached_property
+    def reg_inside_moment(self) -> bool:
+        return not self.moment_mode
 
     def _split(self, group: Group, params: Sequence[Tensor], states: Sequence[Any]) -> list[bool]:
         return [p.dtype in HALF_DTYPES for p in params]

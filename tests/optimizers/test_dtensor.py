@@ -81,6 +81,7 @@ def compare(rank, ranks, device, folder):
         compare_muon(mesh, device)
         if compat.TORCH_VERSION >= (2, 6):
             compare_fsdp(mesh, device, folder)
+            gather_remainders(mesh, device)
 
 
 def compare_muon(mesh, device):
@@ -174,6 +175,22 @@ def compare_fsdp(mesh, device, folder):
             again[1].load_state_dict(wide.state_dict())
             step(*sharded, 3), step(*again, 3)
             assert error(weights(again) - start, weights(sharded) - start) < 0.02
+
+
+def gather_remainders(mesh, device):
+    """Every 16-bit pattern, in uneven shards, goes to a full state dict and back."""
+    from torch.distributed.checkpoint import state_dict as api
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(torch.nn.Linear(2**16, 3).to(device, torch.bfloat16), mesh=mesh)
+    source, target = (FusedAdam(model.parameters(), remainder_bits=16) for _ in range(2))
+    api.get_optimizer_state_dict(model, source)
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device)
+    expected = source.state[model.weight]["remainder_16bit_v1"].to_local().copy_(every)
+    options = api.StateDictOptions(full_state_dict=True)
+    whole = api.get_optimizer_state_dict(model, source, options=options)
+    api.set_optimizer_state_dict(model, target, whole, options=options)
+    assert_same(target.state[model.weight]["remainder_16bit_v1"].to_local(), expected)
 
 
 def test_two_ranks_on_the_cpu(tmp_path):

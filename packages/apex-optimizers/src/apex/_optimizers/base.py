@@ -141,6 +141,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoint = super().state_dict()
         for group in checkpoint.get("param_groups", ()) if self._was_cleared() else ():
             self._restart(group)  # These are copies. The state may yet be put back.
+        checkpoints.export_remainders(checkpoint.get("state", {}))
         return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

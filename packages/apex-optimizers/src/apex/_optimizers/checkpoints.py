@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from apex._core.compat.optimizers import load_hooks
+from apex._core.compat.optimizers import load_hooks, local
 from apex._optimizers import narrow, rates, storage
 from apex._optimizers.groups import check_types, is_number
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
@@ -91,6 +91,21 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
     )
     for hook in load_hooks(optimizer, "post"):
         hook(optimizer)
+
+
+def export_remainders(states: dict[Any, Any]) -> None:
+    """Gloo and NCCL cannot send int16, so a checkpoint shows those bits as bf16."""
+    for name, state in states.items():
+        if isinstance(state, dict) and REMAINDERS[16] in state:
+            states[name] = _viewed(state, torch.int16, torch.bfloat16)
+
+
+def _viewed(state: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+    key = REMAINDERS[16]
+    value: Any = state.get(key)
+    if getattr(value, "dtype", None) is not old:
+        return state
+    return {**state, key: storage.shaped(local(value).view(new), value, key)}
 
 
 def check_rule(optimizer: FusedOptimizer, group: dict[str, Any]) -> None:
@@ -188,6 +203,7 @@ def _load_state(
     if not isinstance(saved, Mapping):
         raise ValueError(f"{name} must be a dict, got {type(saved).__name__}")
     state = {key: value for key, value in saved.items() if value is not None}
+    state = _viewed(state, torch.bfloat16, torch.int16)
     keys = optimizer._state_keys(group)
     coded = keys == MOMENTS and not state.keys().isdisjoint(CODED_MOMENTS)
     needed = CODED_MOMENTS if coded else keys

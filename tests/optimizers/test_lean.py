@@ -48,7 +48,9 @@ def moments_of(optimizer, param):
 
 
 def error(actual, expected):
-    return float((actual.double().cpu() - expected.cpu()).norm() / expected.norm())
+    """NaN counts as infinite, or `max` could pass over it."""
+    off = (actual.double().cpu() - expected.cpu()).norm() / expected.norm().cpu()
+    return float(off.masked_fill(off.isnan(), float("inf")))
 
 
 def assert_follows_fp64(params, optimizer, steps=4, tolerance=0.03):

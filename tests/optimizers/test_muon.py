@@ -128,6 +128,17 @@ def test_gradients_of_any_size_and_empty_weights(size, device):
     torch.testing.assert_close(param.cpu().double(), expected, rtol=0, atol=tolerance(device))
 
 
+def test_what_new_memory_holds_does_not_matter(monkeypatch):
+    def spoiled(like, shape, **options):
+        return like.new_full(shape, float("nan"), **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoiled)
+    shapes = [(2, 3), (1, 1)]
+    expected = exact_move(shapes, torch.float32, 1)
+    off = errors(FusedMuon, make_params("cpu", shapes=shapes), expected, 1)
+    assert all(each < 1e-4 for each in off)
+
+
 SPECTRA = {
     "even": torch.ones(48),
     "power law": 1 / torch.arange(1, 49.0),

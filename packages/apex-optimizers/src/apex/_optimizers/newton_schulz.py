@@ -25,7 +25,8 @@ def orthogonalize(x: Tensor, coefficients: Sequence[float], steps: int) -> Tenso
     # A step in the Gram form costs three products of side^3, and saves two of side^2 * length.
     for run in _runs(steps) if 2 * length > 3 * side else [1] * steps:
         wide = x.transpose(1, 2) if tall else x
-        gram = x.new_empty((len(x), side, side))
+        # On a CPU, older PyTorch keeps a NaN of a small matrix despite beta=0.
+        gram = (x.new_empty if x.is_cuda else x.new_zeros)((len(x), side, side))
         gram.baddbmm_(wide, wide.transpose(1, 2), beta=0, alpha=1 / SCALE)
         total = None
         for left in reversed(range(run)):

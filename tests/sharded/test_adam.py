@@ -223,13 +223,48 @@ def test_grad_scaler(real_device, unscaling, capturable):
     assert (scaler.get_scale(), int(optimizer.state["step"])) == (32.0, 2)
 
 
-def test_half_an_unscaling_is_refused():
+@pytest.mark.parametrize("unscaled", [False, True])
+def test_an_overflow_outside_the_clipped_parameters_skips(unscaled):
+    params, scaler = make_params(CPU), scaler_on(CPU)
+    optimizer, before = adam(params), copies(params)
+    scaler.scale(params[0].sum() * float("inf") + params[1].sum()).backward()
+    if unscaled:
+        optimizer.unscale_grads(grad_scaler=scaler)
+    assert optimizer.grad_norm(params[1:], force=True).isfinite()
+    optimizer.clip_grad_norm(1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    assert_same(params, before)
+    assert scaler.get_scale() == 32
+
+
+def test_scaled_gradients_are_clipped_only_on_purpose():
+    params, scaler = make_params(CPU), scaler_on(CPU)
+    optimizer, exact, grads = adam(params), Exact(params), gradients(params, 0)
+    backward(params, grads, scaler.scale(torch.ones(())))
+    optimizer.clip_grad_norm(scaler.get_scale())
+    scaler.step(optimizer)
+    scaler.update()
+    exact.step(grads, max_norm=1.0)
+
+    backward(params, grads, scaler.get_scale())
+    scaler.unscale_(optimizer)
+    optimizer.clip_grad_norm(1.0)
+    with pytest.raises(RuntimeError, match="unscale_grads"):
+        scaler.step(optimizer)
+    exact.check(params)
+
+
+@pytest.mark.parametrize("norm_taken", [False, True])
+def test_half_an_unscaling_is_refused(norm_taken):
     params, scaler = make_params(CPU), scaler_on(CPU)
     optimizer = adam(params)
     scaler.scale(params[0].sum()).backward()
     with optimizer.no_sync():
         scaler.scale(params[1].sum()).backward()
     scaler.unscale_(optimizer)
+    if norm_taken:
+        optimizer.grad_norm()
     with pytest.raises(RuntimeError, match="unscale_grads"):
         scaler.step(optimizer)
 

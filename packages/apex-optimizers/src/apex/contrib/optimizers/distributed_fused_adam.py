@@ -116,7 +116,9 @@ class DistributedFusedAdam(ShardedOptimizer):
         # Clipping and unscaling only multiply this factor, which the update then applies.
         self._factor = torch.ones((), dtype=torch.float32, device=self.device)
         self._grad_norm: Tensor | None = None
-        self._stepped = self._has_gradients = self._in_backward = False
+        self._stepped = self._in_backward = False
+        # What has happened to the present gradients.
+        self._moved = self._clipped = self._unscaled = self._norm_is_partial = False
         self._broadcast_params()
         self._hooks = []
         for group in self.param_groups:
@@ -228,6 +230,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             raise AssertionError(f"max_norm must be positive, got {max_norm}")
         norm = self.grad_norm(parameters=parameters, norm_type=norm_type)
         self._factor.mul_((max_norm / (norm + CLIP_EPS)).clamp(max=1.0).reshape(()))
+        self._clipped = True
         return norm
 
     def unscale_grads(
@@ -245,6 +248,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             inv_scale = training.loss_scale(grad_scaler).reciprocal()
         found = self._overflow()
         self._factor.mul_(inv_scale.to(self.device).reshape(()))
+        self._unscaled = True
         if grad_scaler is not None:
             training.record_overflow(grad_scaler, self, found)
         return found
@@ -307,9 +311,13 @@ class DistributedFusedAdam(ShardedOptimizer):
         """Unscale unless that has been done, and tell the scaler and the caller of an overflow."""
         # PyTorch's `unscale_` sees only what is in `.grad`, and records a check only then.
         checks = training.recorded_overflows(scaler, self)
-        if checks and self._has_gradients and any(p.grad is not None for p in self.parameters()):
+        by_pytorch = not self._unscaled and training.scaler_stage(scaler, self) != "READY"
+        if by_pytorch and (self._moved if checks else self._clipped):
+            missed = (
+                "only some gradients" if checks else "no gradients, so they were clipped scaled"
+            )
             raise RuntimeError(
-                "the scaler's unscale_ has reached only some gradients; "
+                f"the scaler's unscale_ has reached {missed}; "
                 "call optimizer.unscale_grads(grad_scaler=scaler) in its place"
             )
         found = self._overflow()
@@ -319,7 +327,11 @@ class DistributedFusedAdam(ShardedOptimizer):
         return found[self.device].int()
 
     def _overflow(self) -> dict[torch.device, Tensor]:
-        return {self.device: self.grad_norm().isfinite().logical_not().float()}
+        norm = self.grad_norm()
+        if self._norm_is_partial:  # It stays for clipping, but would miss the other parameters.
+            kept, norm = self._grad_norm, self.grad_norm(force=True)
+            self._grad_norm, self._norm_is_partial = kept, True
+        return {self.device: norm.isfinite().logical_not().float()}
 
     def _adopt(self, group: dict[str, Any]) -> None:
         if self.capturable:
@@ -360,7 +372,8 @@ class DistributedFusedAdam(ShardedOptimizer):
     def _start_afresh(self, keep_buffers: bool = False) -> None:
         self._gradients.clear(keep_buffers)
         self._factor.fill_(1.0)
-        self._grad_norm, self._stepped, self._has_gradients = None, False, False
+        self._grad_norm = None
+        self._stepped = self._moved = self._clipped = self._unscaled = False
 
     def _expect_gradient(self) -> None:
         """Runs before any hook, NeMo's too. Layout thus never depends on the order of backward."""
@@ -380,7 +393,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             self._grad_copy(param)
             if self.overlap_grad_sync:
                 self._try_start_bucket_grad_sync([param])
-            self._in_backward = True
+            self._in_backward = self._moved = True
             training.after_outermost_backward(self._end_backward)
 
     def _end_backward(self) -> None:
@@ -402,7 +415,7 @@ class DistributedFusedAdam(ShardedOptimizer):
     def _grad_copy(self, param: Tensor) -> None:
         self._expect_gradient()
         self._gradients.add(self._slots[param], param.grad)
-        param.grad, self._has_gradients = None, True
+        param.grad = None
 
     def _try_start_bucket_grad_sync(
         self, params: Iterable[Tensor] | None = None, ignore_last_bucket: bool = False
@@ -423,6 +436,7 @@ class DistributedFusedAdam(ShardedOptimizer):
         _require_l2(norm_type)
         params = self._members if parameters is None else map(self._own, _listed(parameters))
         chosen = dict.fromkeys(params)
+        self._norm_is_partial = parameters is not None
         self.grad_sync()
         return self._sum_of_squares(self._own_gradients(chosen))
 

@@ -315,14 +315,17 @@ def test_buckets_fit_their_contents_and_honour_dtypes():
     assert "__getattribute__" not in vars(nn.Parameter) and not torch.equal(params[1], before[1])
 
 
-def test_a_group_can_be_added_later():
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_group_can_be_added_later(set_to_none):
     params = make_params(CPU)
     optimizer = adam(params[:1], **BUFFERS)
     optimizer.init_param_buffer()
-    optimizer.zero_grad(set_to_none=True)
+    optimizer.zero_grad(set_to_none)
     optimizer.add_param_group({"params": params[1:]})
     exact = Exact(params)
-    train(optimizer, params, [0])
+    with optimizer.no_sync():
+        backward(params, gradients(params, 0))
+    optimizer.step()
     exact.step(gradients(params, 0))
     exact.check(params)
     assert params[0].data_ptr() == next(iter(optimizer._param_buffers.values())).data_ptr()

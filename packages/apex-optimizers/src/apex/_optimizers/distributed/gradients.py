@@ -36,6 +36,10 @@ class Gradients:
         self.clear()
 
     def extend(self, buckets: list[StateBucket]) -> None:
+        # A buffer that grows moves with its contents, so a `.grad` left there would count twice.
+        for slot in (s for bucket in self.buckets for s in bucket.slots) if self._buffers else ():
+            if slot.param.grad is not None and self.holds(slot, slot.param.grad):
+                slot.param.grad = None
         self.buckets += buckets
         self._sizes = buffer_sizes(self.buckets)
         self._params.update(((s.group_id, s.param_id), s.param) for b in buckets for s in b.slots)

@@ -16,6 +16,7 @@ from tests.sharded.training import (
     make_params,
     masters,
     norm_of,
+    scaler_on,
     train,
 )
 
@@ -43,6 +44,26 @@ def test_mlperf_loop_on_mixed_dtypes(device):
     assert optimizer._step.tolist() == [2]
     exact.check(params)
     exact.check(masters(optimizer.state_dict(gather=True)))
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("calls", ["reduce", "reduce unscale", "unscale reduce", "set unscale"])
+def test_a_scale_is_removed_once(calls, after):
+    params, scaler = make_params(CPU), scaler_on(CPU)
+    optimizer, exact = lamb(params, max_grad_norm=5.0, clip_after_ar=after), Exact(params, True)
+    grads = [grad / 2 for grad in gradients(params, 0)]
+    backward(params, grads, scaler.scale(torch.ones(())))
+    actions = {
+        "set": lambda: optimizer.set_global_scale(scaler.get_scale()),
+        "reduce": optimizer.complete_reductions,
+        "unscale": lambda: scaler.unscale_(optimizer),
+    }
+    for call in calls.split():
+        actions[call]()
+    scaler.step(optimizer)
+    exact.step(grads, max_norm=5.0)
+    exact.check(params)
 
 
 def test_the_rate_is_whichever_was_written_last():
@@ -78,7 +99,11 @@ def test_group_options_take_effect():
 def test_clipping_before_the_average(limit):
     params = make_params(CPU)
     optimizer, exact = lamb(params, max_grad_norm=limit, clip_after_ar=False), Exact(params, True)
-    train(optimizer, params, [0])
+    frozen = torch.zeros(1)
+    optimizer.add_param_group({"params": [frozen]})
+    frozen.grad = torch.full((1,), 100.0)
+    backward(params, gradients(params, 0))
+    optimizer.step()
     exact.step(gradients(params, 0), max_norm=limit)
     exact.check(params)
 

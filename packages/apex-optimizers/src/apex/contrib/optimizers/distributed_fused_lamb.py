@@ -197,17 +197,26 @@ class DistributedFusedLAMB(ShardedOptimizer):
         return torch.full((), value, dtype=torch.float32, device=self.device)
 
     def _scale(self, scaler: Any) -> Tensor:
-        if self._global_scale is not None:
-            return self._scalar(self._global_scale)
-        unscales = scaler is not None and training.scaler_stage(scaler, self) == "READY"
-        return self._scalar(training.loss_scale(scaler) if unscales else 1.0)
+        """The factor that is still in `.grad`."""
+        if self._global_scale is None:
+            scaled = scaler is not None and not self._unscaled_by(scaler)
+            return self._scalar(training.loss_scale(scaler) if scaled else 1.0)
+        scale = self._scalar(self._global_scale)
+        return (
+            scale / self._scalar(training.loss_scale(scaler))
+            if self._unscaled_by(scaler)
+            else scale
+        )
+
+    def _unscaled_by(self, scaler: Any) -> bool:
+        return scaler is not None and training.scaler_stage(scaler, self) != "READY"
 
     @torch.no_grad()
     def _reduce(self, scaler: Any) -> None:
         self._lazy_init_stage2()
         gradients = self._gradients
         gradients.clear()
-        slots = [slot for param, slot in self._slots.items() if param.grad is not None]
+        slots = [s for p, s in self._slots.items() if p.requires_grad and p.grad is not None]
         for slot in slots:
             gradients.add(slot, slot.param.grad)
         if not self._clip_after_ar:
@@ -228,7 +237,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
     @torch.no_grad()
     def _update(self, scaler: Any) -> None:
         moments = [Moments.of(group, self.adam_w_mode) for group in self.param_groups]
-        if not self._reduced:
+        # `complete_reductions` may have come before `unscale_`, or clipped without the scale.
+        blind = scaler is not None and self._global_scale is None and not self._clip_after_ar
+        if not self._reduced or blind or self._unscaled_by(scaler):
             self._reduce(scaler)
         assert self._norm is not None
         work = list(weights.work(self._buckets, self._gradients.piece))

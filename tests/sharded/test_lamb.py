@@ -132,6 +132,17 @@ def test_loads_before_its_first_stage(gather):
     assert_same(others, params)
 
 
+def test_a_shard_in_another_order_is_refused():
+    mixed, params = make_params(CPU), make_params(CPU)
+    mixed[1].data = mixed[1].data.half()
+    source, optimizer = lamb(mixed), lamb(params)
+    with pytest.raises(ValueError, match="mix of dtypes"):
+        optimizer.load_state_dict(source.state_dict())
+    assert_same(params, make_params(CPU))
+    optimizer.load_state_dict(source.state_dict(gather=True))
+    assert_same(params, [param.float() for param in mixed])
+
+
 def test_bad_input():
     optimizer = lamb(make_params(CPU))
     with pytest.raises(ValueError, match="must be shard 1 of 1"):

@@ -141,7 +141,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         rows = [weights.read(slot) for bucket in self._buckets for slot in bucket.own_slots]
         nothing = self._lr.new_empty(0, dtype=torch.float32)
         flats = [torch.cat([nothing, *(row[at] for row in rows)]) for at in range(3)]
-        return {"step": self._step.clone(), **dict(zip(_SHARD_KEYS, flats)), "shard": self._shard()}
+        state = {"step": self._step.clone(), **dict(zip(_SHARD_KEYS, flats))}
+        return {**state, "shard": self._shard(), "layout": self._layout()}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -158,6 +159,13 @@ class DistributedFusedLAMB(ShardedOptimizer):
                 f"state_dict must be shard {self._shard()}, of {sum(sizes)} elements, got shard "
                 f"{found[0]}, of {found[1]}; state_dict(gather=True) fits any number of ranks"
             )
+        if state_dict.get("layout") != self._layout():
+            raise ValueError(
+                "state_dict must be of parameters with the same groups, sizes and mix of dtypes, "
+                "since those set its order; state_dict(gather=True) fits any dtypes"
+            )
+        if "step" not in state_dict:
+            raise ValueError(f"state_dict must have step, got {list(state_dict)}")
         flats = [state_dict[key].to(self.device, torch.float32) for key in _SHARD_KEYS]
         for slot, *state in zip(slots, *(flat.split(sizes) for flat in flats)) if slots else ():
             master = weights.write(slot, state)
@@ -190,6 +198,11 @@ class DistributedFusedLAMB(ShardedOptimizer):
 
     def _shard(self) -> str:
         return f"{self._grid.rank + 1} of {self._grid.shards}"
+
+    def _layout(self) -> list[list[int]]:
+        """The same on every rank, so that all refuse a checkpoint together."""
+        slots = self._slots.values()
+        return [[s.group_id, s.param_id, s.bucket_id, *s.fragment.bucket_range] for s in slots]
 
     def _scalar(self, value: Any) -> Tensor:
         if isinstance(value, Tensor):

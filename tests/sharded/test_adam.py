@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from apex import amp
+from apex import amp, fp16_utils
 from apex._core import compat
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.parallel.LARC import LARC
 from tests.sharded import format1
 from tests.sharded.training import (
     BF16,
@@ -28,6 +29,7 @@ from tests.sharded.training import (
     backward,
     copies,
     gradients,
+    lamb,
     make_params,
     masters,
     norm_of,
@@ -443,7 +445,6 @@ def test_bad_calls():
         (AssertionError, "contiguous_grad_buffer", lambda: optimizer.grad_buffer_view(params[0])),
         (ValueError, "clip_grad_norm", lambda: adam([{"params": params, "max_grad_norm": 1}])),
         (ValueError, "maximize", lambda: adam([{"params": params, "maximize": True}])),
-        (RuntimeError, "GradScaler", lambda: amp.initialize(nn.Linear(1, 1), optimizer)),
         (ValueError, "one of", optimizer.unscale_grads),
         (ValueError, "optimizer's", lambda: adam(make_params(CPU)).init_params(dtype=F16)),
         (TypeError, "a fragment", lambda: optimizer.parameter(0)),
@@ -455,6 +456,18 @@ def test_bad_calls():
     with pytest.raises(RuntimeError, match="must keep the dtype"):
         optimizer.step()
     assert optimizer.state["step"] == 0
+
+
+@pytest.mark.parametrize("build", [adam, lamb])
+def test_wrappers_that_would_not_train_refuse_it(build):
+    model = nn.Linear(1, 1)
+    optimizer = build(model.parameters())
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        amp.initialize(model, optimizer, opt_level="O2")
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        fp16_utils.FP16_Optimizer(optimizer)
+    with pytest.raises(ValueError, match="reduced gradients"):
+        LARC(optimizer)
 
 
 @buffer_or_not

@@ -11,7 +11,7 @@ from torch import nn
 
 from apex._amp import casting, decorators, options
 from apex._amp.model import Forward, cast_weights
-from apex._amp.optimizer import adapt
+from apex._amp.optimizer import adapt, refuse_sharded
 from apex._amp.scaler import LossScaler
 from apex._amp.state import _amp_state, maybe_print, refuse
 from apex._core import compat
@@ -205,11 +205,7 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
             raise TypeError(
                 f"optimizers must be an optimizer or a list of optimizers, got {type(optimizer)}"
             )
-        if getattr(optimizer, "_custom_amp_unscale_grads", False):
-            raise RuntimeError(
-                f"a {type(optimizer).__name__} keeps its gradients out of amp's reach: "
-                "use torch.autocast and a GradScaler"
-            )
+        refuse_sharded(optimizer)
         if hasattr(optimizer, "_amp_stash") or listed.count(optimizer) > 1:
             raise RuntimeError("an optimizer can go through amp.initialize only once")
     return listed

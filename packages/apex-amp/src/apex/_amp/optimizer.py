@@ -32,6 +32,14 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
         yield from group["params"]
 
 
+def refuse_sharded(optimizer: Any) -> None:
+    if getattr(optimizer, "_reduces_gradients", False):
+        raise RuntimeError(
+            f"a {type(optimizer).__name__} has its own masters and reduces its own gradients: "
+            "leave it unwrapped, and use a GradScaler"
+        )
+
+
 def adapt(optimizer: Any, master_weights: bool, precise: Mapping[Tensor, Tensor]) -> None:
     """`precise` has the values that parameters had before the model was cast."""
     params = [param for group in optimizer.param_groups for param in group["params"]]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from apex._amp import multi_tensor
 from apex._amp.masters import MasterWeights
+from apex._amp.optimizer import refuse_sharded
 from apex.amp.scaler import LossScaler
 
 
@@ -30,6 +31,7 @@ class FP16_Optimizer:
     ) -> None:
         if hasattr(init_optimizer, "_amp_stash"):
             raise RuntimeError("init_optimizer must not have gone through amp.initialize")
+        refuse_sharded(init_optimizer)
         for group in init_optimizer.param_groups:
             for param in group["params"]:
                 if param.requires_grad and not param.is_floating_point():

@@ -33,6 +33,11 @@ class LARC(torch.optim.Optimizer):
             raise ValueError(f"trust_coefficient must be positive, got {trust_coefficient}")
         if not eps >= 0:
             raise ValueError(f"eps must be at least 0, got {eps}")
+        if getattr(optimizer, "_reduces_gradients", False):
+            raise ValueError(
+                "optimizer must leave reduced gradients in .grad, got a "
+                f"{type(optimizer).__name__}; use apex.optimizers under a data-parallel wrapper"
+            )
         self.optim = optimizer
         self.trust_coefficient = trust_coefficient
         self.clip = clip

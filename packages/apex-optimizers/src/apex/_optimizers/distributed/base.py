@@ -22,6 +22,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     """A subclass sets `_gradients`, and lays parameters out with `_place` when it first must."""
 
     _gradients: Gradients
+    # amp's and LARC's wrappers, which would edit each rank's `.grad` or swap masters in, refuse it.
+    _reduces_gradients = True
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], grid: Grid) -> None:
         self._grid = grid

@@ -97,6 +97,57 @@ def test_state_of_16_bit_parameters_loads_whole():
     assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
 
 
+DAMAGE = {
+    "must be a tensor of shape": lambda saved: saved["state"][2].update(exp_avg=torch.ones(3)),
+    "exp_avg_sq": lambda saved: saved["state"][2].pop("exp_avg_sq"),
+    "keys that its groups list": lambda saved: saved["state"].update({"0": saved["state"].pop(0)}),
+    "must have groups of": lambda saved: saved["param_groups"][0]["params"].pop(),
+    "amsgrad": lambda saved: saved["param_groups"][0].update(amsgrad=True),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_checkpoint_changes_nothing(message):
+    params = make_params(CPU)
+    source, optimizer = legacy.FusedAdam(params, lr=0.5), legacy.FusedAdam(params, lr=0.25)
+    source.step(grads=gradients(params, 0))
+    saved = source.state_dict()
+    DAMAGE[message](saved)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_options_that_a_checkpoint_lacks_stay():
+    params = make_params(CPU)
+    optimizer, exact = legacy.FusedAdam(params, max_grad_norm=1.0), OldAdam(params)
+    optimizer.load_state_dict(torch.optim.AdamW(params, **RULE).state_dict())
+    optimizer.step(grads=gradients(params, 0))
+    exact.step(gradients(params, 0), max_norm=1.0)
+    exact.check(params)
+
+
+@both_adams
+def test_a_group_can_turn_clipping_off(inner):
+    params = make_params(CPU)
+    adam = inner([{"params": params, "max_grad_norm": 0}], max_grad_norm=1.0, **RULE)
+    optimizer, exact = legacy.FP16_Optimizer(adam), OldAdam(params)
+    optimizer.backward(loss_with(params, gradients(params, 0)))
+    optimizer.step()
+    exact.step(gradients(params, 0))
+    exact.check(params)
+
+
+@both_wrappers
+def test_state_from_before_wrapping_is_dropped_aloud(wrap):
+    params = make_params(CPU)
+    adam = legacy.FusedAdam(params)
+    adam.step(grads=gradients(params, 0))
+    with pytest.warns(UserWarning, match="state is dropped"):
+        optimizer = wrap(adam)
+    assert optimizer.state_dict()["optimizer_state_dict"]["state"] == {}
+
+
 def test_lists_that_do_not_fit_change_nothing():
     params = make_params(CPU)
     optimizer, grads = legacy.FusedAdam([{"params": [p]} for p in params]), gradients(params, 0)

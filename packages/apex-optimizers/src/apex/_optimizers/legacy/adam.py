@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections import defaultdict
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
+from apex._core.compat.optimizers import load_hooks
 from apex._optimizers import rules
 from apex._optimizers.controls import CLIP_EPS, Controls
 from apex._optimizers.engine import Batch
+from apex._optimizers.groups import check_options
 from apex._optimizers.layout import Lists, state_dtype
 from apex._optimizers.legacy.arguments import Row, rows_by_group
 from apex._optimizers.statements import Moments
@@ -27,8 +31,8 @@ def step(optimizer: Any, grads: Any, output_params: Any, scale: Any, grad_norms:
         raise ValueError(f"grad_norms must have {len(groups)} norms, one a group, got {len(norms)}")
     work, states = [], {}
     for group, rows, norm in zip(groups, rows_by_group(groups, grads, output_params), norms):
-        # Today's class has one limit for all its groups.
-        limit = float(group.get("max_grad_norm") or getattr(optimizer, "max_grad_norm", 0) or 0)
+        # Today's class has one limit for the groups that name none.
+        limit = float(group.get("max_grad_norm", getattr(optimizer, "max_grad_norm", 0)) or 0)
         controls = _clipping(rows, 1 / scale, norm, limit)
         moments = Moments.of(group, getattr(optimizer, "adam_w_mode", True))
         lots: dict[tuple[int, bool], list[list[Any]]] = {}
@@ -65,13 +69,41 @@ def apply(batch: Batch, controls: Controls, moments: Moments, eps_mode: int) -> 
 
 
 def load(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """PyTorch's loading, which keeps a count for each parameter, without its rounding of state."""
-    torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
-    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"]):
-        for param, number in zip(group["params"], saved["params"]):
-            for key in MOMENTS if state_dict["state"].get(number) else ():
-                values = state_dict["state"][number][key]
-                optimizer.state[param][key] = values.to(param.device, state_dtype(param), copy=True)
+    """Unlike PyTorch's loading, this checks everything first, and does not round the moments."""
+    saved = dict(state_dict)
+    for hook in load_hooks(optimizer, "pre"):
+        saved = hook(optimizer, saved) or saved
+    ours, theirs = (
+        [len(group["params"]) for group in groups]
+        for groups in (optimizer.param_groups, saved.get("param_groups", ()))
+    )
+    if ours != theirs:
+        raise ValueError(f"state_dict must have groups of {ours} parameters, got {theirs}")
+    groups, left = [], dict(saved["state"])
+    state: dict[Tensor, Any] = defaultdict(dict)
+    for group, options in zip(optimizer.param_groups, saved["param_groups"]):
+        groups.append({**group, **copy.deepcopy(options), "params": group["params"]})
+        check_options(optimizer, groups[-1])
+        for param, key in zip(group["params"], options["params"]):
+            own = left.pop(key, None)
+            if own:
+                state[param] = {**own, **{n: _loaded(param, own.get(n), key, n) for n in MOMENTS}}
+    if left:
+        raise ValueError(
+            f"state_dict's state must have the keys that its groups list, got {list(left)}"
+        )
+    optimizer.__setstate__({"state": state, "param_groups": groups})
+    for hook in load_hooks(optimizer, "post"):
+        hook(optimizer)
+
+
+def _loaded(param: Tensor, values: Any, key: Any, name: str) -> Tensor:
+    if not isinstance(values, Tensor) or values.shape != param.shape:
+        raise ValueError(
+            f"state_dict['state'][{key!r}][{name!r}] must be a tensor of shape "
+            f"{tuple(param.shape)}, got {getattr(values, 'shape', values)}"
+        )
+    return torch.empty_like(param, dtype=state_dtype(param)).copy_(values)
 
 
 def _new_state(param: Tensor) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import warnings
 from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import torch
@@ -51,6 +52,13 @@ class LossScalingWrapper:
             self.last_overflow_iter = -1
             self.scale_factor, self.scale_window = dynamic["scale_factor"], dynamic["scale_window"]
         self.fp16_groups = [list(group["params"]) for group in init_optimizer.param_groups]
+        stale = [init_optimizer.state.pop(p, None) for params in self.fp16_groups for p in params]
+        if any(stale):
+            warnings.warn(
+                "init_optimizer's state is dropped, since masters replace its parameters; "
+                "wrap it first, and call the wrapper's load_state_dict",
+                stacklevel=2,
+            )
         for group, masters in zip(init_optimizer.param_groups, self._make_masters()):
             group["params"] = masters
 

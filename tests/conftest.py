@@ -1,11 +1,15 @@
 """One test, three devices: PyTorch on the CPU, our kernels on the emulator, and on a GPU."""
 
+import importlib.util
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from apex._core import gpu, modes
 from apex._core import launches as launch_cache
+from apex._core.compat import TORCH_VERSION
 from apex._core.errors import KernelUnavailable
 from apex._core.nvrtc import find_nvrtc
 from tests.support import emulator
@@ -20,6 +24,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if TORCH_VERSION < (2, 8) and importlib.util.find_spec("transformers"):
+    import transformers
+
+    if not transformers.is_torch_available():  # It refuses this PyTorch, so its tests skip.
+        sys.modules.update(transformers=None, peft=None)
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 EMULATED = pytest.param("emulated", marks=pytest.mark.emulated)

@@ -55,7 +55,7 @@ def test_installs_beside_pytorch(target, real, stack):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_installed_families_pass_the_cpu_tests(target, real, stack):
-    target.install(".[test]", cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
+    target.install(".[test]", STACKS[stack][-1], cwd=real, TORCH_CUDA_ARCH_LIST="8.0")
     options = "-q -n auto --tb=short --ignore tests/install -p tests.install.skip_guarded".split()
     output = target.python("-m", "pytest", *options, cwd=REPOSITORY)
     print(output.splitlines()[-1])

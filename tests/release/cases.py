@@ -35,9 +35,14 @@ def filled(module):
     return module
 
 
+# Old PyTorch can deadlock if it frees a group whose worker still waits for the GIL.
+GROUPS = []
+
+
 @contextlib.contextmanager
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    GROUPS.append(dist.group.WORLD)
     try:
         yield
     finally:

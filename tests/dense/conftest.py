@@ -11,7 +11,7 @@ def needs_products():
     """Skips where PyTorch's CPU products lack a dtype, or accumulate in it."""
 
     def require(device, dtype):
-        since = {torch.float16: (2, 2), torch.bfloat16: (2, 0)}.get(dtype, ())
+        since = {torch.float16: (2, 2), torch.bfloat16: (2, 1)}.get(dtype, ())
         if device.type == "cpu" and since > TORCH_VERSION:
             pytest.skip(f"this PyTorch has no accurate {dtype} products on the CPU")
 

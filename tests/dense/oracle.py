@@ -108,6 +108,8 @@ def assert_close_enough(actual, exact, peer, dtype):
     """
     forced = {os.environ.get(f"APEX_DENSE_{way}") for way in ("FORWARD", "BACKWARD")}
     ulps = 256 if actual.is_cuda and "epilogue" in forced else 16  # The library approximates tanh.
+    if exact.numel() == 1:  # Its terms may cancel, and no other element shows how large they are.
+        ulps *= 16
     assert_accurate(actual, exact, peer, ulps=ulps + torch.finfo(dtype).eps * 2**23)
 
 

@@ -142,6 +142,11 @@ def test_random_problems(device, kind, sizes, lead, layout):
     check(module, LAYOUTS[layout](draw(module, *lead)).requires_grad_(), dy_layout=LAYOUTS[layout])
 
 
+def test_exact_gelu_with_a_transposed_gradient(device):
+    module = Block("exact half", device)
+    check(module, draw(module, 5), dy_layout=LAYOUTS["transposed"])
+
+
 @every_function
 def test_any_one_or_two_tensors_may_be_all_that_is_trained(kernel_device, kind):
     module = Block(kind, kernel_device)

@@ -238,6 +238,10 @@ def test_wrapper_calls_a_foreign_step_with_four_keywords():
         def step(self, **keywords):
             self.got = keywords
 
+    class Usual(torch.optim.SGD):
+        def step(self, closure=None):
+            pass
+
     params = make_params(CPU)[2:]
     optimizer = legacy.FP16_Optimizer(Own(params, lr=1.0), static_loss_scale=4.0)
     optimizer.backward(params[0].sum())
@@ -245,7 +249,7 @@ def test_wrapper_calls_a_foreign_step_with_four_keywords():
     expected = {"grads": [[params[0].grad]], "output_params": [params], "grad_norms": [4.0]}
     assert optimizer.optimizer.got == {**expected, "scale": 4.0}
     with pytest.raises(TypeError, match="fp16_utils"):
-        legacy.FP16_Optimizer(torch.optim.SGD(params, lr=1.0))
+        legacy.FP16_Optimizer(Usual(params, lr=1.0))
 
 
 def test_old_sgd(device):

@@ -188,7 +188,7 @@ def test_low_level_module(device, fused, packed):
 
 def test_the_low_level_backward_takes_a_loss_scale_that_fp16_cannot_hold(device):
     x, label, f_len, y_len = batch(device, [1], [0], 2, torch.float16)
-    log_p, common = torch.zeros_like(x).log_softmax(-1), (torch.empty(0), 1, 0, 1)
+    log_p, common = torch.full_like(x, 0.5).float().log().half(), (torch.empty(0), 1, 0, 1)
     sums = transducer_loss_cuda.forward(log_p, label, f_len, y_len, *common, False)[:2]
     dloss = torch.tensor([2.0**16], device=device)
     dx = transducer_loss_cuda.backward(

@@ -86,6 +86,8 @@ def matmul_uses_tf32() -> bool:
 
 # Whether a node of the autograd graph takes a hook that runs before it.
 HAS_NODE_PREHOOK = TORCH_VERSION >= (1, 13)
+# Earlier ones may give garbage for the exact GELU on a CPU, if its gradient is not contiguous.
+HAS_SOUND_CPU_GELU = TORCH_VERSION >= (2, 6)
 HAS_CPU_FP16_AUTOCAST = TORCH_VERSION >= (2, 2)
 # The kinds of device on which `torch._amp_foreach_non_finite_check_and_unscale_` runs.
 UNSCALING_DEVICES = ("cuda", "cpu") if TORCH_VERSION >= (2, 3) else ("cuda",)

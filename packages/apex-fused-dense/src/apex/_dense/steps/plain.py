@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex._core import compat
 from apex._core.tensors import compute_type
 from apex._dense.activations import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
 from apex._dense.steps.plans import cast_room
@@ -38,6 +39,9 @@ def activate(z: Tensor, activation: int) -> Tensor:
         return z.sigmoid()
     if activation == SILU:
         return functional.silu(z)
+    if activation == GELU_ERF and not (compat.HAS_SOUND_CPU_GELU or z.is_cuda):
+        wide = _wide(z)
+        return (wide * (1 + (wide / math.sqrt(2)).erf()) / 2).to(z.dtype)
     return functional.gelu(z, approximate="tanh" if activation == GELU_TANH else "none")
 
 

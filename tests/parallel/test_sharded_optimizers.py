@@ -244,11 +244,16 @@ def test_groups_must_make_a_grid(two_ranks):
 
 
 def _outlive_a_peer():
-    dist.barrier()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
     params = training.make_params(CPU)
+    training.train(build("adam", params), params, [0])  # A first step's imports may take long.
+    dist.barrier()
+    group, params = (
+        dist.new_group(timeout=datetime.timedelta(seconds=10)),
+        training.make_params(CPU),
+    )
     optimizer = build("adam", params, process_group=group)
     training.train(optimizer, params, [0])
+    dist.barrier()
     if dist.get_rank() == 1:
         threading.Timer(0.5, os._exit, [1]).start()
         return

@@ -65,7 +65,7 @@ def test_transformers_fused_llamas(both_ways, real_device):
     needs("transformers")
     uses = ["rms_norm", "swiglu"] if real_device.type == "cuda" else []
     swapped = both_ways("llama", real_device, uses=uses)["swapped"]
-    assert swapped == {"llama": 7, "mistral": 7, "qwen2": 7, "qwen3": 11, "olmo2": 11, "gemma": 0}
+    assert swapped == {"llama": 7, "mistral": 7, "qwen2": 7, "qwen3": 11, "olmo2": 11, "gemma": 7}
 
 
 def test_timm_fast_norm(both_ways, real_device):

@@ -17,7 +17,8 @@ def main(device, folder, with_apex):
         if with_apex:
             import apex
 
-            swapped[kind] = len(apex.fuse(model).swapped)
+            names = apex.fuse(model).swapped.values()
+            swapped[kind] = sum(name in ("RMSNorm", "SwiGLU", "GeGLU") for name in names)
         tokens = torch.randint(64, (3, 10)).to(device)
         model(tokens, labels=tokens).loss.backward()
         model.save_pretrained(folder / kind)

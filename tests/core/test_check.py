@@ -22,17 +22,17 @@ except ImportError:
     amp = None
 raise SystemExit("café")
 
-def train(mlp):
-    from apex import mlp
+def train(parallel):
+    from apex import parallel
     from apex.RNN.models import LSTM
     kernels = importlib.import_module("amp_C")
     amp.initialize(fused.FusedAdam.step, fused.FusedNothing, kernels.multi_tensor_scale)
-    return apex.fp16_utils.FP16_Optimizer, mlp.weight, os.nothing
+    return apex.fp16_utils.FP16_Optimizer, parallel.weight, os.nothing
 """
 FOUND = {
     "apex.amp.initialize": "present",
     "apex.fp16_utils.FP16_Optimizer": "present",
-    "apex.mlp": "present",
+    "apex.parallel": "present",
     "apex.normalization.fused_layer_norm.FusedLayerNorm": "present",
     "apex.optimizers.FusedAdam": "present",
     "amp_C.multi_tensor_scale": "present",
@@ -121,7 +121,7 @@ def test_a_variable_hides_an_import_only_in_its_scope(run):
         def model(self):
             return apex.RNN.GRU()
     """
-    assert run({"a.py": program})[:2] == (1, {"apex.RNN": "lacking", "apex.mlp": "present"})
+    assert run({"a.py": program})[:2] == (1, {"apex.RNN": "lacking", "apex.parallel": "present"})
 
 
 @pytest.mark.parametrize(

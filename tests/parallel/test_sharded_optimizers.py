@@ -248,7 +248,7 @@ def _outlive_a_peer():
     training.train(build("adam", params), params, [0])  # A first step's imports may take long.
     dist.barrier()
     group, params = (
-        dist.new_group(timeout=datetime.timedelta(seconds=10)),
+        dist.new_group(timeout=datetime.timedelta(seconds=5)),
         training.make_params(CPU),
     )
     optimizer = build("adam", params, process_group=group)
@@ -257,7 +257,7 @@ def _outlive_a_peer():
     if dist.get_rank() == 1:
         threading.Timer(0.5, os._exit, [1]).start()
         return
-    with pytest.raises(RuntimeError, match=r"(?i)peer|connection|timed out"):
+    with pytest.raises(RuntimeError, match=r"(?i)peer|connection|timed out|timeout"):
         training.train(optimizer, params, [1])
 
 

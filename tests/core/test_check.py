@@ -113,9 +113,9 @@ def test_neither_a_broken_cell_nor_a_magic_hides_a_name(run):
 def test_a_variable_hides_an_import_only_in_its_scope(run):
     program = """if True:
     import apex
-    top = __import__("apex.mlp")
+    top = __import__("apex.parallel")
     def parse(apex):
-        return apex.lower(), lambda: apex.upper(), top.mlp
+        return apex.lower(), lambda: apex.upper(), top.parallel
     class Settings:
         apex: bool = True
         def model(self):

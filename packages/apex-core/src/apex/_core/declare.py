@@ -137,6 +137,12 @@ class Operator:
                 raise RuntimeError(f"{name} requires a gradient, but gets none here; detach it")
         return needs
 
+    def possible_needs(self, inputs: Tensors) -> tuple[Any, ...]:
+        """`needs`, if every input that can get a gradient required one."""
+        return tuple(
+            [None if t is None or self.is_constant(at) else t.dtype for at, t in enumerate(inputs)]
+        )
+
     def saved(self, options: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
         if self.saves is None:
             return (*inputs, *outputs[len(self.results) :])
@@ -146,6 +152,10 @@ class Operator:
         """The outputs of a valid call with settled options, outside autograd."""
         if torch.is_grad_enabled():
             inputs = [None if tensor is None else tensor.detach() for tensor in inputs]
+        return self.outputs(options, needs, inputs)
+
+    def outputs(self, options: Any, needs: Needs, inputs: Tensors) -> Tensors:
+        """The same with nothing detached, so that a graph that is being compiled stays whole."""
         if self._is_watched(options, inputs):
             return self.custom.forward(options, needs, inputs)  # type: ignore[no-any-return]
         return self.run_forward(options, needs, inputs)

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import torch
 
-from apex._core import launches
+from apex._core import compat, launches
 from apex._core.compat import state
 from apex._core.launches import Launch
 
@@ -82,17 +82,32 @@ class PublicFunction(torch.autograd.Function):
 
 
 def record(ctx: Any, operator: Any, options: Any, *inputs: Any) -> Any:
-    """The forward of a `PublicFunction`. Pass the inputs that get gradients as they came."""
+    """The forward of a `PublicFunction`."""
     if ctx is None:
         return operator(options, *inputs)
-    options, needs = operator.checked(options, inputs), operator.needs(inputs)
-    outputs = list(operator.forward(options, needs, inputs))
+    options, needs = operator.checked(options, inputs), _needs(ctx, operator, inputs)
     if state.is_compiling():
-        # Dynamo can lose the gradient of an output that a no-op, such as `contiguous`, returned.
+        # Where Dynamo sees no gradient due, as under torch.func, it inlines this and never calls
+        # backward, so nothing may be detached.
+        outputs = list(operator.outputs(options, needs, inputs))
+        # It can lose the gradient of an output that a no-op, such as `contiguous`, returned.
         outputs[0] = outputs[0].clone()
+    else:
+        outputs = list(operator.forward(options, needs, inputs))
+        outputs[0] = outputs[0].detach()  # A view could not be changed in place.
     ctx.save_for_backward(*operator.saved(options, inputs, outputs))
     ctx.apex_call = (tuple(options), needs)
     return operator.returned(outputs)
+
+
+def _needs(ctx: Any, operator: Any, inputs: Sequence[Any]) -> Any:
+    """A subclass may pass on `weight + 1` or a cast, which do not show that a gradient is due."""
+    needs = operator.needs(inputs)
+    if state.is_compiling() and not compat.HAS_CUSTOM_OP:  # Such a Dynamo's `ctx` may not tell.
+        return needs
+    if sum(ctx.needs_input_grad) <= len([need for need in needs if need]):
+        return needs
+    return operator.possible_needs(inputs)
 
 
 def differentiate(ctx: Any, operator: Any, *grads: Any) -> Sequence[Any]:

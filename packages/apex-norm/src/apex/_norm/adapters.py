@@ -46,7 +46,8 @@ def function_backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
             "memory_efficient=False, got True"
         )
     gradients = differentiate(ctx, _operator(ctx.centered), dy, None, None)
-    return (*gradients, None, None)[: len(ctx.needs_input_grad)]
+    count = len(ctx.needs_input_grad)
+    return (*gradients, *[None] * count)[:count]
 
 
 def _checked(options: Options, x: Tensor, weight: Any, bias: Any) -> Any:

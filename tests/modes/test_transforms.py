@@ -131,6 +131,38 @@ def test_make_fx(name, kind, device):
         case.compare(procedure, step)
 
 
+def traced_without_gradients(function, leaves):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *xs: function(*xs))(*[leaf.detach() / 2 for leaf in leaves])
+
+
+@since(2, 1)
+@pytest.mark.no_launch  # An operator that holds products is traced as its reference.
+def test_a_graph_gives_gradients_that_its_example_did_not_need(name, device):
+    for case in cases(name, device):
+        case.compare(lambda function, xs: step(traced_without_gradients(function, xs), xs), step)
+
+
+@since(2, 4)
+@pytest.mark.no_launch
+def test_a_custom_operator_loses_no_tangent(name, kernel_device):
+    case = cases(name, kernel_device)[0]
+    operator, options = case.operator, case.operator.checked(case.options, case.inputs)
+
+    def by_name(*values):  # As the names in `torch.ops.apex` call it.
+        return operator.custom.forward(options, (None,) * len(case.inputs), case.filled(values))[:1]
+
+    def tangent(function, leaves):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x.detach(), t) for x, t in zip(leaves, like(leaves))]
+            return [forward_ad.unpack_dual(function(*duals)[0]).tangent]
+
+    case.compare(lambda _, leaves: tangent(by_name, leaves), tangent)
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        tangent(traced_without_gradients(by_name, case.values), case.values)
+
+
 @since(2, 4)
 def test_products_are_counted(name, device):
     from torch.utils.flop_counter import FlopCounterMode

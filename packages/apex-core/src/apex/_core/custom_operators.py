@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from apex._core import compat, modes
+from apex._core.compat.state import in_forward_ad
 
 # A schema's word for each annotation that a field of `Options` may have.
 _SCHEMA_TYPES = {
@@ -92,6 +93,8 @@ class CustomOperators:
 
     def forward(self, options: Any, needs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """The outputs, of which the results are differentiable in the inputs that `needs` marks."""
+        if in_forward_ad():
+            return list(self._operator.reference_outputs(options, needs, inputs))
         return _unmarked(self._forward(*_arguments(options, needs, inputs)))
 
     def backward(self, options: Any, needs: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
@@ -115,6 +118,11 @@ class CustomOperators:
         return options, tuple([_NEEDS[need] for need in needs]), _spread(present, given)
 
     def _run_forward(self, options: Any, needs: Any, inputs: list[Any]) -> list[Tensor]:
+        if in_forward_ad():  # PyTorch would drop the tangents in silence.
+            raise RuntimeError(
+                f"this graph holds the kernels of {self._operator.name}, which have no "
+                "forward-mode derivative; differentiate the function itself, or export it"
+            )
         return _marked(self._operator.run_forward(options, needs, inputs), inputs[0])
 
     def _fake_forward(self, options: Any, needs: Any, inputs: list[Any]) -> list[Tensor]:
@@ -144,8 +152,13 @@ class CustomOperators:
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         operator = self._operator
         options, needs, tensors = self._parse(*inputs)
-        ctx.call, ctx.given = (options, needs), inputs[1]
-        ctx.save_for_backward(*operator.saved(options, tensors, _unmarked(output)))
+        possible = zip(operator.possible_needs(tensors), tensors)
+        due = tuple([need if need and tensor.requires_grad else None for need, tensor in possible])
+        # A traced graph holds the needs of its example, for which forward may have kept too little.
+        ctx.unforeseen = any(now and not then for now, then in zip(due, needs))
+        ctx.call, ctx.given = (options, due if ctx.unforeseen else needs), inputs[1]
+        saved = tensors if ctx.unforeseen else operator.saved(options, tensors, _unmarked(output))
+        ctx.save_for_backward(*saved)
         passed_on = [id(y) for y in operator.differentiable(output) if not _is_mark(y)]
         ctx.mark_non_differentiable(*[y for y in output if id(y) not in passed_on])
         ctx.set_materialize_grads(False)
@@ -156,6 +169,8 @@ class CustomOperators:
         tensors = (*grads, *ctx.saved_tensors)
         if all(grad is None for grad in grads):
             gradients = [None] * len(needs)
+        elif ctx.unforeseen:
+            gradients = self._operator.input_gradients(options, needs, *tensors)
         elif modes.is_differentiated(tensors) or modes.obstacle(tensors):
             gradients = self._operator.reference_gradients(options, needs, *tensors)
         else:

@@ -252,6 +252,13 @@ class Operator:
         )
         return gradients
 
+    def input_gradients(self, options: Any, needs: Needs, *tensors: Any) -> Tensors:
+        """The same from the results' gradients and then the inputs, whatever `saves` says."""
+        gradients: Tensors = self._without_autocast(
+            self._through_reference, _first(tensors), options, needs, *tensors
+        )
+        return gradients
+
     def _through_reference(self, options: Any, needs: Needs, *tensors: Any) -> Tensors:
         count = len(self.differentiable(self.results))
         grads, inputs = tensors[:count], tensors[count : count + len(needs)]

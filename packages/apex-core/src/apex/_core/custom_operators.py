@@ -77,8 +77,8 @@ class CustomOperators:
     def __init__(self, operator: Any) -> None:
         self._operator = operator
         fields = [
-            f"{_schema_type(annotation)} {name}"
-            for name, annotation in operator.Options.__annotations__.items()
+            f"{_SCHEMA_TYPES[kind]}{'?' * optional} {name}"
+            for name, (kind, optional) in operator.types.items()
         ]
         arguments = ", ".join(["Tensor[] tensors", "bool[] given", "int[] needs", *fields])
         self._schema = f"({arguments}) -> Tensor[]"
@@ -178,12 +178,6 @@ class CustomOperators:
         present = [gradient for gradient, given in zip(gradients, ctx.given) if given]
         # PyTorch takes an empty list for one of tensors, and wants one back.
         return (present, None, None, *[[] if field == () else None for field in options])
-
-
-def _schema_type(annotation: Any) -> str:
-    text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
-    required, optional, _ = text.partition(" | None")
-    return _SCHEMA_TYPES[required] + "?" * bool(optional)
 
 
 def _arguments(options: Any, needs: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from apex._core.dispatch import CALLS, report_fallback
 from apex._core.errors import KernelUnavailable
 from apex._core.functions import eager_function
 from apex._core.launches import Launch
+from apex._core.options import field_types, plain
 
 # For each input, the dtype of the gradient that is due to it, or None.
 Needs = Sequence[Any]
@@ -84,6 +85,7 @@ class Operator:
         consumes: bool = False,
     ) -> None:
         self.name, self.Options, self.examples = name, Options, examples
+        self.types = field_types(Options)
         self.inputs, self.results = tuple(inputs.split()), tuple(results.split())
         self.constants, self.count = tuple(constants.split()), len(self.results)
         self.check, self.reference, self.extras = check, reference, extras
@@ -214,6 +216,7 @@ class Operator:
         if launch is None and (due or (self.anywhere is not None and self.anywhere(options))):
             try:
                 tensors = modes.in_memory(tensors)
+                options = self.Options(*plain(self.types, options)) if due else options
                 run = (self.Backward if backward else self.Forward)(options, needs, *tensors).run
             except KernelUnavailable as error:
                 if due:

@@ -12,6 +12,7 @@ import torch
 
 from apex._core import compat, modes
 from apex._core.compat.state import dispatch_mode_count, in_forward_ad
+from apex._core.options import is_fixed
 
 MOST_KEYS = 4096
 # Layers of different widths that take one input share a key, and planning one costs up to 1 ms.
@@ -50,7 +51,7 @@ def find(owner: Hashable, options: Hashable, tensors: Sequence[Any]) -> Launch |
 
 
 def add(owner: Hashable, options: Hashable, tensors: Sequence[Any], launch: Launch) -> None:
-    if tensors[0] is None:
+    if tensors[0] is None or not is_fixed(options):
         return
     if len(_known) >= MOST_KEYS:
         forget()

@@ -128,6 +128,7 @@ LEARNT = TABLE.clone().requires_grad_()
         (lambda: low_level.forward_cached(X, TABLE.half(), TABLE.half(), False), "cos must be"),
         (lambda: low_level.forward_cached(X.half(), TABLE, TABLE.half(), False), "like cos"),
         (lambda: low_level.forward_cached(X, TABLE, TABLE[..., :4], False), "like cos"),
+        (lambda: rope.fused_apply_rotary_pos_emb_cached(X, TABLE, None), "sin must be a tensor"),
         (lambda: low_level.forward_thd(X[0], torch.ones(2), TABLE), "cu_seqlens must be"),
         (lambda: low_level.forward_2d(X[None], *[SIDE] * 4), "cos_h .* at least 4"),
         (lambda: low_level.forward_2d(X[None, :2, :2], *[SIDE[..., :2]] * 4), "half as wide"),

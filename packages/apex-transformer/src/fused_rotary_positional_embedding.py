@@ -10,7 +10,7 @@ from torch import Tensor
 
 from apex._core.checks import check_floating
 from apex._transformer.adapters import without_autograd
-from apex._transformer.rotary.op import image, packed, rotary, sequence
+from apex._transformer.rotary.op import cached, image, packed, rotary, sequence
 
 __all__ = [
     "backward",
@@ -25,19 +25,19 @@ __all__ = [
 
 
 def forward(input: Tensor, freqs: Tensor, transpose_output: bool) -> Tensor:
-    return without_autograd(rotary, *sequence(input, freqs, None, transpose_output))
+    return without_autograd(rotary, *sequence(input, freqs, transpose_output))
 
 
 def backward(grads: Tensor, freqs: Tensor, transpose_output: bool) -> Tensor:
-    return without_autograd(rotary, *sequence(grads, freqs, None, transpose_output, transpose=True))
+    return without_autograd(rotary, *sequence(grads, freqs, transpose_output, transpose=True))
 
 
 def forward_cached(input: Tensor, cos: Tensor, sin: Tensor, transpose_output: bool) -> Tensor:
-    return without_autograd(rotary, *sequence(input, cos, sin, transpose_output))
+    return without_autograd(rotary, *cached(input, cos, sin, transpose_output))
 
 
 def backward_cached(grads: Tensor, cos: Tensor, sin: Tensor, transpose_output: bool) -> Tensor:
-    return without_autograd(rotary, *sequence(grads, cos, sin, transpose_output, transpose=True))
+    return without_autograd(rotary, *cached(grads, cos, sin, transpose_output, transpose=True))
 
 
 def forward_thd(input: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:

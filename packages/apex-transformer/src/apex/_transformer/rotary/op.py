@@ -132,11 +132,15 @@ def reference_backward(options: Options, needs: Any, dy: Tensor, *tables: Any) -
     return dx, None, None, None, None, None
 
 
-def sequence(
-    x: Tensor, table: Tensor, sin: Tensor | None, batch_major: bool, transpose: bool = False
-) -> tuple[Any, ...]:
-    """The operator's options and inputs for one layout, as are `packed` and `image`."""
-    return ("sequence", transpose, bool(batch_major)), x, table, sin, None, None, None
+def sequence(x: Tensor, freqs: Tensor, batch_major: bool, transpose: bool = False) -> Any:
+    """The operator's options and inputs for one layout, as are the three below."""
+    return ("sequence", transpose, bool(batch_major)), x, freqs, None, None, None, None
+
+
+def cached(x: Tensor, cos: Tensor, sin: Tensor, batch_major: bool, transpose: bool = False) -> Any:
+    if sin is None:  # The operator would take the cosines for angles.
+        raise RuntimeError("sin must be a tensor like cos, got None")
+    return ("sequence", transpose, bool(batch_major)), x, cos, sin, None, None, None
 
 
 def packed(x: Tensor, starts: Tensor, freqs: Tensor, transpose: bool = False) -> tuple[Any, ...]:
@@ -148,7 +152,7 @@ def image(x: Tensor, height: int, width: int, *tables: Tensor, transpose: bool =
 
 
 def examples(sample: Any) -> Iterator[tuple[Any, ...]]:
-    yield sequence(sample(3, 2, 3, 24), sample(4, 1, 1, 16), sample(4, 1, 1, 16), True)
+    yield cached(sample(3, 2, 3, 24), sample(4, 1, 1, 16), sample(4, 1, 1, 16), True)
     starts = torch.tensor([0, 2, 5], device=sample.device)
     yield packed(sample(6, 2, 16), starts, sample(3, 1, 1, 16).float())
     yield image(sample(2, 6, 2, 32), 2, 3, *[sample(1, 3, 1, 16) for _ in range(4)])

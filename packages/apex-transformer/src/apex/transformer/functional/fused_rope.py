@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from apex._core.functions import PublicFunction, differentiate, record
-from apex._transformer.rotary.op import image, packed, rotary, sequence
+from apex._transformer.rotary.op import cached, image, packed, rotary, sequence
 from apex._transformer.rotary_qk.op import rotary_qk
 
 __all__ = [
@@ -40,14 +40,14 @@ def fused_apply_rotary_pos_emb(
 
     With `transpose_output_memory`, the result's `transpose(0, 1)` is contiguous.
     """
-    return _rotate(None, sequence(t, freqs, None, transpose_output_memory))
+    return _rotate(None, sequence(t, freqs, transpose_output_memory))
 
 
 def fused_apply_rotary_pos_emb_cached(
     t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
     """The same, from the angles' cosines and sines, both in fp32 or both in the dtype of `t`."""
-    return _rotate(None, sequence(t, cos_, sin_, transpose_output_memory))
+    return _rotate(None, cached(t, cos_, sin_, transpose_output_memory))
 
 
 def fused_apply_rotary_pos_emb_thd(t: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class FusedRoPEFunc(PublicFunction):
     def forward(
         ctx: Any, t: Tensor, freqs: Tensor, transpose_output_memory: bool = False
     ) -> Tensor:
-        return _rotate(ctx, sequence(t, freqs, None, transpose_output_memory))
+        return _rotate(ctx, sequence(t, freqs, transpose_output_memory))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -112,7 +112,7 @@ class FusedRoPECachedFunc(PublicFunction):
     def forward(
         ctx: Any, t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
     ) -> Tensor:
-        return _rotate(ctx, sequence(t, cos_, sin_, transpose_output_memory))
+        return _rotate(ctx, cached(t, cos_, sin_, transpose_output_memory))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

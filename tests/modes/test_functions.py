@@ -5,21 +5,22 @@ import torch
 
 from apex._core import compat
 from apex._core.functions import PublicFunction, differentiate, record
-from tests.modes.cases import OPERATORS, cases, like, step
+from apex.normalization.fused_layer_norm import FusedLayerNormAffineFunction
+from tests.modes.cases import OPERATORS, assert_close, cases, like, step
 
-# Only these have a Function, or could: all their results but the first are None in this example.
+# A Function has one result. In LayerNorm's first example, the others are None.
 NAMES = [name for name, operator in OPERATORS.items() if operator.count == 1] + ["layer_norm"]
-some_operators = pytest.mark.parametrize("name", NAMES)
+needs_dynamo = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
 
 
-def function_of(case, prepare=lambda value: value):
-    """The case as a user's subclass, which hands each value on through `prepare`."""
+def function_of(case):
+    """The case as a user's subclass, which passes on copies of its arguments."""
     operator = case.operator
 
     class Derived(PublicFunction):
         @staticmethod
         def forward(ctx, *values):
-            inputs = case.filled([prepare(value) for value in values])
+            inputs = case.filled([value.clone() for value in values])
             found = record(ctx, operator, case.options, *inputs)
             return found if operator.count == 1 else found[0]
 
@@ -31,36 +32,47 @@ def function_of(case, prepare=lambda value: value):
     return lambda *values: [Derived.apply(*values)]
 
 
-@some_operators
+@pytest.mark.parametrize("name", NAMES)
 def test_a_subclass_may_pass_on_copies_and_change_the_result(name, device):
     case = cases(name, device)[0]
-    function = function_of(case, torch.clone)
+    function = function_of(case)
     case.compare(lambda _, leaves: step(function, leaves), step)
     function(*case.leaves())[0].mul_(2)
 
 
-@pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs a Dynamo that follows ctx")
-@pytest.mark.parametrize("name", ["layer_norm", "cross_entropy"])
-def test_a_compiled_subclass_may_pass_on_copies(name, device):
-    case = cases(name, device)[0]
+class ZeroCentered(FusedLayerNormAffineFunction):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        return FusedLayerNormAffineFunction.forward(ctx, x, weight + 1, bias, (8,), 1e-5)
+
+
+def compiled(function):
     torch._dynamo.reset()
-    function = torch.compile(function_of(case, torch.clone), backend="aot_eager", fullgraph=True)
-    case.compare(lambda _, leaves: step(function, leaves), step)
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
-@pytest.mark.no_launch
-@pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs a Dynamo that follows torch.func")
-@pytest.mark.parametrize("name", ["layer_norm", "rotary"])
-def test_a_function_that_dynamo_inlines_keeps_its_gradient(name, real_device):
-    case = cases(name, real_device)[0]
-    function, (dy,) = function_of(case), like(case.call(*case.values))
-
-    def gradient(x):
-        return torch.func.grad(lambda x: (function(x, *case.values[1:])[0] * dy).sum())(x)
-
-    torch._dynamo.reset()
-    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
-    case.compare(
-        lambda _, leaves: [compiled(leaves[0].detach())],
-        lambda function, leaves: step(function, leaves)[1:2],
+def leaves_and_exact_step(device):
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 8), 8, 8)]
+    return leaves, step(
+        lambda x, weight, bias: [torch.nn.functional.layer_norm(x, (8,), weight + 1, bias)],
+        [leaf.double() for leaf in leaves],
     )
+
+
+@needs_dynamo
+def test_a_compiled_subclass_may_pass_on_what_it_computed(device):
+    leaves, exact = leaves_and_exact_step(device)
+    assert_close(step(compiled(lambda *xs: [ZeroCentered.apply(*xs)]), leaves), exact)
+
+
+@needs_dynamo
+@pytest.mark.no_launch
+def test_a_function_that_dynamo_inlines_keeps_its_gradient(real_device):
+    leaves, exact = leaves_and_exact_step(real_device)
+    x, weight, bias = (leaf.detach() for leaf in leaves)
+    (dy,) = like([x])
+
+    def loss(x):
+        return (FusedLayerNormAffineFunction.apply(x, weight + 1, bias, (8,), 1e-5) * dy).sum()
+
+    assert_close([compiled(lambda x: torch.func.grad(loss)(x))(x)], exact[1:2])

@@ -167,7 +167,7 @@ class Operator:
         if state.is_compiling():
             # Dynamo cannot follow autograd through the reference, so it gets the operator anywhere.
             derived = self.reference_backward is None and self.custom is not None
-            watched = derived or self._is_watched(options, tensors)
+            watched = derived or self._is_watched(options, self._saved_first(tensors))
         elif modes.is_differentiated(tensors):
             return self.reference_gradients(options, needs, *tensors)
         else:
@@ -192,6 +192,11 @@ class Operator:
         if launch is None:
             return self.reference_gradients(options, needs, *tensors)
         return launch.run(*tensors)
+
+    def _saved_first(self, tensors: Tensors) -> Tensors:
+        """In a Function's backward, Dynamo 2.6 forbids asking whether a gradient `is_cuda`."""
+        count = len(self.differentiable(self.results))
+        return (*tensors[count:], *tensors[:count])
 
     def _is_watched(self, options: Any, tensors: Tensors) -> bool:
         """Whether a compiler or a dispatch mode is to see this call as one custom operator."""
@@ -251,7 +256,7 @@ class Operator:
         """What `Backward.run` returns, in PyTorch that can be differentiated further."""
         function = self.reference_backward or self._through_reference
         gradients: Tensors = self._without_autocast(
-            function, _first(tensors), options, needs, *tensors
+            function, _first(self._saved_first(tensors)), options, needs, *tensors
         )
         return gradients
 

@@ -14,6 +14,7 @@ from apex.contrib.xentropy import (
     FusedCrossEntropyLoss,
     SoftmaxCrossEntropyLoss,
     fused_cross_entropy,
+    fused_linear_cross_entropy,
 )
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
 from tests.transformer import oracle
@@ -213,3 +214,22 @@ def test_bad_arguments_of_apex_functions():
         xentropy_cuda.forward(logits, labels[:2], 0.0, False)
     with pytest.raises(RuntimeError, match="max_log_sum_exp must be"):
         xentropy_cuda.backward(torch.ones(3), logits, torch.ones(2), labels, 0.0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, labels: fused_cross_entropy(x, labels, reduction="none"),
+        lambda x, labels: SoftmaxCrossEntropyLoss.apply(x, labels, 0.0, -100),
+        lambda x, labels: fused_linear_cross_entropy(
+            x, torch.eye(8, device=x.device), labels, reduction="none"
+        ),
+    ],
+)
+def test_int32_labels_may_be_refilled_before_backward(device, loss):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    labels = torch.arange(4, dtype=torch.int32, device=device)
+    losses = loss(x, labels)
+    labels.zero_()
+    losses.sum().backward()
+    assert_accurate(x.grad, x.detach().double().softmax(1) - torch.eye(4, 8, device=device))

@@ -13,7 +13,8 @@ from apex._core.declare import Operator
 from apex._core.tensors import compute_type
 from apex._transformer.cross_entropy import launch
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_NARROW = frozenset((torch.int32, torch.int16, torch.int8, torch.uint8))
+_INTEGERS = {torch.int64, *_NARROW}
 
 
 class Options(NamedTuple):
@@ -33,6 +34,11 @@ def check_options(smoothing: float, reduction: str) -> None:
 def check_labels(name: str, labels: Tensor, shape: Sequence[int], x: Tensor) -> None:
     if labels.dtype not in _INTEGERS or labels.shape != shape or labels.device != x.device:
         refuse(name, f"integer class indices of shape {tuple(shape)} on {x.device}", labels)
+
+
+def widened(labels: Tensor) -> Tensor:
+    """Narrow labels as an int64 copy, so that the caller may refill them before backward."""
+    return labels.long() if labels.dtype in _NARROW else labels
 
 
 def check(options: Options, input: Tensor, target: Tensor, weight: Tensor | None) -> Options:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apex._core import modes
 from apex._core.checks import refuse
-from apex._transformer.cross_entropy.op import check_labels, check_options, cross_entropy
+from apex._transformer.cross_entropy.op import check_labels, check_options, cross_entropy, widened
 
 __all__ = ["FusedCrossEntropyLoss", "fused_cross_entropy"]
 
@@ -34,14 +34,14 @@ def fused_cross_entropy(
     options = (ignore_index, float(label_smoothing), reduction, dtype)
     loss: Tensor
     if input.dim() == 2:
-        loss = cross_entropy(options, input, target, weight)
+        loss = cross_entropy(options, input, widened(target), weight)
         return loss
     axis = 0 if input.dim() == 1 else 1
     if input.dim() == 0 or input.shape[axis] == 0:
         refuse("input", "floating-point logits of shape [batch, classes, ...] or [classes]", input)
     check_labels("target", target, input.shape[:axis] + input.shape[axis + 1 :], input)
     logits = input.movedim(axis, -1).reshape(-1, input.shape[axis])
-    loss = cross_entropy(options, logits, target.reshape(-1), weight)
+    loss = cross_entropy(options, logits, widened(target).reshape(-1), weight)
     return loss.view(target.shape) if reduction == "none" else loss
 
 

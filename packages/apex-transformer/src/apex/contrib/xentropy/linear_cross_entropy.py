@@ -23,11 +23,11 @@ def _run(
     if max_targets is not None and (isinstance(max_targets, (bool, float)) or max_targets < 0):
         raise ValueError(f"max_targets must be an int from 0 up or None, got {max_targets!r}")
     check_labels("target", target, input.shape[:-1], input)
-    x, labels = input.flatten(0, -2) if input.dim() > 1 else input[None], target.reshape(-1)
+    x, labels = input.flatten(0, -2) if input.dim() > 1 else input[None], target.reshape(-1).long()
     rows, order = labels.shape[0], None
     # Whole tiles keep the number of shapes small. Gathering pays once it spares a sixteenth.
     if max_targets is not None and 16 * whole_tiles(max(1, int(max_targets))) <= 15 * rows:
-        kept, labels = whole_tiles(max(1, int(max_targets))), labels.long()
+        kept = whole_tiles(max(1, int(max_targets)))
         ignored, order = (labels == options.ignore_index).byte().sort(stable=True)
         order = order[:kept]
         # If a target is left out, every label becomes one that is out of range.

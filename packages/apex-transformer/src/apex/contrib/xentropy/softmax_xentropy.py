@@ -8,7 +8,7 @@ from torch import Tensor
 
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._transformer.adapters import check_rows
-from apex._transformer.cross_entropy.op import cross_entropy
+from apex._transformer.cross_entropy.op import cross_entropy, widened
 
 __all__ = ["SoftmaxCrossEntropyLoss"]
 
@@ -32,7 +32,7 @@ class SoftmaxCrossEntropyLoss(PublicFunction):
     ) -> Tensor:
         check_rows(logits, labels)
         options = (padding_idx, float(smoothing), "none", None)
-        losses: Tensor = record(ctx, cross_entropy, options, logits, labels, None)
+        losses: Tensor = record(ctx, cross_entropy, options, logits, widened(labels), None)
         return losses
 
     @staticmethod

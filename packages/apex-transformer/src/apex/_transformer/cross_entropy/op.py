@@ -13,8 +13,8 @@ from apex._core.declare import Operator
 from apex._core.tensors import compute_type
 from apex._transformer.cross_entropy import launch
 
-_NARROW = frozenset((torch.int32, torch.int16, torch.int8, torch.uint8))
-_INTEGERS = {torch.int64, *_NARROW}
+_NARROW = (torch.int32, torch.int16, torch.int8, torch.uint8)
+_INTEGERS = (torch.int64, *_NARROW)
 
 
 class Options(NamedTuple):

@@ -37,7 +37,8 @@ _FOREIGN_RULES = ("amsgrad", "maximize", "lr_decay")
 _FOREIGN_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 
 
-def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
+def opened(optimizer: torch.optim.Optimizer, checkpoint: Any) -> dict[str, Any]:
+    """The checkpoint after the load hooks. Raises unless its groups have the right sizes."""
     if not isinstance(checkpoint, Mapping):
         raise ValueError(f"state_dict must be a dict, got {type(checkpoint).__name__}")
     checkpoint = dict(checkpoint)
@@ -63,8 +64,12 @@ def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
             f"state_dict must have groups of {sizes} parameters, as this optimizer has, "
             f"got {saved_sizes}"
         )
+    return dict(checkpoint)
 
-    saved_states = checkpoint["state"]
+
+def load(optimizer: FusedOptimizer, checkpoint: dict[str, Any]) -> None:
+    checkpoint = opened(optimizer, checkpoint)
+    saved_groups, saved_states = checkpoint["param_groups"], checkpoint["state"]
     names = {name for group in saved_groups for name in group["params"]}
     state = defaultdict(dict, {key: saved_states[key] for key in saved_states if key not in names})
     for key, value in state.items():

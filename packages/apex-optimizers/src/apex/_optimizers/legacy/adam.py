@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from apex._core.compat.optimizers import load_hooks
-from apex._optimizers import rules
+from apex._optimizers import checkpoints, rules
 from apex._optimizers.controls import CLIP_EPS, Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.groups import check_options
@@ -70,15 +70,7 @@ def apply(batch: Batch, controls: Controls, moments: Moments, eps_mode: int) -> 
 
 def load(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """Unlike PyTorch's loading, this checks everything first, and does not round the moments."""
-    saved = dict(state_dict)
-    for hook in load_hooks(optimizer, "pre"):
-        saved = hook(optimizer, saved) or saved
-    ours, theirs = (
-        [len(group["params"]) for group in groups]
-        for groups in (optimizer.param_groups, saved.get("param_groups", ()))
-    )
-    if ours != theirs:
-        raise ValueError(f"state_dict must have groups of {ours} parameters, got {theirs}")
+    saved = checkpoints.opened(optimizer, state_dict)
     groups, left = [], dict(saved["state"])
     state: dict[Tensor, Any] = defaultdict(dict)
     for group, options in zip(optimizer.param_groups, saved["param_groups"]):

@@ -50,8 +50,8 @@ def asked(words: Iterable[str]) -> dict[str, str]:
     """Each flag in `words` or the environment, and how it was spelt."""
     found = {word.lstrip("-").partition("=")[0]: word for word in words if word.startswith("--")}
     for name in _MODULES:
-        in_contrib = name != "pyprof"
-        for variable in [f"APEX_{name.upper()}", *["APEX_ALL_CONTRIB_EXT"] * in_contrib]:
+        own = f"APEX_{name.upper()}"
+        for variable in (own,) if name == "pyprof" else (own, "APEX_ALL_CONTRIB_EXT"):
             if os.environ.get(variable) == "1":
                 found.setdefault(name, f"{variable}=1")
     return found

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apex._core import modes
 from apex._core.checks import refuse
-from apex._transformer.cross_entropy.op import check_labels
+from apex._transformer.cross_entropy.op import check_labels, widened
 from apex._transformer.linear_cross_entropy.op import Options, check_options, linear_cross_entropy
 from apex._transformer.linear_cross_entropy.plans import whole_tiles
 
@@ -23,7 +23,8 @@ def _run(
     if max_targets is not None and (isinstance(max_targets, (bool, float)) or max_targets < 0):
         raise ValueError(f"max_targets must be an int from 0 up or None, got {max_targets!r}")
     check_labels("target", target, input.shape[:-1], input)
-    x, labels = input.flatten(0, -2) if input.dim() > 1 else input[None], target.reshape(-1).long()
+    x = input.flatten(0, -2) if input.dim() > 1 else input[None]
+    labels = widened(target).reshape(-1)
     rows, order = labels.shape[0], None
     # Whole tiles keep the number of shapes small. Gathering pays once it spares a sixteenth.
     if max_targets is not None and 16 * whole_tiles(max(1, int(max_targets))) <= 15 * rows:

@@ -83,7 +83,7 @@ def test_a_setting_may_change_between_the_passes(device, force):
 def test_a_bad_setting_is_an_error(kernel_device, force, paths):
     force(*paths)
     module = build("gelu", kernel_device)
-    with pytest.raises(ValueError, match=r"APEX_DENSE_\w+ must be auto, epilogue, hopper or plain"):
+    with pytest.raises(ValueError, match=r"APEX_DENSE_\w+ must be auto, epilogue or plain"):
         check(module, draw(module, 2))
     with pytest.raises(ValueError, match="APEX_DENSE_"):
         [read() for read in FAMILY.settings]

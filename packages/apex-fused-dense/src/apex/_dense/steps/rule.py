@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import torch
 
-from apex._core.gpu import get_gpu
-from apex._core.settings import Choice
 from apex._dense.activations import RELU
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
 
@@ -23,11 +21,6 @@ _NARROWEST, _WIDEST = 640, 2048
 def _as_measured(device: int) -> bool:
     toolkit = int((torch.version.cuda or "0").split(".")[0])
     return device >= 0 and toolkit >= 13 and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-def own_product(device: int, setting: Choice, depth: int, cols: int) -> bool:
-    """Whether our own product should run this layer's activation or gate, or their gradient."""
-    return setting() == "hopper" and get_gpu(device).arch == 90
 
 
 def activation_epilogue(device: int, dtype: torch.dtype, activation: int) -> bool:

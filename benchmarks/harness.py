@@ -12,7 +12,8 @@ from benchmarks.timing import Call
 
 OURS = "ours"
 GRAPHS = "graphs"  # Ours, with CUDA graphs.
-PEERS = ("pytorch", "compile", "liger")
+WHOLE = "reduce-overhead"  # A whole model, compiled in that mode, which uses CUDA graphs.
+PEERS = ("pytorch", "compile", "liger", WHOLE)
 # Contenders round differently and draw other dropout masks, so their losses are only this close.
 LOSS_TOLERANCE = 0.02
 

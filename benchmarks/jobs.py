@@ -15,9 +15,9 @@ from torch import Tensor
 
 import apex
 from apex.optimizers import FusedAdam
+from benchmarks.harness import WHOLE
 
 OPTIONS = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
-WHOLE = "reduce-overhead"  # The whole model, compiled in that mode, which uses CUDA graphs.
 
 
 class Job(NamedTuple):
@@ -27,6 +27,7 @@ class Job(NamedTuple):
     task: str = "CausalLM"
     lora: bool = False
     has_liger: bool = True
+    whole: bool = True  # Whether it is also compiled as a whole. The largest wait for no host.
 
 
 def _decoder(*sizes: int, **others: Any) -> dict[str, Any]:
@@ -39,14 +40,14 @@ _LLAMA = _decoder(128256, 2048, 8192, 16, 32, 8, 64)
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _MIXTURE = {**_decoder(151936, 2048, 6144, 4, 32, 4, 128), **_EXPERTS, "norm_topk_prob": True}
 JOBS = {
-    "Llama 3.2 1B": Job("llama", (4, 2048), _LLAMA),
+    "Llama 3.2 1B": Job("llama", (4, 2048), _LLAMA, whole=False),
     "Llama 3.2 1B, LoRA": Job("llama", (2, 512), _LLAMA, lora=True),
     "Qwen3 0.6B": Job("qwen3", (4, 2048), _decoder(151936, 1024, 3072, 28, 16, 8, 128)),
     "Gemma 3 1B": Job(
         "gemma3_text", (4, 1024), _decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)
     ),
     "Qwen3 30B-A3B, 4 layers": Job(
-        "qwen3_moe", (4, 2048), {**_MIXTURE, "tie_word_embeddings": False}
+        "qwen3_moe", (4, 2048), {**_MIXTURE, "tie_word_embeddings": False}, whole=False
     ),
     "GPT-2": Job("gpt2", (16, 1024), {}, has_liger=False),
     "BERT base": Job("bert", (32, 512), {}, "MaskedLM", has_liger=False),

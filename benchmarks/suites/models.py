@@ -13,16 +13,17 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 
 from benchmarks import timing
-from benchmarks.harness import GRAPHS, OURS, PEERS, Bench, check_losses
-from benchmarks.jobs import JOBS, WHOLE, Job, make_model, training
+from benchmarks.harness import GRAPHS, OURS, PEERS, WHOLE, Bench, check_losses
+from benchmarks.jobs import JOBS, Job, make_model, training
 from benchmarks.timing import Call
 
-WARMING_AT_ONCE = 5  # More would not fit into 80 GB.
+# More would not fit into 80 GB. A model that was compiled as a whole keeps its memory until timed.
+WARMING_AT_ONCE, WHOLE_AT_ONCE = 4, 3
 
 # The step that was compiled as a whole, and its first losses. No short model can warm that up.
 _whole: dict[str, Any] = {}
@@ -63,11 +64,15 @@ def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
         losses += [step().item() for _ in range(2)]
         for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the fifth step.
             step()
+        timing.synchronize()
+        six_steps = time.perf_counter() - start
         torch.cuda.reset_peak_memory_stats()
         figures = {"losses": losses, "wall ms": _time(step)}
         # A graph's pool shows only in the reserved memory.
         figures["reserved GiB"] = torch.cuda.max_memory_reserved() / 2**30
-        if contender != GRAPHS:
+        if contender == GRAPHS:
+            figures["six steps s"] = six_steps
+        else:
             figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
         if contender == OURS:
             figures["first step s"] = first_step
@@ -87,36 +92,41 @@ def measure_all(job: Job, contenders: Sequence[str], show_kernels: bool) -> dict
     return figures
 
 
+def run_teams(bench: Bench, teams: Mapping[str, list[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each job's name, and the figures of its contenders."""
+    spawn = multiprocessing.get_context("spawn")
+    processes = {name: ProcessPoolExecutor(1, spawn) for name in teams}
+
+    def warm(name: str) -> None:
+        processes[name].submit(warm_up, JOBS[name], teams[name]).result()
+
+    with ThreadPoolExecutor(WARMING_AT_ONCE) as turns:
+        list(turns.map(warm, teams))
+    for name, process in processes.items():
+        with process:
+            if not bench.warm_up_only:
+                arguments = JOBS[name], teams[name], bench.show_kernels
+                yield name, process.submit(measure_all, *arguments).result()
+
+
 def run(bench: Bench) -> None:
     if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         print("models: skipped, since it needs transformers and peft")
         return
+    jobs = {name: job for name, job in JOBS.items() if bench.wants(name)}
     peers = [peer for peer in PEERS if bench.has_peer(peer)]
-    spawn = multiprocessing.get_context("spawn")
-    teams = []
-    for name, job in JOBS.items():
-        if bench.wants(name):
-            if job.lora and "compile" in peers:
-                teams.append((name, [WHOLE]))
-            others = [peer for peer in peers if peer != "liger" or job.has_liger]
-            teams.append((name, [*others, OURS, GRAPHS]))
-    processes = [ProcessPoolExecutor(1, spawn) for _ in teams]
-
-    def warm(process: ProcessPoolExecutor, team: tuple[str, list[str]]) -> None:
-        process.submit(warm_up, JOBS[team[0]], team[1]).result()
-
-    with ThreadPoolExecutor(WARMING_AT_ONCE) as turns:
-        list(turns.map(warm, processes, teams))
-    figures: dict[str, Any] = {}
-    for process, (name, team) in zip(processes, teams):
-        with process:
-            if not bench.warm_up_only:
-                figures.update(
-                    process.submit(measure_all, JOBS[name], team, bench.show_kernels).result()
-                )
-        if OURS in figures:
-            report(bench, name, figures)
-            figures = {}
+    wanted = [name for name, job in jobs.items() if job.whole and bench.has_peer(WHOLE)]
+    wholes: dict[str, dict[str, Any]] = {}
+    for start in range(0, len(wanted), WHOLE_AT_ONCE):
+        teams = {name: [WHOLE] for name in wanted[start : start + WHOLE_AT_ONCE]}
+        wholes.update(run_teams(bench, teams))
+    peers = [peer for peer in peers if peer != WHOLE]
+    teams = {
+        name: [*(peer for peer in peers if peer != "liger" or job.has_liger), OURS, GRAPHS]
+        for name, job in jobs.items()
+    }
+    for name, figures in run_teams(bench, teams):
+        report(bench, name, {**figures, **wholes.get(name, {})})
 
 
 def report(bench: Bench, name: str, figures: dict[str, Any]) -> None:
@@ -125,5 +135,5 @@ def report(bench: Bench, name: str, figures: dict[str, Any]) -> None:
 
     check_losses(name, column("losses"))
     bench.record_samples(name, "wall ms", column("wall ms"))
-    for unit in ("peak GiB", "reserved GiB", "first step s"):
+    for unit in ("peak GiB", "reserved GiB", "first step s", "six steps s"):
         bench.record(name, unit, column(unit))

@@ -47,10 +47,10 @@ def test_each_direction_can_be_forced(cuda, force, epilogues):
         assert epilogues == expected
 
 
-def test_the_choice_does_not_depend_on_the_rows(cuda, epilogues, monkeypatch):
+def test_the_librarys_epilogues_serve_any_number_of_rows(cuda, epilogues, monkeypatch):
     monkeypatch.setattr(rule, "_as_measured", lambda device: True)
     module = build("gelu", cuda, torch.bfloat16, (768, 3072, 768))
-    for rows in (4096, 1, 77):
+    for rows in (1024, 1, 77):
         check(module, draw(module, rows))
     assert epilogues == ["activation", "gradient"] * 3
 
@@ -83,7 +83,7 @@ def test_a_setting_may_change_between_the_passes(device, force):
 def test_a_bad_setting_is_an_error(kernel_device, force, paths):
     force(*paths)
     module = build("gelu", kernel_device)
-    with pytest.raises(ValueError, match=r"APEX_DENSE_\w+ must be auto, epilogue or plain"):
+    with pytest.raises(ValueError, match=r"APEX_DENSE_\w+ must be auto, epilogue, hopper or plain"):
         check(module, draw(module, 2))
     with pytest.raises(ValueError, match="APEX_DENSE_"):
         [read() for read in FAMILY.settings]
@@ -203,7 +203,7 @@ def test_threads_share_a_plan_on_their_own_streams(cuda):
 
 
 @main_blocks
-@pytest.mark.parametrize("path", ["auto", "epilogue"])
+@pytest.mark.parametrize("path", ["auto", "epilogue", "hopper"])
 def test_cuda_graph(cuda, force, kind, path):
     force(path)
     module = build(kind, cuda, sizes=(64, 256, 64))

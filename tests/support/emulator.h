@@ -6,6 +6,8 @@
 // Shuffles and votes must name all lanes. x86-64 Linux only.
 
 #include <pthread.h>
+#include <sched.h>
+#include <time.h>
 
 #define __global__
 #define __device__
@@ -15,11 +17,13 @@
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __grid_constant__
 
+struct TensorMap { const unsigned short* at; long lines, length, stride, box_lines, unused[11]; };
 struct Index { unsigned x, y, z; };
 static thread_local Index threadIdx, blockIdx;
 static Index blockDim, gridDim;
-alignas(16) static thread_local unsigned char dynamic_shared_bytes[232 * 1024];
+alignas(1024) static thread_local unsigned char dynamic_shared_bytes[232 * 1024];
 
 namespace emulator {
 
@@ -33,7 +37,7 @@ static int cluster_size, shared_size;
 static pthread_barrier_t cluster_barrier;
 static unsigned char* shared_of_rank[MAX_CLUSTER];
 static thread_local int rank;
-static thread_local bool progressed;
+static thread_local bool progressed, waits_for_peer;
 static thread_local void* scheduler;
 static thread_local Fiber fibers[1024];
 static thread_local Barrier block_barrier, warp_barriers[32];
@@ -77,8 +81,8 @@ static void run_block(char* stacks) {
     fibers[t] = {top - 8, false, 0};
   }
   __builtin_memset(dynamic_shared_bytes, 0xff, shared_size + 1024);  // Reads as NaN.
-  while (block_barrier.members > 0) {
-    bool any = false;
+  for (time_t last = time(nullptr); block_barrier.members > 0;) {
+    bool any = waits_for_peer = false;
     for (int i = 0; i < warps; ++i) {
       const int first = 32 * (blockIdx.x % 2 ? warps - 1 - i : i);
       do {
@@ -89,7 +93,9 @@ static void run_block(char* stacks) {
         any |= progressed;
       } while (progressed);
     }
-    if (!any) { fault = "deadlock: not every thread reaches a barrier or shuffle"; return; }
+    if (any) last = time(nullptr);
+    else if (waits_for_peer && time(nullptr) < last + 20) sched_yield();
+    else { fault = "deadlock: not every thread reaches a barrier or shuffle"; return; }
   }
   for (int i = 0; i < 1024; ++i) {
     if (dynamic_shared_bytes[shared_size + i] != 0xff) fault = "write past dynamic shared memory";

@@ -38,7 +38,8 @@ def available():
 
 
 def build(variant):
-    text = HEADER.read_text() + variant.text() + ENTRY % variant.name
+    headers = [HEADER, HEADER.with_name("hopper.h")][: 1 + bool(variant.only_arch)]
+    text = "".join(header.read_text() for header in headers) + variant.text() + ENTRY % variant.name
     library = LIBRARIES / f"{variant.name}-{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"
     if not library.exists():
         LIBRARIES.mkdir(parents=True, exist_ok=True)
@@ -56,7 +57,7 @@ class EmulatedKernel:
     resident_blocks = 6  # Few, so that small inputs make persistent kernels loop.
 
     def __init__(self, variant):
-        assert struct.calcsize(variant.parameters) <= gpu.MAX_PARAMETER_BYTES
+        assert struct.calcsize(variant.packing) <= gpu.MAX_PARAMETER_BYTES
         assert variant.threads <= 1024 and variant.shared_bytes <= EmulatedGpu.max_shared_bytes
         self.variant = variant
         self.launches = 0
@@ -71,7 +72,7 @@ class EmulatedKernel:
         if blocks == 0:
             return
         assert blocks % self._cluster == 0 and 0 < blocks_y <= 65535
-        packed = struct.pack(self.variant.parameters, *args)
+        packed = struct.pack(self.variant.packing, *args)
         fault = self._launch(packed, blocks, blocks_y, self.variant.shared_bytes, self._cluster)
         assert fault is None, f"{self.variant}: {fault.decode()}"
         self.launches += 1
@@ -93,6 +94,10 @@ class EmulatedGpu:
         if variant not in self.kernels:
             self.kernels[variant] = EmulatedKernel(variant)
         return self.kernels[variant]
+
+    def tensor_map(self, address, lines, length, stride, box_lines):
+        assert address % 16 == stride % 8 == 0 and lines > 0 and 0 < length <= stride
+        return struct.pack("16q", address, lines, length, stride, box_lines, *[0] * 11)
 
     def stream(self):
         return 0

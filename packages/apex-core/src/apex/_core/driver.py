@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from ctypes import byref, c_char_p, c_int
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from apex._core.errors import DriverError, KernelUnavailable
@@ -17,6 +17,8 @@ COMPUTE_CAPABILITY_MINOR = 76
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 # CUfunction_attribute
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+# CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion
+_UINT16, _SWIZZLE_128B, _L2_PROMOTION_256B = 1, 3, 3
 # Statuses by which the driver refuses an image, where another image may do: invalid image, no
 # binary for this GPU, invalid PTX, no PTX compiler, PTX too new, PTX compiler off, invalid source.
 IMAGE_REFUSED = frozenset({200, 209, 218, 221, 222, 223, 300})
@@ -44,6 +46,23 @@ def query(name: str, *args: Any) -> int:
     result = c_int()
     call(name, byref(result), *args)
     return result.value
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(address: int, lines: int, length: int, stride: int, box_lines: int) -> bytes:
+    """Describes `lines` of `length` 16-bit values, `stride` apart, to Hopper's copy engine.
+
+    It copies boxes of 64 values by `box_lines`, swizzled, with zeros for what lies outside.
+    """
+    room = ctypes.create_string_buffer(128 + 64)
+    result = ctypes.addressof(room) + 63 & ~63
+    sizes, strides = (c_uint64 * 2)(length, lines), (c_uint64 * 1)(2 * stride)
+    box, steps = (c_uint32 * 2)(64, box_lines), (c_uint32 * 2)(1, 1)
+    call(
+        "cuTensorMapEncodeTiled", c_void_p(result), _UINT16, 2, c_void_p(address), sizes, strides,
+        box, steps, 0, _SWIZZLE_128B, _L2_PROMOTION_256B, 0,
+    )  # fmt: skip
+    return ctypes.string_at(result, 128)
 
 
 def devices() -> list[tuple[str, int]]:

@@ -50,13 +50,13 @@ class Kernel:
         with gpu.primary():
             self._function = self._load()
         self._in_other_contexts: dict[tuple[int | None, int], c_void_p] = {}
-        self._size = struct.calcsize(variant.parameters)
+        self._size = struct.calcsize(variant.packing)
         assert self._size <= MAX_PARAMETER_BYTES, f"{variant} has {self._size} parameter bytes"
-        self._pack = struct.Struct("Q" + variant.parameters).pack_into
+        self._pack = struct.Struct("Q" + variant.packing).pack_into
         self._get_context = driver.library().cuCtxGetCurrent
         self._launch = driver.library().cuLaunchKernel
 
-    def launch(self, blocks: int, *args: float, blocks_y: int = 1) -> None:
+    def launch(self, blocks: int, *args: float | bytes, blocks_y: int = 1) -> None:
         """Queue the kernel. Pointers are ints (`data_ptr()`, or 0); an `Array` is spread out."""
         if not 0 < blocks <= MAX_BLOCKS:
             assert blocks == 0, f"{self.variant} cannot run {blocks} blocks"
@@ -155,6 +155,14 @@ class Gpu:
             return self.arch >= 90 and find_nvrtc().target_for(self.arch).arch >= 90
         except KernelUnavailable:  # Only prebuilt kernels will run, and those fit the GPU.
             return True
+
+    def tensor_map(self, address: int, *form: int) -> bytes:
+        """A kernel's `TensorMap`. See `driver.tensor_map`."""
+        try:
+            return driver.tensor_map(address, *form)
+        except DriverError:  # An autograd thread starts without a context.
+            with self.current():
+                return driver.tensor_map(address, *form)
 
     def stream(self) -> int:
         """The handle of PyTorch's current stream on this GPU."""

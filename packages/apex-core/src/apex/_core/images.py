@@ -49,6 +49,10 @@ def local_images(variant: Variant, arch: int) -> Iterator[Image]:
     """Yield the cached image, then a newly compiled one, which replaces it."""
     nvrtc = find_nvrtc()
     target = nvrtc.target_for(arch)
+    if variant.only_arch:
+        target = Target(variant.only_arch, specific=True)
+        if not target.runs_on(arch) or nvrtc.version < (12, 0):
+            raise KernelUnavailable(f"{variant} needs {target}, and so NVRTC 12", expected=True)
     name = cache_name(variant, nvrtc, target)
     cached = cache.load(name)
     if cached is not None:

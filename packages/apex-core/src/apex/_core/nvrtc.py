@@ -28,13 +28,14 @@ class Target(NamedTuple):
 
     arch: int
     ptx: bool = False
+    specific: bool = False  # With the instructions that only this one has, as in sm_90a.
 
     def __str__(self) -> str:
-        return f"{'compute' if self.ptx else 'sm'}_{self.arch}"
+        return f"{'compute' if self.ptx else 'sm'}_{self.arch}{'a' * self.specific}"
 
     def runs_on(self, arch: int) -> bool:
         """The one rule, for building and for loading. A Tegra chip shares no machine code."""
-        if self.arch in _TEGRA or (arch in _TEGRA and not self.ptx):
+        if self.specific or self.arch in _TEGRA or (arch in _TEGRA and not self.ptx):
             return self.arch == arch
         return self.arch <= arch and (self.ptx or self.arch // 10 == arch // 10)
 

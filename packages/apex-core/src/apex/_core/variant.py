@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Union
@@ -17,7 +18,7 @@ COMPILE_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 ITEM_SIZES = {"f32": 4, "f16": 2, "bf16": 2}
 
 _INCLUDE = re.compile(r'#include "([^"]+)"')
-_PARAMETER = re.compile(r"(\d*)([PqQiIfd])")
+_PARAMETER = re.compile(r"(\d*)([PqQiIfdT])")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Variant:
 
     `source` defines one kernel, named as the file is. `parameters` has one `struct` code for each
     of its parameters: `P` pointer, `q` i64, `Q` u64, `i` int, `I` u32, `f` float, `d` double, and
-    a count in front for an `Array<T, N>`. The compiler checks it against the kernel's signature.
+    a count in front for an `Array<T, N>`. `T` is a `TensorMap`. The compiler checks the codes
+    against the kernel's signature.
     """
 
     source: Path
@@ -34,6 +36,7 @@ class Variant:
     threads: int
     shared_bytes: int
     constants: tuple[tuple[str, Constant], ...]
+    only_arch: int = 0  # If set, it needs instructions that no other architecture has.
 
     @classmethod
     def of(
@@ -54,6 +57,11 @@ class Variant:
     @property
     def name(self) -> str:
         return self.source.stem
+
+    @property
+    def packing(self) -> str:
+        """The parameters as a format of `struct`."""
+        return self.parameters.replace("T", "128s")
 
     def __str__(self) -> str:
         constants = "".join(f", {name}={value}" for name, value in self.constants)
@@ -81,6 +89,10 @@ class Variant:
     def _signature_check(self) -> str:
         codes = self.parameters.replace(" ", "")
         assert not _PARAMETER.sub("", codes), f"unknown code in parameters {self.parameters!r}"
+        # On sm_90 a kernel's parameters begin 16 bytes past a multiple of 64.
+        for tensor_map in re.finditer("T", codes):
+            offset = struct.calcsize(codes[: tensor_map.start()].replace("T", "128s"))
+            assert offset % 64 == 48, f"a tensor map of {self.name} lies at {offset}"
         slots = ", ".join(
             f"Slot<'{code}', {count or 1}>" for count, code in _PARAMETER.findall(codes)
         )

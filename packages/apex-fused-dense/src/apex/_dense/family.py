@@ -10,7 +10,7 @@ from apex._core.variant import ITEM_SIZES, Variant
 from apex._dense.activations import GELU_TANH, NONE, RELU, SILU
 from apex._dense.steps import plans
 
-FORWARD_PATH = Choice("APEX_DENSE_FORWARD", ("auto", "epilogue", "plain"))
+FORWARD_PATH = Choice("APEX_DENSE_FORWARD", ("auto", "epilogue", "hopper", "plain"))
 BACKWARD_PATH = Choice("APEX_DENSE_BACKWARD", FORWARD_PATH.words)
 _BLOCKS = ("dense_gelu_dense", "dense", "mlp", "swiglu", "lora", "projections")
 

@@ -64,12 +64,14 @@ UPDATE_SCALE = Variant.of(KERNELS / "update_scale.cu", "PPPP ddii", threads=1)
 class TableVariant(Variant):
     """A variant whose leading parameters, of the codes `table`, are passed packed, as one bytes."""
 
-    table: str
+    table: str = ""
 
     @classmethod
     def around(cls, table: str, rest: Variant) -> TableVariant:
         packed = f"{struct.calcsize(table)}s {rest.parameters}"
-        return cls(rest.source, packed, rest.threads, rest.shared_bytes, rest.constants, table)
+        return cls(
+            rest.source, packed, rest.threads, rest.shared_bytes, rest.constants, table=table
+        )
 
     def text(self) -> str:
         codes = f"{self.table} {self.parameters.partition(' ')[2]}"

@@ -7,6 +7,11 @@ template <class T, int N> struct Array {
   INLINE const T& operator[](int i) const { return at[i]; }
 };
 
+// What the copy engine knows of a matrix. Declare the parameter `const __grid_constant__`.
+#ifdef __CUDA_ARCH__
+struct alignas(64) TensorMap { u64 words[16]; };
+#endif
+
 template <char CODE, int COUNT> struct Slot { static constexpr char code = CODE; };
 template <class... Slots> struct SlotList {};
 
@@ -18,6 +23,7 @@ template <> struct SlotOf<int> { using Type = Slot<'i', 1>; };
 template <> struct SlotOf<u32> { using Type = Slot<'I', 1>; };
 template <> struct SlotOf<float> { using Type = Slot<'f', 1>; };
 template <> struct SlotOf<double> { using Type = Slot<'d', 1>; };
+template <> struct SlotOf<TensorMap> { using Type = Slot<'T', 1>; };
 template <class T, int N> struct SlotOf<Array<T, N>> {
   using Type = Slot<SlotOf<T>::Type::code, N>;
 };

@@ -191,8 +191,12 @@ def _chain_backward(steps: Any, options: Any, layers: list[_Layer], x: Any, dz: 
 def _gated(steps: Any, options: Any, layers: list[_Layer], x: Any) -> Any:
     """down(activation(gate(x)) * up(x)), where one packed layer may be both gate and up."""
     inner, down = layers[:-1], layers[-1]
-    both = [layer.apply(x) for layer in inner]
-    h = steps.gate(both, options.activations[0], spare=not down.passes_on)
+    if all(layer.a is None and layer.bias is None for layer in inner):
+        weights = [layer.weight for layer in inner]
+        h, both = steps.linear_gate(x, weights, options.activations[0], keep=down.passes_on)
+    else:
+        both = [layer.apply(x) for layer in inner]
+        h = steps.gate(both, options.activations[0], spare=not down.passes_on)
     for layer, z in zip(inner, both):
         layer.z = z if down.passes_on else None
     if down.reads_input and not (options.recompute and down.passes_on):
@@ -205,13 +209,12 @@ def _gated_backward(steps: Any, options: Any, layers: list[_Layer], x: Any, dy: 
     grads, h = [], inner[0].h
     if down.passes_on:
         again = h is None and down.reads_input
-        grads, recomputed = steps.gate_backward(
-            down.input_gradient(dy),
-            [layer.z for layer in inner],
-            options.activations[0],
-            again=again,
-            spare=True,
-        )
+        both, activation = [layer.z for layer in inner], options.activations[0]
+        if down.a is None:
+            grads, recomputed = steps.through_gate(dy, down.weight, both, activation, again=again)
+        else:
+            dh = down.input_gradient(dy)
+            grads, recomputed = steps.gate_backward(dh, both, activation, again=again, spare=True)
         h = recomputed if again else h
     down.parameter_gradients(dy, h)
     return _parallel_backward(inner, x, grads)

@@ -131,6 +131,14 @@ def gate(both: Sequence[Tensor], activation: int, *, spare: bool = False) -> Ten
     return (activate(_wide(gate), activation) * up).to(gate.dtype).contiguous()
 
 
+def linear_gate(
+    x: Tensor, weights: Sequence[Tensor], activation: int, *, keep: bool
+) -> tuple[Tensor, Sequence[Any]]:
+    """The gate of x @ weight.T for one packed weight or two, and the products if they are kept."""
+    both = [linear(x, weight) for weight in weights]
+    return gate(both, activation), both if keep else [None] * len(both)
+
+
 def gate_backward(
     dh: Tensor, both: Sequence[Tensor], activation: int, *, again: bool = False, spare: bool = False
 ) -> tuple[list[Tensor], Any]:
@@ -140,3 +148,10 @@ def gate_backward(
     grads = [(dh * part).to(dh.dtype).contiguous() for part in (up * _slope(z, activation), value)]
     h = (value * up).to(dh.dtype) if again else None
     return grads if len(both) == 2 else [torch.cat(grads, -1)], h
+
+
+def through_gate(
+    dy: Tensor, weight: Tensor, both: Sequence[Tensor], activation: int, *, again: bool
+) -> tuple[list[Tensor], Any]:
+    """The same for dh = dy @ weight."""
+    return gate_backward(linear(dy, weight.t()), both, activation, again=again)

@@ -12,7 +12,10 @@ from apex._core import modes
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name, widest_vector
 from apex._core.variant import Variant
-from apex._dense.activations import GELU_TANH, NONE, RELU
+from apex._dense.activations import GELU_TANH, GELUS, NONE, RELU
+from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
+from apex._dense.hopper import launch as hopper
+from apex._dense.hopper.plans import ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE
 from apex._dense.steps import cublaslt, plain, plans, rule
 from apex._dense.steps.products import product
 from apex._dense.steps.program import Array, Program
@@ -53,6 +56,14 @@ class Planned:
     def __init__(self, program: Program, device: int) -> None:
         self._program, self._device = program, device
         self._product = partial(product, program, device)
+
+    def _own(self, left: Array, rights: Sequence[Array], *epilogue: int, **arrays: Any) -> bool:
+        """Add our own product, if the rule chooses it and it takes these arrays."""
+        setting = BACKWARD_PATH if "dz" in arrays else FORWARD_PATH
+        use = rule.own_product(self._device, setting, left.cols, rights[0].cols)
+        return use is not None and hopper.product(
+            self._program, self._device, left, rights, *epilogue, least_use=use, **arrays
+        )
 
     def _like(self, array: Array, cols: int | None = None) -> Array:
         shape = array.shape if cols is None else (*array.shape[:-1], cols)
@@ -129,10 +140,14 @@ class Planned:
         self, x: Array, weight: Array, bias: Any, activation: int, *, keep: bool
     ) -> tuple[Array, Any]:
         cols = weight.rows
+        a, z = self._like(x, cols), self._like(x, cols) if keep else None
+        if activation in GELUS and self._own(
+            x, [weight.t()], ACTIVATE, activation, bias=bias, z=[z] * keep, h=a
+        ):
+            return a, z
         # The width counts without `keep` too, so that evaluation rounds as training does.
         offered = activation == RELU or (activation == GELU_TANH and not cols % _AUX_MULTIPLE)
         if offered and rule.activation_epilogue(self._device, x.dtype, activation):
-            a, z = self._like(x, cols), self._like(x, cols) if keep else None
             code = cublaslt.RELU if activation == RELU else cublaslt.GELU | cublaslt.AUX * keep
             if self._product(x, weight.t(), a, bias=bias, epilogue=code, aux=z):
                 return a, z
@@ -155,14 +170,16 @@ class Planned:
             launch(da, saved, dz, a, None)
             return dz, None, a
         partials = self._program.new((groups, da.cols), torch.float32)
-        dbias = self._program.new((da.cols,), bias_type)
         launch(da, saved, dz, a, partials)
-        finish, blocks = (
-            plans.bias_gradient(type_name(bias_type)),
-            ceil_div(da.cols, plans.GRADIENT_COLUMNS),
+        return dz, self._add_rows(partials, bias_type), a
+
+    def _add_rows(self, partials: Array, dtype: torch.dtype) -> Array:
+        sums = self._program.new((partials.cols,), dtype)
+        blocks = ceil_div(partials.cols, plans.GRADIENT_COLUMNS)
+        self._launch(
+            plans.bias_gradient(type_name(dtype)), blocks, (partials, sums), *partials.shape
         )
-        self._launch(finish, blocks, (partials, dbias), groups, da.cols)
-        return dz, dbias, a
+        return sums
 
     def through_activation(
         self,
@@ -174,11 +191,17 @@ class Planned:
         *,
         again: bool,
     ) -> tuple[Array, Any, Any]:
+        dz, a, partials = self._like(saved), self._like(saved) if again else None, None
+        if bias_type is not None:
+            partials = self._program.new((hopper.partial_rows(dy.rows), dz.cols), torch.float32)
+        if activation in GELUS and self._own(
+            dy, [weight], THROUGH_ACTIVATION, activation, z=[saved], dz=[dz], h=a, partials=partials
+        ):
+            return dz, partials and self._add_rows(partials, bias_type), a
         offered = activation == GELU_TANH and not saved.cols % _AUX_MULTIPLE
-        if offered and rule.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols):
-            dz = self._like(saved)
-            if self._product(dy, weight, dz, epilogue=cublaslt.DGELU, aux=saved):
-                return dz, None, self.activate(saved, activation) if again else None
+        chosen = offered and rule.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols)
+        if chosen and self._product(dy, weight, dz, epilogue=cublaslt.DGELU, aux=saved):
+            return dz, None, self.activate(saved, activation) if again else None
         da = self.linear(dy, weight.t())
         return self.activation_backward(da, saved, activation, bias_type, again=again, spare=True)
 
@@ -189,6 +212,26 @@ class Planned:
             gate, up, h
         )
         return h
+
+    def linear_gate(
+        self, x: Array, weights: Sequence[Array], activation: int, *, keep: bool
+    ) -> tuple[Array, Sequence[Any]]:
+        both, rights = [self._like(x, w.rows) for w in weights], _halves([w.t() for w in weights])
+        h = self._like(x, rights[0].cols)
+        if not self._own(x, rights, GATE, activation, z=_halves(both) if keep else (), h=h):
+            both = [self.linear(x, weight) for weight in weights]
+            h = self.gate(both, activation, spare=not keep)
+        return h, both if keep else [None] * len(both)
+
+    def through_gate(
+        self, dy: Array, weight: Array, both: Sequence[Array], activation: int, *, again: bool
+    ) -> tuple[list[Array], Any]:
+        grads, h = list(map(self._like, both)), self._like(dy, weight.cols) if again else None
+        arrays = {"z": _halves(both), "dz": _halves(grads), "h": h}
+        if self._own(dy, [weight], THROUGH_GATE, activation, **arrays):
+            return grads, h
+        dh = self.linear(dy, weight.t())
+        return self.gate_backward(dh, both, activation, again=again, spare=True)
 
     def gate_backward(
         self,
@@ -211,4 +254,4 @@ def _halves(both: Sequence[Array]) -> Sequence[Array]:
     if len(both) == 2:
         return both
     gate = both[0]._replace(shape=(*both[0].shape[:-1], both[0].cols // 2))
-    return gate, gate._replace(start=gate.cols)
+    return gate, gate._replace(start=gate.start + gate.cols * gate.strides[1])

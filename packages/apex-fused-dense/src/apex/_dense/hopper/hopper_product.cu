@@ -1,0 +1,200 @@
+// left [rows, depth] @ right [depth, cols], and then an epilogue of epilogues.cuh.
+//
+// Mapping   A block stays on its SM and takes tiles of 128 x 256. Its warps form a chain: one copies
+//           the factors to shared memory, two warpgroups multiply 64 rows each and leave their rounded
+//           results there, and seven finishers run the epilogue while the next tile is multiplied.
+//           Beside the products a warp issues only every third cycle, so three do not keep up.
+//           The two blocks of a cluster lie one above the other, and each fetches half of `right`
+//           for both. For a gate, those halves are 128 columns of the gate and the same of up.
+// Numerics  Sums are fp32, in an order that depends on nothing but the shapes.
+// Requires  sm_90a. Every pointer, stride and `cols` aligned to 16 bytes, and strides below 2^24.
+
+#include "row_reduce.cuh"
+#include "instructions.cuh"
+#include "epilogues.cuh"
+
+constexpr int GROUP = 4 * WARP, MULTIPLIERS = 2, FINISHERS = 7, STAGES = 3, BAND = 8;
+constexpr int ROWS = 64 * MULTIPLIERS, COLS = 256, DEPTH = 64, WIDTH = COLS / PRODUCTS;
+// Numbered barriers, the first two once for each multiplying warpgroup.
+constexpr int WRITTEN = 1, READ = WRITTEN + MULTIPLIERS, SUMMED = READ + MULTIPLIERS;
+constexpr int HANDING_OVER = GROUP + FINISHERS * WARP;
+static_assert(THREADS == MULTIPLIERS * GROUP + (FINISHERS + 1) * WARP && CLUSTER == 2, "");
+
+struct Stage {
+  T left[ROWS][DEPTH], right[COLS][DEPTH];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  T results[ROWS][COLS + VEC];  // Padded, so that eight rows lie in different banks.
+  float sums[FINISHERS][COLS];
+  u64 full[STAGES], empty[STAGES];
+};
+
+// The stage that a warpgroup uses next, and the parity of that use.
+struct Turn {
+  u32 stage = 0, parity = 0;
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// A block's tiles. Clusters go down a band of rows before they go across, so that those that run at
+// one time find each other's factors in L2.
+struct Tiles {
+  u32 down, across, index;
+  int row, col;
+
+  INLINE Tiles(u32 rows, u32 cols)
+      : down(ceil_div<u32>(rows, CLUSTER * ROWS)), across(ceil_div<u32>(cols, WIDTH)), index(blockIdx.x / CLUSTER) {}
+
+  INLINE bool any_left() const { return index < down * across; }
+
+  INLINE bool next() {
+    if (!any_left()) return false;
+    const u32 top = index / (BAND * across) * BAND, inside = index - top * across;
+    const u32 height = smaller<u32>(BAND, down - top);
+    row = ((top + inside % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
+    col = inside / height * WIDTH;
+    index += gridDim.x / CLUSTER;
+    return true;
+  }
+};
+
+INLINE void fetch(Shared& shared, Tiles tiles, int depth, const TensorMap& left, const TensorMap& right) {
+  const int rank = blockIdx.x % CLUSTER;
+  Turn turn;
+  while (tiles.next()) {
+    const int col = tiles.col + (PRODUCTS == 1 ? rank * COLS / 2 : 0);
+    _Pragma("unroll 1") for (int k = 0; k < depth; k += DEPTH, turn.advance()) {
+      Stage& stage = shared.stages[turn.stage];
+      const u32 full = shared_address(&shared.full[turn.stage]);
+      wait_signal(shared_address(&shared.empty[turn.stage]), turn.parity ^ 1);
+      arrive_and_expect(full, sizeof(Stage));
+      copy_box(shared_address(stage.left), left, k, tiles.row, full);
+      UNROLL for (int at = 0; at < COLS / 2; at += 64) {
+        const u32 target = shared_address(stage.right[rank * COLS / 2 + at]);
+        copy_box_to_both(target, right, BY_ROWS ? col + at : k, BY_ROWS ? k : col + at, full);
+      }
+    }
+  }
+  // The block must outlast the other's last arrivals at its signals.
+  for (int i = 0; i < STAGES; ++i, turn.advance()) wait_signal(shared_address(&shared.empty[turn.stage]), turn.parity ^ 1);
+}
+
+INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
+  const int lane = threadIdx.x % WARP;
+  const u32 results = shared_address(&shared.results[threadIdx.x / WARP * 16 + lane % 16][lane / 16 * VEC]);
+  Turn turn;
+  float sums[128] = {};  // NVRTC 12.8 waits for each product if these start undefined.
+  for (bool first = true; tiles.next(); first = false) {
+    _Pragma("unroll 1") for (int k = 0; k < depth; k += DEPTH, turn.advance()) {
+      const Stage& stage = shared.stages[turn.stage];
+      const u64 left = describe_factor(shared_address(stage.left[64 * group]));
+      const u64 right = describe_factor(shared_address(stage.right));
+      wait_signal(shared_address(&shared.full[turn.stage]), turn.parity);
+      begin_products();
+      UNROLL for (int i = 0; i < DEPTH / 16; ++i) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const u64 part = right + half * sizeof(stage.right) / 2 / 16;
+          multiply<T, BY_ROWS>(sums + 64 * half, left + 2 * i, part + (BY_ROWS ? 128 : 2) * i, k + i > 0);
+        }
+      }
+      // The other warpgroup fills this wait, and the stage is free a step sooner than without it.
+      finish_products(sums);
+      if (lane < CLUSTER) arrive_at(shared_address(&shared.empty[turn.stage]), lane);
+    }
+
+    if (!first) wait_barrier(READ + group, HANDING_OVER);
+    UNROLL for (int j = 0; j < COLS / VEC; j += 2) {
+      u32 pairs[4];
+      UNROLL for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<T>(sums[4 * j + 2 * i], sums[4 * j + 2 * i + 1]);
+      store_matrices(results + j * sizeof(Vector), pairs);
+    }
+    pass_barrier(WRITTEN + group, HANDING_OVER);
+  }
+}
+
+// Adds up the finishers' column sums of one tile. `target` has room for `cols` of them.
+INLINE void add_sums(Shared& shared, int thread, const Floats<VEC>& own, float* target, int cols) {
+  store(shared.sums[0] + thread * VEC, own);
+  wait_barrier(SUMMED, FINISHERS * WARP);
+  if (4 * thread >= smaller(cols, COLS)) return;
+  Floats<4> total = {};
+  UNROLL for (int warp = 0; warp < FINISHERS; ++warp) {
+    const Floats<4> part = load<4>(shared.sums[warp] + 4 * thread);
+    UNROLL for (int i = 0; i < 4; ++i) total[i] += part[i];
+  }
+  store(target + 4 * thread, total);
+}
+
+// The warps take turns at batches of whole rows. Each loads the z of its next batch ahead.
+// Prefetching a whole tile of z into L2 is slower, by up to a tenth.
+INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, float* partials, u32 stride, int rows, int cols) {
+  constexpr int LANES = WIDTH / VEC, STEP = WARP / LANES, TURN = FINISHERS * BATCH * STEP;
+  const int thread = threadIdx.x - MULTIPLIERS * GROUP;
+  const int across = thread % LANES * VEC, start = thread / WARP * BATCH * STEP + thread % WARP / LANES;
+  while (tiles.next()) {
+    const int col = tiles.col + across, rows_here = col < cols ? smaller(rows - tiles.row, ROWS) : 0;
+    const i64 corner = i64(tiles.row) * stride + col, h_corner = i64(tiles.row) * cols + col;
+    Vector ahead[BATCH][2], bias = {};
+    if (EPILOGUE == ACTIVATE && matrices.bias && col < cols) bias = load_packed<VEC>(matrices.bias + col);
+    const auto load_ahead = [&](int top) {
+      UNROLL for (int i = 0; i < BATCH * SAVED; ++i) {
+        const int row = top + i % BATCH * STEP;
+        if (row < rows_here) ahead[i % BATCH][i / BATCH] = load_packed<VEC>(matrices.z[i / BATCH] + corner + row * stride);
+      }
+    };
+    Floats<VEC> sums = {};
+    int top = start;
+    load_ahead(top);
+    _Pragma("unroll 1") for (int group = 0; group < MULTIPLIERS; ++group) {
+      wait_barrier(WRITTEN + group, HANDING_OVER);
+      _Pragma("unroll 1") for (; top < 64 * (group + 1); top += TURN) {
+        Vector z[BATCH][2], products[BATCH][PRODUCTS];
+        UNROLL for (int k = 0; k < BATCH; ++k) {
+          UNROLL for (int part = 0; part < SAVED; ++part) z[k][part] = ahead[k][part];
+          UNROLL for (int part = 0; part < PRODUCTS; ++part) {
+            products[k][part] = load_packed<VEC>(&shared.results[top + k * STEP][part * WIDTH + across]);
+          }
+        }
+        load_ahead(top + TURN);
+        UNROLL for (int k = 0; k < BATCH; ++k) {
+          const int row = top + k * STEP;
+          if (row < rows_here) finish(matrices, corner + row * stride, h_corner + row * u32(cols), products[k], z[k], bias, sums);
+        }
+      }
+      if (tiles.any_left()) pass_barrier(READ + group, HANDING_OVER);
+    }
+    if (EPILOGUE == THROUGH_ACTIVATION && partials && tiles.row < rows) {
+      add_sums(shared, thread, sums, partials + i64(tiles.row / ROWS) * cols + tiles.col, cols - tiles.col);
+    }
+  }
+}
+
+// The z and dz have rows `stride` apart. `partials` gets the column sums of every 128 rows of dz.
+KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
+    const T* bias, T* z, T* second_z, T* dz, T* second_dz, T* h, const __grid_constant__ TensorMap left,
+    const __grid_constant__ TensorMap right, const __grid_constant__ TensorMap second_right,
+    float* partials, int stride, int rows, int cols, int depth) {
+  u8* start = dynamic_shared<u8>();
+  Shared& shared = *reinterpret_cast<Shared*>(start + (-shared_address(start) & 1023));  // As the swizzle needs.
+  if (threadIdx.x < STAGES) {
+    create_signal(shared_address(&shared.full[threadIdx.x]), 1);
+    create_signal(shared_address(&shared.empty[threadIdx.x]), CLUSTER * MULTIPLIERS * GROUP / WARP);
+  }
+  cluster_sync();
+  const Tiles tiles(rows, cols);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);  // The compiler then knows it as uniform.
+  if (warp < 4 * MULTIPLIERS) {
+    claim_registers<160>();
+    multiply_tiles(shared, tiles, depth, warp / 4);
+  } else {
+    keep_registers<96>();
+    if (warp < 4 * MULTIPLIERS + FINISHERS) {
+      finish_tiles(shared, tiles, {bias, {z, second_z}, {dz, second_dz}, h}, partials, stride, rows, cols);
+    } else if (threadIdx.x == THREADS - WARP) {
+      fetch(shared, tiles, depth, left, blockIdx.x % CLUSTER ? second_right : right);
+    }
+  }
+}

@@ -1,0 +1,32 @@
+"""The product's variants. Needs no PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from apex._core.variant import Variant
+
+PLAIN, ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE = range(5)
+ARCH, CLUSTER, ROWS, COLS = 90, 2, 128, 256
+BOX = 64  # The elements of a swizzled line, and the lines of a box of the right factor.
+# Three stages, the padded results, each finisher's sums, and room for the signals and to align.
+_SHARED_BYTES = 2 * (3 * (ROWS + COLS) * BOX + ROWS * (COLS + 8)) + 4 * 7 * COLS + 48 + 1024
+TUNING = {"BATCH": 2}
+
+
+def product(dtype: str, epilogue: int, activation: int, by_rows: bool) -> Variant:
+    """`by_rows`: the rows of the right factor are contiguous, and not its columns."""
+    variant = Variant.of(
+        Path(__file__).with_name("hopper_product.cu"),
+        "PPPPPP TTT P iiii",
+        threads=512,
+        shared_bytes=_SHARED_BYTES,
+        T=dtype,
+        EPILOGUE=epilogue,
+        KIND=activation,
+        BY_ROWS=by_rows,
+        CLUSTER=CLUSTER,
+        **TUNING,
+    )
+    return replace(variant, only_arch=ARCH)

@@ -121,7 +121,7 @@ def test_a_deep_model_compiles_and_keeps_its_kernels(cuda, train_gpt):
     compiled = torch.compile(model, fullgraph=True)
     with torch.no_grad():
         compiled(batch)
-        before = apex.paths()["cross_entropy"]["kernel"]
+        before = apex.paths()["linear_cross_entropy"]["kernel"]
         loss = compiled(batch)
-        assert apex.paths()["cross_entropy"]["kernel"] > before
+        assert apex.paths()["linear_cross_entropy"]["kernel"] > before
         torch.testing.assert_close(loss, model(batch), rtol=1e-4, atol=0)

@@ -115,7 +115,7 @@ def test_cu118_wheelhouse_trains_without_compiling(nox, environment, torch_layer
     assert not (tmp_path / "empty").exists()
 
     families = target.doctor()["families"]
-    assert {family["state"] for family in families.values()} <= {"kernels", "python"}
+    assert {families[name]["state"] for name in FAMILIES} <= {"kernels", "python"}
 
 
 def train_example(target, *args, **variables):

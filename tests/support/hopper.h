@@ -9,7 +9,7 @@ struct Signal { int bytes; short pending; unsigned char count, phase; };
 struct Product { void (*run)(float*, unsigned long long, unsigned long long, bool); float* sums; unsigned long long left, right; bool add; };
 
 static pthread_mutex_t signal_lock = PTHREAD_MUTEX_INITIALIZER;
-static thread_local Barrier numbered[16];
+static thread_local Barrier of_some;
 static thread_local struct { Product waiting[8]; int count; } products[512];
 
 template <class T> T* in_block(int rank, unsigned address) { return reinterpret_cast<T*>(shared_of_rank[rank] + address); }
@@ -65,17 +65,12 @@ template <class T> unsigned add_pairs(unsigned a, unsigned b) {
   return pack_pair<T>(unpack_pair<T>(a, false) + unpack_pair<T>(b, false), unpack_pair<T>(a, true) + unpack_pair<T>(b, true));
 }
 
-inline void pass_barrier(int number, int threads) {
-  emulator::numbered[number].members = threads, ++emulator::numbered[number].arrived;
-  emulator::release_if_full(emulator::numbered[number]);
-}
-inline void wait_barrier(int number, int threads) {
-  emulator::numbered[number].members = threads, emulator::wait(emulator::numbered[number]);
-}
+inline void sync_threads(int count) { emulator::of_some.members = count, emulator::wait(emulator::of_some); }
 
 inline void create_signal(unsigned at, int count) {
   *emulator::in_block<emulator::Signal>(emulator::rank, at) = {0, short(count), (unsigned char)count, 0};
 }
+inline void arrive(unsigned signal) { emulator::update(emulator::rank, signal, 1, 0); }
 inline void arrive_and_expect(unsigned signal, int bytes) { emulator::update(emulator::rank, signal, 1, bytes); }
 inline void arrive_at(unsigned signal, int rank) { emulator::update(rank, signal, 1, 0); }
 inline void wait_signal(unsigned at, unsigned parity) {
@@ -91,6 +86,8 @@ inline void copy_box(unsigned target, const TensorMap& map, int x, int y, unsign
 inline void copy_box_to_both(unsigned target, const TensorMap& map, int x, int y, unsigned signal) {
   for (int rank = 0; rank < 2; ++rank) emulator::copy(rank, target, map, x, y, signal);
 }
+
+template <class T, class Vector> void store_streaming(T* target, const Vector& values) { store_packed(target, values); }
 
 inline void store_matrices(unsigned row, const unsigned (&pairs)[4]) {
   const unsigned long long* rows = emulator::exchange<unsigned long long>(row);

@@ -36,10 +36,10 @@ INLINE void finish(const Matrices& to, i64 at, i64 h_at, Vector* product, const 
       dup[i] = product[0][i] * point.value;
     }
   }
-  if constexpr (SAVED > 0) store(to.dz[0] + at, dz);
-  if constexpr (SAVED > 1) store(to.dz[1] + at, dup);
+  if constexpr (SAVED > 0) store_streaming(to.dz[0] + at, pack<T>(dz));
+  if constexpr (SAVED > 1) store_streaming(to.dz[1] + at, pack<T>(dup));
   if (SAVED == 0 && to.z[0]) {
-    UNROLL for (int part = 0; part < PRODUCTS; ++part) store_packed(to.z[part] + at, product[part]);
+    UNROLL for (int part = 0; part < PRODUCTS; ++part) store_streaming(to.z[part] + at, product[part]);
   }
-  if (EPILOGUE != PLAIN && (SAVED == 0 || to.h)) store(to.h + h_at, h);
+  if (EPILOGUE != PLAIN && (SAVED == 0 || to.h)) store_streaming(to.h + h_at, pack<T>(h));
 }

@@ -13,11 +13,8 @@
 #include "instructions.cuh"
 #include "epilogues.cuh"
 
-constexpr int GROUP = 4 * WARP, MULTIPLIERS = 2, FINISHERS = 7, STAGES = 3, BAND = 8;
+constexpr int GROUP = 4 * WARP, MULTIPLIERS = 2, FINISHERS = 7, STAGES = 3, BATCH = 2;
 constexpr int ROWS = 64 * MULTIPLIERS, COLS = 256, DEPTH = 64, WIDTH = COLS / PRODUCTS;
-// Numbered barriers, the first two once for each multiplying warpgroup.
-constexpr int WRITTEN = 1, READ = WRITTEN + MULTIPLIERS, SUMMED = READ + MULTIPLIERS;
-constexpr int HANDING_OVER = GROUP + FINISHERS * WARP;
 static_assert(THREADS == MULTIPLIERS * GROUP + (FINISHERS + 1) * WARP && CLUSTER == 2, "");
 
 struct Stage {
@@ -27,8 +24,8 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   T results[ROWS][COLS + VEC];  // Padded, so that eight rows lie in different banks.
-  float sums[FINISHERS][COLS];
-  u64 full[STAGES], empty[STAGES];
+  float sums[2][FINISHERS][COLS];  // For this tile and the next.
+  u64 full[STAGES], empty[STAGES], written[MULTIPLIERS], read[MULTIPLIERS];
 };
 
 // The stage that a warpgroup uses next, and the parity of that use.
@@ -40,20 +37,20 @@ struct Turn {
 };
 
 // A block's tiles. Clusters go down a band of rows before they go across, so that those that run at
-// one time find each other's factors in L2.
+// one time find each other's factors in L2. A low band writes longer runs, which matters more
+// for shallow products.
 struct Tiles {
-  u32 down, across, index;
+  u32 down, across, band, index;
   int row, col;
 
-  INLINE Tiles(u32 rows, u32 cols)
-      : down(ceil_div<u32>(rows, CLUSTER * ROWS)), across(ceil_div<u32>(cols, WIDTH)), index(blockIdx.x / CLUSTER) {}
-
-  INLINE bool any_left() const { return index < down * across; }
+  INLINE Tiles(u32 rows, u32 cols, u32 depth)
+      : down(ceil_div<u32>(rows, CLUSTER * ROWS)), across(ceil_div<u32>(cols, WIDTH)),
+        band(depth > 1024 ? 8 : 4), index(blockIdx.x / CLUSTER) {}
 
   INLINE bool next() {
-    if (!any_left()) return false;
-    const u32 top = index / (BAND * across) * BAND, inside = index - top * across;
-    const u32 height = smaller<u32>(BAND, down - top);
+    if (index >= down * across) return false;
+    const u32 top = index / (band * across) * band, inside = index - top * across;
+    const u32 height = smaller(band, down - top);
     row = ((top + inside % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
     col = inside / height * WIDTH;
     index += gridDim.x / CLUSTER;
@@ -78,8 +75,6 @@ INLINE void fetch(Shared& shared, Tiles tiles, int depth, const TensorMap& left,
       }
     }
   }
-  // The block must outlast the other's last arrivals at its signals.
-  for (int i = 0; i < STAGES; ++i, turn.advance()) wait_signal(shared_address(&shared.empty[turn.stage]), turn.parity ^ 1);
 }
 
 INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
@@ -87,7 +82,7 @@ INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
   const u32 results = shared_address(&shared.results[threadIdx.x / WARP * 16 + lane % 16][lane / 16 * VEC]);
   Turn turn;
   float sums[128] = {};  // NVRTC 12.8 waits for each product if these start undefined.
-  for (bool first = true; tiles.next(); first = false) {
+  for (u32 parity = 0; tiles.next(); parity ^= 1) {
     _Pragma("unroll 1") for (int k = 0; k < depth; k += DEPTH, turn.advance()) {
       const Stage& stage = shared.stages[turn.stage];
       const u64 left = describe_factor(shared_address(stage.left[64 * group]));
@@ -105,36 +100,38 @@ INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
       if (lane < CLUSTER) arrive_at(shared_address(&shared.empty[turn.stage]), lane);
     }
 
-    if (!first) wait_barrier(READ + group, HANDING_OVER);
+    wait_signal(shared_address(&shared.read[group]), parity ^ 1);
     UNROLL for (int j = 0; j < COLS / VEC; j += 2) {
       u32 pairs[4];
       UNROLL for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<T>(sums[4 * j + 2 * i], sums[4 * j + 2 * i + 1]);
       store_matrices(results + j * sizeof(Vector), pairs);
     }
-    pass_barrier(WRITTEN + group, HANDING_OVER);
+    arrive(shared_address(&shared.written[group]));
   }
 }
 
 // Adds up the finishers' column sums of one tile. `target` has room for `cols` of them.
-INLINE void add_sums(Shared& shared, int thread, const Floats<VEC>& own, float* target, int cols) {
-  store(shared.sums[0] + thread * VEC, own);
-  wait_barrier(SUMMED, FINISHERS * WARP);
+INLINE void add_sums(float (&parts)[FINISHERS][COLS], int thread, const Floats<VEC>& own, float* target, int cols) {
+  store(parts[0] + thread * VEC, own);
+  sync_threads(FINISHERS * WARP);
   if (4 * thread >= smaller(cols, COLS)) return;
   Floats<4> total = {};
   UNROLL for (int warp = 0; warp < FINISHERS; ++warp) {
-    const Floats<4> part = load<4>(shared.sums[warp] + 4 * thread);
+    const Floats<4> part = load<4>(parts[warp] + 4 * thread);
     UNROLL for (int i = 0; i < 4; ++i) total[i] += part[i];
   }
   store(target + 4 * thread, total);
 }
 
 // The warps take turns at batches of whole rows. Each loads the z of its next batch ahead.
-// Prefetching a whole tile of z into L2 is slower, by up to a tenth.
+// Prefetching z into L2, by the tile or by the row, is slower.
 INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, float* partials, u32 stride, int rows, int cols) {
   constexpr int LANES = WIDTH / VEC, STEP = WARP / LANES, TURN = FINISHERS * BATCH * STEP;
   const int thread = threadIdx.x - MULTIPLIERS * GROUP;
-  const int across = thread % LANES * VEC, start = thread / WARP * BATCH * STEP + thread % WARP / LANES;
-  while (tiles.next()) {
+  // The batch that is left over goes to the fourth warp, which shares its scheduler with no other.
+  const int start = (thread / WARP + 4) % FINISHERS * BATCH * STEP + thread % WARP / LANES;
+  const int across = thread % LANES * VEC;
+  for (u32 parity = 0; tiles.next(); parity ^= 1) {
     const int col = tiles.col + across, rows_here = col < cols ? smaller(rows - tiles.row, ROWS) : 0;
     const i64 corner = i64(tiles.row) * stride + col, h_corner = i64(tiles.row) * cols + col;
     Vector ahead[BATCH][2], bias = {};
@@ -149,7 +146,7 @@ INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, 
     int top = start;
     load_ahead(top);
     _Pragma("unroll 1") for (int group = 0; group < MULTIPLIERS; ++group) {
-      wait_barrier(WRITTEN + group, HANDING_OVER);
+      wait_signal(shared_address(&shared.written[group]), parity);
       _Pragma("unroll 1") for (; top < 64 * (group + 1); top += TURN) {
         Vector z[BATCH][2], products[BATCH][PRODUCTS];
         UNROLL for (int k = 0; k < BATCH; ++k) {
@@ -164,10 +161,10 @@ INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, 
           if (row < rows_here) finish(matrices, corner + row * stride, h_corner + row * u32(cols), products[k], z[k], bias, sums);
         }
       }
-      if (tiles.any_left()) pass_barrier(READ + group, HANDING_OVER);
+      arrive(shared_address(&shared.read[group]));
     }
     if (EPILOGUE == THROUGH_ACTIVATION && partials && tiles.row < rows) {
-      add_sums(shared, thread, sums, partials + i64(tiles.row / ROWS) * cols + tiles.col, cols - tiles.col);
+      add_sums(shared.sums[parity], thread, sums, partials + i64(tiles.row / ROWS) * cols + tiles.col, cols - tiles.col);
     }
   }
 }
@@ -183,8 +180,12 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
     create_signal(shared_address(&shared.full[threadIdx.x]), 1);
     create_signal(shared_address(&shared.empty[threadIdx.x]), CLUSTER * MULTIPLIERS * GROUP / WARP);
   }
+  if (threadIdx.x < MULTIPLIERS) {
+    create_signal(shared_address(&shared.written[threadIdx.x]), GROUP);
+    create_signal(shared_address(&shared.read[threadIdx.x]), FINISHERS * WARP);
+  }
   cluster_sync();
-  const Tiles tiles(rows, cols);
+  const Tiles tiles(rows, cols, depth);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);  // The compiler then knows it as uniform.
   if (warp < 4 * MULTIPLIERS) {
     claim_registers<160>();
@@ -197,4 +198,6 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
       fetch(shared, tiles, depth, left, blockIdx.x % CLUSTER ? second_right : right);
     }
   }
+  __syncwarp();
+  cluster_sync();  // A block must outlast the other's arrivals at its signals.
 }

@@ -8,14 +8,15 @@ INLINE u32 shared_address(const void* at) { return u32(__cvta_generic_to_shared(
 template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// A numbered barrier of `threads` threads, of which some only arrive.
-INLINE void pass_barrier(int number, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
-INLINE void wait_barrier(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+// A barrier for this many of the block's threads.
+INLINE void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
 
 // A signal is an mbarrier. Its phase ends when `count` threads and all expected bytes have arrived.
 INLINE void create_signal(u32 signal, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(signal), "r"(count) : "memory");
 }
+
+INLINE void arrive(u32 signal) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(signal) : "memory"); }
 
 INLINE void arrive_and_expect(u32 signal, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(bytes) : "memory");
@@ -44,6 +45,12 @@ INLINE void copy_box_to_both(u32 target, const TensorMap& map, int x, int y, u32
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3}], [%4], %5;"
                ::"r"(target), "l"(&map), "r"(x), "r"(y), "r"(signal), "h"(u16(3)) : "memory");
+}
+
+// Stores what L2 should evict first, and so keeps the factors there.
+template <class T> INLINE void store_streaming(T* target, const Packed<T, 8>& values) {
+  const u32* word = values.word;
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
 }
 
 // Stores four 8 x 8 matrices of a warp. Each lane gives the address of one row, and a pair of each matrix.

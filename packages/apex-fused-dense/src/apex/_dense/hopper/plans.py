@@ -10,9 +10,8 @@ from apex._core.variant import Variant
 PLAIN, ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE = range(5)
 ARCH, CLUSTER, ROWS, COLS = 90, 2, 128, 256
 BOX = 64  # The elements of a swizzled line, and the lines of a box of the right factor.
-# Three stages, the padded results, each finisher's sums, and room for the signals and to align.
-_SHARED_BYTES = 2 * (3 * (ROWS + COLS) * BOX + ROWS * (COLS + 8)) + 4 * 7 * COLS + 48 + 1024
-TUNING = {"BATCH": 2}
+# Three stages, the padded results, two tiles' column sums, the signals, and room to align.
+_SHARED_BYTES = 2 * (3 * (ROWS + COLS) * BOX + ROWS * (COLS + 8)) + 8 * 7 * COLS + 80 + 1024
 
 
 def product(dtype: str, epilogue: int, activation: int, by_rows: bool) -> Variant:
@@ -27,6 +26,5 @@ def product(dtype: str, epilogue: int, activation: int, by_rows: bool) -> Varian
         KIND=activation,
         BY_ROWS=by_rows,
         CLUSTER=CLUSTER,
-        **TUNING,
     )
     return replace(variant, only_arch=ARCH)

@@ -176,13 +176,11 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
     float* partials, int stride, int rows, int cols, int depth) {
   u8* start = dynamic_shared<u8>();
   Shared& shared = *reinterpret_cast<Shared*>(start + (-shared_address(start) & 1023));  // As the swizzle needs.
-  if (threadIdx.x < STAGES) {
-    create_signal(shared_address(&shared.full[threadIdx.x]), 1);
-    create_signal(shared_address(&shared.empty[threadIdx.x]), CLUSTER * MULTIPLIERS * GROUP / WARP);
-  }
-  if (threadIdx.x < MULTIPLIERS) {
-    create_signal(shared_address(&shared.written[threadIdx.x]), GROUP);
-    create_signal(shared_address(&shared.read[threadIdx.x]), FINISHERS * WARP);
+  if (threadIdx.x == 0) {
+    for (u64& signal : shared.full) create_signal(shared_address(&signal), 1);
+    for (u64& signal : shared.empty) create_signal(shared_address(&signal), CLUSTER * MULTIPLIERS * GROUP / WARP);
+    for (u64& signal : shared.written) create_signal(shared_address(&signal), GROUP);
+    for (u64& signal : shared.read) create_signal(shared_address(&signal), FINISHERS * WARP);
   }
   cluster_sync();
   const Tiles tiles(rows, cols, depth);

@@ -1,9 +1,11 @@
 """Every prebuilt variant compiles without spills. `nox -s kernels` runs this with each NVRTC."""
 
+from itertools import product
+
 import pytest
 
 from apex._core.nvrtc import Target, find_nvrtc
-from apex._dense.activations import GELU_ERF, GELU_TANH
+from apex._dense.activations import GELU_ERF, GELU_TANH, SILU
 from apex._dense.hopper import plans as hopper
 from apex_build import kernels
 from apex_build.package import ROOT
@@ -23,13 +25,15 @@ def test_prebuilt_variants_compile_without_spills(name, arch):
     assert {variant: size for variant, size in local_bytes.items() if size != 0} == {}
 
 
-def test_the_hopper_product_compiles_without_spills_or_waits():
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_the_hopper_product_compiles_without_spills_or_waits(dtype):
     nvrtc = find_nvrtc()
     if nvrtc.version < (12, 0):
         pytest.skip("needs NVRTC 12")
-    for epilogue in range(hopper.PLAIN, hopper.THROUGH_GATE + 1):
-        for dtype, activation, by_rows in (("bf16", GELU_TANH, True), ("f16", GELU_ERF, False)):
-            variant = hopper.product(dtype, epilogue, activation, by_rows)
-            compiled = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
-            # The assembler says so if it ignores a register count, or waits for each product.
-            assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log
+    gelus = product((hopper.ACTIVATE, hopper.THROUGH_ACTIVATION), (GELU_TANH, GELU_ERF))
+    gates = product((hopper.GATE, hopper.THROUGH_GATE), (SILU, GELU_TANH, GELU_ERF))
+    for epilogue, by_rows in product((*gelus, *gates), (False, True)):
+        variant = hopper.product(dtype, *epilogue, by_rows)
+        compiled = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
+        # The assembler says so if it ignores a register count, or waits for each product.
+        assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log, variant

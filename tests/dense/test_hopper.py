@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from apex import FallbackWarning
 from apex import fused_dense as ours
-from apex._core import gpu
+from apex._core import dispatch, gpu
 from apex._core.errors import CompileError
 from apex._dense.hopper import plans
 from tests.conftest import CUDA
@@ -62,6 +63,17 @@ def test_random_sizes(kernel_device, hopper, needs_products, data):
     module = build(kind, kernel_device, torch.bfloat16, sizes, bias)
     check(module, draw(module, rows))
     assert hopper() == expected(kind)
+
+
+def test_a_bias_that_cancels_the_product_costs_no_digits(kernel_device, hopper, needs_products):
+    needs_products(kernel_device, torch.bfloat16)
+    x = (torch.randn(64, 128, device=kernel_device) + 16).bfloat16()
+    weight = (torch.randn(264, 128, device=kernel_device) / 11).bfloat16()
+    bias = -16 * weight.sum(1)
+    exact = gelu(x.double() @ weight.double().t() + bias.double())
+    found = ours.fused_dense_gelu_function(x, weight, bias)
+    assert hopper() == {plans.ACTIVATE}
+    assert (found - exact).norm() < 2**-8 * exact.norm()
 
 
 class Block(nn.Module):
@@ -144,8 +156,11 @@ def test_a_compiler_that_fails_on_it_leaves_the_other_paths(
         return real(variant)
 
     monkeypatch.setattr(card, "load", load)
+    monkeypatch.setattr(dispatch, "_reported", set())
+    monkeypatch.delenv("APEX_STRICT")
     module = build(kind, kernel_device, torch.bfloat16, bias=False)
-    check(module, draw(module, 9))
+    with pytest.warns(FallbackWarning, match="a planted error"):
+        check(module, draw(module, 9))
     assert not hopper()
 
 

@@ -59,11 +59,6 @@ template <class T, bool BY_ROWS> void run_product(float* sums, unsigned long lon
 inline unsigned shared_address(const void* at) { return static_cast<const unsigned char*>(at) - dynamic_shared_bytes; }
 template <int> void keep_registers() {}
 template <int> void claim_registers() {}
-template <class T> unsigned pack_pair(float, float);
-template <class T> float unpack_pair(unsigned, bool);
-template <class T> unsigned add_pairs(unsigned a, unsigned b) {
-  return pack_pair<T>(unpack_pair<T>(a, false) + unpack_pair<T>(b, false), unpack_pair<T>(a, true) + unpack_pair<T>(b, true));
-}
 
 inline void sync_threads(int count) { emulator::of_some.members = count, emulator::wait(emulator::of_some); }
 

@@ -1,7 +1,6 @@
 // What becomes of eight neighbouring results of the product. The codes are those of plans.py.
 //
 // Numerics  Each gets the product rounded to T, as a separate kernel would, and rounds once more.
-//           The bias is added in T, since the multiplying warps have no time or registers for it.
 
 #include "../include/activation.cuh"
 
@@ -14,13 +13,11 @@ using Vector = Packed<T, VEC>;
 // The activation's input z and its gradient, for the gate and for up, and the output h. Forward
 // writes z unless that is null, and backward reads it, and writes h unless that is null.
 struct Matrices {
-  const T* bias;
   T *z[2], *dz[2], *h;
 };
 
-INLINE void finish(const Matrices& to, i64 at, i64 h_at, Vector* product, const Vector* z, Vector bias, Floats<VEC>& sums) {
+INLINE void finish(const Matrices& to, i64 at, i64 h_at, const Vector* product, const Vector* z, Floats<VEC>& sums) {
   Floats<VEC> h, dz, dup;
-  UNROLL for (int i = 0; i < VEC / 2 && EPILOGUE == ACTIVATE; ++i) product[0].word[i] = add_pairs<T>(product[0].word[i], bias.word[i]);
   UNROLL for (int i = 0; i < VEC; ++i) {
     const Point point = curve<KIND>(SAVED ? z[0][i] : product[0][i]);
     if constexpr (EPILOGUE == ACTIVATE) h[i] = point.value;

@@ -1,9 +1,9 @@
-// left [rows, depth] @ right [depth, cols], and then an epilogue of epilogues.cuh.
+// left [rows, depth] @ right [depth, cols] + bias, and then an epilogue of epilogues.cuh.
 //
 // Mapping   A block stays on its SM and takes tiles of 128 x 256. Its warps form a chain: one copies
 //           the factors to shared memory, two warpgroups multiply 64 rows each and leave their rounded
 //           results there, and seven finishers run the epilogue while the next tile is multiplied.
-//           Beside the products a warp issues only every third cycle, so three do not keep up.
+//           Beside the products a warp issues about every third cycle, so fewer finishers fall behind.
 //           The two blocks of a cluster lie one above the other, and each fetches half of `right`
 //           for both. For a gate, those halves are 128 columns of the gate and the same of up.
 // Numerics  Sums are fp32, in an order that depends on nothing but the shapes.
@@ -77,12 +77,18 @@ INLINE void fetch(Shared& shared, Tiles tiles, int depth, const TensorMap& left,
   }
 }
 
-INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
+INLINE void multiply_tiles(Shared& shared, Tiles tiles, const T* bias, int cols, int depth, int group) {
   const int lane = threadIdx.x % WARP;
   const u32 results = shared_address(&shared.results[threadIdx.x / WARP * 16 + lane % 16][lane / 16 * VEC]);
   Turn turn;
   float sums[128] = {};  // NVRTC 12.8 waits for each product if these start undefined.
   for (u32 parity = 0; tiles.next(); parity ^= 1) {
+    // A thread has two neighbouring columns of every eight. It holds a part of its warp's biases.
+    u32 biases[COLS / 64] = {};
+    UNROLL for (int i = 0; i < COLS / 64 && EPILOGUE == ACTIVATE; ++i) {
+      const int col = tiles.col + 64 * i + 2 * lane;
+      if (bias && col < cols) biases[i] = load_packed<2>(bias + col).word[0];
+    }
     _Pragma("unroll 1") for (int k = 0; k < depth; k += DEPTH, turn.advance()) {
       const Stage& stage = shared.stages[turn.stage];
       const u64 left = describe_factor(shared_address(stage.left[64 * group]));
@@ -100,6 +106,10 @@ INLINE void multiply_tiles(Shared& shared, Tiles tiles, int depth, int group) {
       if (lane < CLUSTER) arrive_at(shared_address(&shared.empty[turn.stage]), lane);
     }
 
+    UNROLL for (int j = 0; j < COLS / VEC && EPILOGUE == ACTIVATE; ++j) {
+      const u32 pair = __shfl_sync(ALL_LANES, biases[j / 8], j % 8 * 4 + lane % 4);
+      UNROLL for (int i = 0; i < 4; ++i) sums[4 * j + i] += unpack_pair<T>(pair, i % 2);
+    }
     wait_signal(shared_address(&shared.read[group]), parity ^ 1);
     UNROLL for (int j = 0; j < COLS / VEC; j += 2) {
       u32 pairs[4];
@@ -134,8 +144,7 @@ INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, 
   for (u32 parity = 0; tiles.next(); parity ^= 1) {
     const int col = tiles.col + across, rows_here = col < cols ? smaller(rows - tiles.row, ROWS) : 0;
     const i64 corner = i64(tiles.row) * stride + col, h_corner = i64(tiles.row) * cols + col;
-    Vector ahead[BATCH][2], bias = {};
-    if (EPILOGUE == ACTIVATE && matrices.bias && col < cols) bias = load_packed<VEC>(matrices.bias + col);
+    Vector ahead[BATCH][2];
     const auto load_ahead = [&](int top) {
       UNROLL for (int i = 0; i < BATCH * SAVED; ++i) {
         const int row = top + i % BATCH * STEP;
@@ -158,7 +167,7 @@ INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, 
         load_ahead(top + TURN);
         UNROLL for (int k = 0; k < BATCH; ++k) {
           const int row = top + k * STEP;
-          if (row < rows_here) finish(matrices, corner + row * stride, h_corner + row * u32(cols), products[k], z[k], bias, sums);
+          if (row < rows_here) finish(matrices, corner + row * stride, h_corner + row * u32(cols), products[k], z[k], sums);
         }
       }
       arrive(shared_address(&shared.read[group]));
@@ -187,11 +196,11 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);  // The compiler then knows it as uniform.
   if (warp < 4 * MULTIPLIERS) {
     claim_registers<160>();
-    multiply_tiles(shared, tiles, depth, warp / 4);
+    multiply_tiles(shared, tiles, bias, cols, depth, warp / 4);
   } else {
     keep_registers<96>();
     if (warp < 4 * MULTIPLIERS + FINISHERS) {
-      finish_tiles(shared, tiles, {bias, {z, second_z}, {dz, second_dz}, h}, partials, stride, rows, cols);
+      finish_tiles(shared, tiles, {{z, second_z}, {dz, second_dz}, h}, partials, stride, rows, cols);
     } else if (threadIdx.x == THREADS - WARP) {
       fetch(shared, tiles, depth, left, blockIdx.x % CLUSTER ? second_right : right);
     }

@@ -67,16 +67,6 @@ INLINE void finish_products(float (&sums)[128]) {
   UNROLL for (int i = 0; i < 128; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// Adds two pairs of T, and rounds the sums to T.
-template <class T> INLINE u32 add_pairs(u32 a, u32 b) {
-  if constexpr (Same<T, bf16>::value) {
-    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}
-
 #define TEN(tens) \
   "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])

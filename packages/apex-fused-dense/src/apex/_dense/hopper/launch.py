@@ -6,7 +6,8 @@ from typing import Sequence
 
 import torch
 
-from apex._core.errors import KernelUnavailable
+from apex._core.dispatch import report_fallback
+from apex._core.errors import CompileError, KernelUnavailable
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name
 from apex._dense.hopper import plans
@@ -40,7 +41,7 @@ def product(
     partials: Array | None = None,
     least_use: float = 0.0,
 ) -> bool:
-    """Add the step `epilogue(left @ right)`, or add nothing and return False.
+    """Add the step `epilogue(left @ right + bias)`, or add nothing and return False.
 
     A gate has two `rights` forward, and two of `z` and of `dz`. See hopper_product.cu.
     `least_use` is the share of the GPU that the tiles must keep busy, over all their rounds.
@@ -54,7 +55,9 @@ def product(
     variant = plans.product(type_name(left.dtype), epilogue, activation, by_rows)
     try:  # For few rows too, so that no later batch waits for the compiler.
         kernel = gpu.load(variant)
-    except KernelUnavailable:
+    except KernelUnavailable as error:
+        if isinstance(error, CompileError):
+            report_fallback("A dense layer's matrix product", error)
         return False
     height, clusters = plans.CLUSTER * plans.ROWS, gpu.sm_count // plans.CLUSTER
     tiles = ceil_div(rows, height) * ceil_div(cols * len(rights), plans.COLS)

@@ -1,7 +1,7 @@
 """Chooses between our own product, cuBLASLt's epilogues, and plain products with our kernels.
 
-The choice rests on the settings, the GPU, PyTorch's CUDA, the dtype and the shapes. It never rests
-on a timing or an address, so every run and every rank makes the same one for the same call. The
+The choice rests on the settings, the GPU, the toolkit, the dtype and the shapes. It never rests on
+a timing or an address, so every run and every like rank makes the same one for the same call. The
 measurements were made on an H100 under CUDA 13, and other cards get plain products: an epilogue is
 slower on some. `python -m benchmarks dense hopper --only "path|rule"` repeats them.
 """
@@ -20,7 +20,7 @@ from apex._dense.hopper.plans import ARCH
 # widths of the block's output: below, its epilogue dominates, and above, its slower main loop.
 _NARROWEST, _WIDEST = 640, 2048
 # Our own product has one size of tile. It ties or wins in layers that widen an input of these
-# widths, wherever its tiles keep this share of the GPU busy.
+# widths, wherever its tiles keep this share of the GPU busy. NVRTC 12 compiles it as well as 13.
 _OWN_NARROWEST, _OWN_WIDEST, _LEAST_USE = 128, 8192, 0.8
 
 

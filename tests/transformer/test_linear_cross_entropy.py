@@ -67,6 +67,8 @@ def check(tensors, labels, chunk_size=4, autocast=None, scale=1.7, **options):
     # Chunks add roundings of their own: allow one of the largest element for each.
     narrow = autocast or tensors[0].dtype
     ulps = 16 + torch.finfo(narrow).eps / torch.finfo(F32).eps
+    if narrow is BF16 and not labels.is_cuda and compat.TORCH_VERSION < (2, 1):
+        ulps *= 2  # There a product of one row, such as a last chunk, is far less accurate.
     assert_accurate(ours[0], expected[0], peer[0], ulps=16 + ulps / 16)
     for found, wanted, other in list(zip(ours, expected, peer))[1:]:
         assert_accurate(found, wanted, other, ulps=ulps)

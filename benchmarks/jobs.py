@@ -27,7 +27,7 @@ class Job(NamedTuple):
     task: str = "CausalLM"
     lora: bool = False
     has_liger: bool = True
-    whole: bool = True  # Whether it is also compiled as a whole. The largest wait for no host.
+    whole: bool = True  # Whether reduce-overhead is timed too. The largest jobs keep the GPU busy.
 
 
 def _decoder(*sizes: int, **others: Any) -> dict[str, Any]:

@@ -103,15 +103,15 @@ def step(module: Any, x: Callable[[], Tensor], dy: Callable[[], Tensor], amp: bo
     return call
 
 
-def bare_products(plain: Any, x: Callable[[], Tensor], dy: Callable[[], Tensor]) -> timing.Call:
-    """The six products of two layers, with nothing between them."""
-    first, second = plain[0].weight.detach(), plain[2].weight.detach()
+def bare_products(module: Any, x: Callable[[], Tensor], dy: Callable[[], Tensor]) -> timing.Call:
+    """The products of two layers or of a gated MLP, three for each weight, and nothing else."""
+    *inner, down = [p.detach() for p in module.parameters() if p.dim() == 2]
 
     def call() -> object:
         a, g = x(), dy()
-        h = a @ first.t()
-        y, dh = h @ second.t(), g @ second
-        return y, g.t() @ h, dh.t() @ a, dh @ first
+        h, *_ = (a @ weight.t() for weight in inner)
+        y, dh = h @ down.t(), g @ down
+        return y, g.t() @ h, [(dh.t() @ a, dh @ weight) for weight in inner]
 
     return call
 

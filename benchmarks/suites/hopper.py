@@ -13,7 +13,7 @@ from apex._dense.hopper import launch, plans
 from apex._dense.steps import rule
 from benchmarks import timing
 from benchmarks.harness import OURS, Bench
-from benchmarks.suites.dense import BF16, alone, matrices, ours_and_plain, step
+from benchmarks.suites.dense import BF16, alone, bare_products, matrices, ours_and_plain, step
 
 # With the most that each may take over its bare products.
 BLOCKS = {
@@ -48,13 +48,6 @@ def block(kind: str, rows: int, width: int, hidden: int) -> dict[str, timing.Cal
     module = ours_and_plain(kind, (width, hidden, width))[0].to("cuda", BF16)
     x, dy = matrices(rows, width), matrices(rows, width)
     call = step(module, x, dy, False)
-    *inner, down = [p.detach() for p in module.parameters() if p.dim() == 2]
-
-    def bare() -> object:
-        a, g = x(), dy()
-        h, *_ = (a @ weight.t() for weight in inner)
-        y, dh = h @ down.t(), g @ down
-        return y, g.t() @ h, [(dh.t() @ a, dh @ weight) for weight in inner]
 
     def ruled_by(choose: Any) -> timing.Call:
         @mock.patch.object(rule, "own_product", choose)
@@ -65,7 +58,8 @@ def block(kind: str, rows: int, width: int, hidden: int) -> dict[str, timing.Cal
         return ruled_call
 
     rules = {OURS: rule.own_product, "without": lambda *_: None, "always": lambda *_: 0.0}
-    return {**{name: ruled_by(choose) for name, choose in rules.items()}, "products": bare}
+    calls = {name: ruled_by(choose) for name, choose in rules.items()}
+    return {**calls, "products": bare_products(module, x, dy)}
 
 
 def run(bench: Bench) -> None:

@@ -114,13 +114,12 @@ def run(bench: Bench) -> None:
         print("models: skipped, since it needs transformers and peft")
         return
     jobs = {name: job for name, job in JOBS.items() if bench.wants(name)}
-    peers = [peer for peer in PEERS if bench.has_peer(peer)]
     wanted = [name for name, job in jobs.items() if job.whole and bench.has_peer(WHOLE)]
     wholes: dict[str, dict[str, Any]] = {}
     for start in range(0, len(wanted), WHOLE_AT_ONCE):
         teams = {name: [WHOLE] for name in wanted[start : start + WHOLE_AT_ONCE]}
         wholes.update(run_teams(bench, teams))
-    peers = [peer for peer in peers if peer != WHOLE]
+    peers = [peer for peer in PEERS if peer != WHOLE and bench.has_peer(peer)]
     teams = {
         name: [*(peer for peer in peers if peer != "liger" or job.has_liger), OURS, GRAPHS]
         for name, job in jobs.items()

@@ -54,6 +54,11 @@ FUNCTIONS = {
         ),
         lambda x, w, down, b, last: halves(x @ w.t() + b, exact_gelu) @ down.t() + last,
     ),
+    "packed geglu": (
+        "pi om",
+        lambda x, w, down: ours.gated_mlp(x, w, None, down, activation="gelu_tanh"),
+        lambda x, w, down: halves(x @ w.t(), gelu) @ down.t(),
+    ),
     "transposed": (
         "io o",
         lambda x, *p: ours.fused_dense_function(x, *p, transposed=True),

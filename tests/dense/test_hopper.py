@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 
 from apex import FallbackWarning
 from apex import fused_dense as ours
@@ -13,14 +12,19 @@ from apex._core.errors import CompileError
 from apex._dense.hopper import plans
 from tests.conftest import CUDA
 from tests.dense.oracle import build, check, draw, gelu, results
+from tests.dense.test_functions import Block
 
 KINDS = ["gelu", "erf", "gelu-recompute", "swiglu", "swiglu-recompute"]
 
 
 @pytest.fixture
-def hopper(kernel_device, force):
+def card(kernel_device):
+    return gpu.get_gpu(torch.empty(0, device=kernel_device).get_device())
+
+
+@pytest.fixture
+def hopper(card, force):
     """Tells the epilogues that have run since it was last asked."""
-    card = gpu.get_gpu(torch.empty(0, device=kernel_device).get_device())
     if card.arch != plans.ARCH:
         pytest.skip("needs compute capability 9.0")
     force("hopper")
@@ -76,35 +80,11 @@ def test_a_bias_that_cancels_the_product_costs_no_digits(kernel_device, hopper, 
     assert (found - exact).norm() < 2**-8 * exact.norm()
 
 
-class Block(nn.Module):
-    def __init__(self, call, formula, *shapes):
-        super().__init__()
-        self.call, self.formula, self.in_features = call, formula, 72
-        self.tensors = nn.ParameterList([nn.Parameter(torch.randn(s) / 8) for s in shapes])
-
-    def forward(self, x):
-        return self.call(x, *self.tensors)
-
-
-def packed_geglu(x, both, down):
-    gate, up = (x @ both.t()).chunk(2, -1)
-    return (gelu(gate) * up) @ down.t()
-
-
 def test_packed_and_transposed_weights(kernel_device, hopper, needs_products):
     needs_products(kernel_device, torch.bfloat16)
-    packed = Block(
-        lambda x, both, down: ours.gated_mlp(x, both, None, down, activation="gelu_tanh"),
-        packed_geglu,
-        *((2 * 136, 72), (24, 136)),
-    )
-    transposed = Block(
-        lambda x, *layers: ours.fused_dense_gelu_dense_function(x, *layers, transposed=True),
-        lambda x, first, bias, second, last: gelu(x @ first + bias) @ second + last,
-        *((72, 264), (264,), (264, 24), (24,)),
-    )
+    packed = Block("packed geglu", kernel_device, torch.bfloat16, (72, 136, 24))
+    transposed = Block("transposed pair", kernel_device, torch.bfloat16, (72, 264, 24))
     for module, kind in ((packed, "swiglu"), (transposed, "gelu")):
-        module.to(kernel_device, torch.bfloat16)
         check(module, draw(module, 3, 50))
         assert hopper() == expected(kind)
 
@@ -125,11 +105,10 @@ def test_results_repeat_and_evaluation_gives_the_same(kernel_device, hopper, nee
 
 
 def test_the_rule_takes_it_where_its_tiles_fill_the_gpu(
-    kernel_device, hopper, needs_products, force
+    kernel_device, card, hopper, needs_products, force
 ):
     needs_products(kernel_device, torch.bfloat16)
     force("auto")
-    card = gpu.get_gpu(torch.empty(0, device=kernel_device).get_device())
     full = card.sm_count // plans.CLUSTER * plans.CLUSTER * plans.ROWS
     module = build("erf", kernel_device, torch.bfloat16, (128, 256, 128))
     check(module, draw(module, 8))
@@ -145,10 +124,9 @@ def test_the_rule_takes_it_where_its_tiles_fill_the_gpu(
 
 @pytest.mark.parametrize("kind", ["gelu", "swiglu"])
 def test_a_compiler_that_fails_on_it_leaves_the_other_paths(
-    kernel_device, hopper, needs_products, monkeypatch, kind
+    kernel_device, card, hopper, needs_products, monkeypatch, kind
 ):
     needs_products(kernel_device, torch.bfloat16)
-    card = gpu.get_gpu(torch.empty(0, device=kernel_device).get_device())
 
     def load(variant, real=card.load):
         if variant.only_arch:

@@ -62,7 +62,7 @@ def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
         losses = [step().item()]
         first_step = time.perf_counter() - start
         losses += [step().item() for _ in range(2)]
-        for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the fifth step.
+        for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the sixth step.
             step()
         timing.synchronize()
         six_steps = time.perf_counter() - start

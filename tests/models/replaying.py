@@ -17,9 +17,6 @@ class Pool:
     def recording(self):
         return contextlib.nullcontext()
 
-    def make_room(self):
-        pass
-
     def record(self, function, layouts):
         inputs = [torch.ones(size, dtype=dtype) for size, dtype in layouts]
         outputs = [None if tensor is None else tensor.clone() for tensor in function(inputs)]
@@ -35,6 +32,25 @@ class Pool:
                     place.copy_(tensor)
 
         return cuda.Graph(inputs, replay, outputs)
+
+
+def stopwatches(readings):
+    """A class of stopwatches, each of which shows the next of `readings`."""
+
+    class Stopwatch:
+        has_stopped = False
+
+        def __init__(self, device):
+            self.reading = next(readings)
+
+        def stop(self):
+            self.has_stopped = True
+
+        def milliseconds(self):
+            assert self.has_stopped
+            return self.reading
+
+    return Stopwatch
 
 
 def install(monkeypatch):

@@ -1,7 +1,9 @@
 """`graphs=True` against an eager twin: each situation is either replayed rightly or declined."""
 
 import copy
+import itertools
 import pickle
+import time
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._core.compat import TORCH_VERSION
-from apex._models.replay import arguments, cuda, stack
+from apex._models.replay import arguments, cuda, stack, trial
+from apex._models.replay.cuda import Stopwatch
 from tests.models import architectures, replaying
 from tests.models.architectures import assert_alike, batch_for, outcome
 
@@ -21,6 +24,8 @@ WIDTH = 64
 @pytest.fixture(autouse=True)
 def the_host_is_the_limit(monkeypatch):
     monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
+    ever_faster = (0.9**count for count in itertools.count())
+    monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(ever_faster))
 
 
 @pytest.fixture
@@ -170,7 +175,7 @@ class Twins:
 
 def test_replay_begins_after_a_few_calls(gpu):
     twins = Twins(gpu)
-    assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 12}
+    assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 15}
     assert "replayed 6 calls" in str(twins.report)
 
 
@@ -401,7 +406,60 @@ def test_a_busy_gpu_gets_no_graphs(gpu, monkeypatch):
     twins = Twins(gpu)
     assert twins.step() == 0 and twins.declined("would gain nothing")
     monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
-    assert [twins.step(length) for length in (5, 4, 4, 4, 4, 4)] == [0, 0, 0, 0, 0, 3]
+    assert [twins.step(length) for length in (5, 4, 4, 4, 4, 4, 4)] == [0, 0, 0, 0, 0, 0, 3]
+
+
+def timed_twins(device, monkeypatch, *replayed, change=None):
+    """The best watched pass takes 10 ms, and the replayed ones as given."""
+    readings = iter([900, 14, 10, 11, 30, *replayed, *[0.5**count for count in range(20)]])
+    monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(readings))
+    return Twins(device, change=change)
+
+
+@pytest.mark.parametrize("replayed", [(12, 10.5, 10.5), (10, 10, 10)], ids=["slower", "tied"])
+def test_graphs_that_gain_nothing_are_dropped(gpu, monkeypatch, replayed):
+    twins = timed_twins(gpu, monkeypatch, *replayed, change=drop_half)
+    assert [twins.step() for _ in range(4)] == [3, 3, 0, 0] and twins.declined("no faster")
+    assert not twins.fused.layers[0]._apex_seat.stack._recordings
+    assert [twins.step(4) for _ in range(stack.WATCHED_PASSES + 5)][-5:] == [3] * 5
+
+
+def test_one_faster_replay_keeps_the_graphs(gpu, monkeypatch):
+    twins = timed_twins(gpu, monkeypatch, 40, 9.5, 40, 40, 40, 40)
+    assert [twins.step() for _ in range(6)] == [3] * 6
+
+
+@pytest.mark.parametrize("unlike", ["longer", "two forwards"])
+def test_only_like_passes_are_compared(gpu, monkeypatch, unlike):
+    def two_forwards(model):
+        (model(twins.x()) * model(twins.x())).sum().backward()
+        return []
+
+    twins = timed_twins(gpu, monkeypatch, *[40] * 6)
+    first = twins.step(64) if unlike == "longer" else twins.compare(two_forwards)
+    assert [first, *[twins.step() for _ in range(4)]] == [3] * 5
+
+
+def test_a_forward_without_a_backward_is_not_timed(gpu, monkeypatch):
+    twins = timed_twins(gpu, monkeypatch, 40, 1, 40)
+    twins.fused(twins.x())
+    assert [twins.step(), twins.step()] == [3, 0]
+
+
+@pytest.mark.parametrize("slower", ["eager", "replayed"])
+def test_the_faster_way_is_found_on_the_gpus_clock(cuda, monkeypatch, slower):
+    class Idling(Layer):
+        def forward(self, x):
+            if slower == "eager":
+                time.sleep(0.05)
+            elif torch.cuda.is_current_stream_capturing():
+                torch.cuda._sleep(10**8)  # Cycles.
+            return super().forward(x)
+
+    monkeypatch.setattr(stack.cuda, "Stopwatch", Stopwatch)
+    twins = Twins(cuda, Idling)
+    replayed = [twins.step() for _ in range(trial.TIMED_REPLAYS + 1)]
+    assert (replayed[0], replayed[-1]) == (3, 3 if slower == "eager" else 0)
 
 
 def test_copies_and_pickles_run_eagerly(gpu):
@@ -451,7 +509,7 @@ def test_transformers_models_on_padded_batches(gpu, name):
     model = architectures.build(name, gpu, max_position_embeddings=128)
     fused = copy.deepcopy(model)
     report = apex.fuse(fused, loss=True, graphs=True)
-    for length in (9, 9, 9, 9, 9, 12, 7):
+    for length in (*[9] * (stack.WATCHED_PASSES + 1), 12, 7):
         batch = batch_for(name, gpu, length, padded=True)
         assert_alike(outcome(fused, batch), outcome(model, batch))
     assert report.graphs.replayed == 6, report

@@ -1,4 +1,4 @@
-"""All that replay asks of CUDA: graphs that share one pool of memory, and random numbers."""
+"""All that replay asks of CUDA: graphs that share a pool of memory, random numbers and timing."""
 
 from __future__ import annotations
 
@@ -57,10 +57,6 @@ class Pool:
                 gc.enable()
             torch.cuda.synchronize(self.device)
 
-    def make_room(self) -> None:
-        """Release what eager steps had cached, since the pool cannot use it."""
-        torch.cuda.empty_cache()
-
     def record(self, function: Function, layouts: Sequence[tuple[Any, torch.dtype]]) -> Graph:
         """Capture `function` of tensors with these shapes and dtypes."""
         graph = torch.cuda.CUDAGraph()
@@ -104,6 +100,11 @@ def _borrowed(tensor: Tensor | None) -> Any:
     )
 
 
+def make_room() -> None:
+    """Release cached memory, since neither a pool nor eager steps can use the other's."""
+    torch.cuda.empty_cache()
+
+
 def random_state(device: torch.device) -> Tensor:
     return torch.cuda.default_generators[device.index].get_state()
 
@@ -115,6 +116,24 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
 def marker(device: torch.device) -> Callable[[], bool]:
     """A test of whether the GPU has finished all that is queued by now."""
     return torch.cuda.current_stream(device).record_event().query  # type: ignore[no-any-return]
+
+
+class Stopwatch:
+    """Runs from when the GPU has finished all that is queued by now, and likewise until `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._start.record(self._stream)
+        self.has_stopped = False
+
+    def stop(self) -> None:
+        self._end.record(self._stream)
+        self.has_stopped = True
+
+    def milliseconds(self) -> float:
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end))
 
 
 def is_available() -> bool:

@@ -19,9 +19,11 @@ from apex._models.replay import cuda, node
 from apex._models.replay.arguments import Declined, bucket, flatten, length_of
 from apex._models.replay.call import Call, Recording, random_numbers_from
 from apex._models.replay.snapshot import settings
+from apex._models.replay.trial import Trial
 
-# The first loads kernels, the second is timed, and the last two show what a layer does.
-WATCHED_PASSES = 4
+# The first loads kernels, the second fills the allocator, the third shows the usual pace, and the
+# last two show what a layer does.
+WATCHED_PASSES = 5
 MOST_ROUTES = 8
 MOST_RECORDINGS = 24
 
@@ -35,9 +37,10 @@ class Route:
         self.lengths: Counter[int] = Counter()
         self.refusal: str | None = None
         self.busy_length = 0  # One that kept the GPU busy. At half of it, we look again.
-        self.waits: Counter[bool] = (
-            Counter()
-        )  # For each layer, whether the GPU waited for the host.
+        self.waits: Counter[bool] = Counter()  # For each layer, whether the GPU was idle.
+
+    def refuse_as_busy(self, reason: str) -> None:
+        self.refusal, self.busy_length = reason, min(self.lengths)
 
 
 class Statistics:
@@ -64,6 +67,7 @@ class Stack:
         self._tickets = node.Tickets()
         self._watched_passes = WATCHED_PASSES
         self._largest = 0  # The elements of the largest first argument that was recorded.
+        self._trial: Trial | None = None  # While all passes have the newest route, and one length.
         # Of the present pass: the last layer's place, the route and its settings, and the graphs
         # or the reason why there are none.
         self._place = 2**31
@@ -91,9 +95,13 @@ class Stack:
             return forward(layer, *args, **kwargs)
         if route is not None and route.passes <= self._watched_passes:
             self.statistics.eager["the first calls are watched"] += 1
-            return self._watch(route, place, layer, forward, form, tensors, (args, kwargs))
-        self.statistics.replayed += 1
-        return node.replay(self._tickets.issue(recording, length), tensors)
+            found = self._watch(route, place, layer, forward, form, tensors, (args, kwargs))
+        else:
+            self.statistics.replayed += 1
+            found = node.replay(self._tickets.issue(recording, length), tensors)
+        if begins and route is not None and self._trial is not None:
+            self._trial.time(found, replayed=route.passes > self._watched_passes)
+        return found
 
     def _recording(self, place: int, form: Any, first: Tensor, length: int) -> Recording:
         if isinstance(self._graphs, str):
@@ -117,6 +125,7 @@ class Stack:
         self._route, self._graphs = None, "a layer's weights, hooks or attributes have changed"
 
     def _begin(self, key: Any, first: Tensor, length: int) -> None:
+        trial, self._trial = self._trial, None
         if self._tickets.are_due():
             self._graphs = "the backward of an earlier forward is still to come"
             return
@@ -129,12 +138,19 @@ class Stack:
         route = self._routes.get((key, self._settings))
         if route is None or 0 < length <= route.busy_length / 2:
             route = self._routes[key, self._settings] = Route()
+            trial = Trial((route, length))
         self._route = route
         route.passes += 1
         route.lengths[length] += 1
         if route.passes == self._watched_passes - 1 and route.waits[False] > route.waits[True]:
-            route.refusal = "the GPU does not wait for the host, so graphs would gain nothing"
-            route.busy_length = min(route.lengths)
+            route.refuse_as_busy("the GPU does not wait for the host, so graphs would gain nothing")
+        if trial is not None and trial.kind == (route, length):
+            if not trial.is_over():
+                self._trial = trial
+            elif trial.is_lost():
+                route.refuse_as_busy("replayed passes were no faster than eager ones")
+                self._forget_recordings()
+                cuda.make_room()
         if route.passes > self._watched_passes:
             try:
                 self._graphs = self._graphs_for(route, first, length)
@@ -182,7 +198,7 @@ class Stack:
             with random_numbers_from(device), pool.recording():
                 for recording in (graphs if is_new else kinds).values():  # type: ignore[attr-defined]
                     recording.warm_up()
-                pool.make_room()
+                cuda.make_room()
                 for recording in graphs.values():
                     recording.record_forward(pool)
                 for recording in reversed(graphs.values()):

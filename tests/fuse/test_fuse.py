@@ -124,12 +124,24 @@ def test_copies_stay_fused_and_pickles_need_no_apex():
 
 
 @pytest.mark.skipif(TORCH_VERSION < (1, 13), reason="cannot copy parametrized modules")
+@pytest.mark.no_launch
 def test_a_module_parametrized_later_can_be_copied(device):
     original, fused = pair(SWAPPED["layer_norm"], device)
     for module in (original, fused):
         parametrize.register_parametrization(module, "weight", nn.Softplus())
     x = torch.randn(3, WIDTH, device=device)
     torch.testing.assert_close(copy.deepcopy(fused)(x), original(x))
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize("name", [name for name in SWAPPED if name != "plain_layer_norm"])
+def test_a_later_parametrization_runs_once_in_each_call(device, name):
+    fused, change, calls = pair(SWAPPED[name], device)[1], nn.Softplus(), []
+    owner, _, attribute = next(fused.named_parameters())[0].rpartition(".")
+    parametrize.register_parametrization(fused.get_submodule(owner), attribute, change)
+    change.register_forward_hook(lambda *args: calls.append(args))
+    fused(torch.randn(3, WIDTH, device=device))
+    assert len(calls) == 1
 
 
 def test_a_learnt_eps_gets_its_gradient(device):

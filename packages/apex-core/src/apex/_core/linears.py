@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from apex._core import compat
 from apex._core.equivalence import Recognizer
@@ -45,7 +46,7 @@ _USUAL = (
 
 
 def is_linear(module: nn.Module) -> bool:
-    return _names(module) is not None
+    return not is_parametrized(module) and _names(module) is not None
 
 
 def linear_of(module: Any) -> Linear | None:
@@ -58,7 +59,7 @@ def linear_of(module: Any) -> Linear | None:
             return None if compat.call_is_observed(module) else Linear(weight, bias, False)  # type: ignore[arg-type]
     if not isinstance(module, nn.Module) or swap_of(module) or compat.call_is_observed(module):
         return None
-    names = _names(module)
+    names = None if is_parametrized(module) else _names(module)
     if names is None:
         return None
     weight_name, bias_name, width = names

@@ -48,7 +48,12 @@ class Unproven(Exception):
 
 
 def swap_of(module: nn.Module) -> Swap | None:
-    return getattr(type(module), "_apex_swap", None)
+    """None after a parametrization, which would run again each time that a proof reads a weight."""
+    kind = type(module)
+    swap: Swap | None = getattr(kind, "_apex_swap", None)
+    if swap is None or "_apex_swap" in vars(kind):
+        return swap
+    return None if parametrize.is_parametrized(module) else swap
 
 
 def class_forward(module: nn.Module) -> Any:
@@ -112,7 +117,7 @@ def _forward(base: Any, proven: Any, swap: Swap) -> Any:
     def of_one_tensor(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not modes.is_traced() and len(args) + len(kwargs) == 1 and base.forward is proven:
             x = args[0] if args else kwargs.get(proven.__code__.co_varnames[1])
-            y = fast(self, x) if is_plain(x) else None
+            y = fast(self, x) if is_plain(x) and swap_of(self) is not None else None
             if y is not None:
                 return y
         return base.forward(self, *args, **kwargs)

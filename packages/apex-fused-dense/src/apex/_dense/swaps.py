@@ -119,7 +119,9 @@ def _plain(
     second = linear_of(rest[0]) if rest else None
     if second is None or second.transposed != first.transposed:
         return fused_dense_gelu_function(x, *first[:2], **options), rest
-    return fused_dense_gelu_dense_function(x, *first[:2], *second[:2], **options), rest[1:]
+    # Computing GELU again saves a fifth of a ViT's memory, for 1 to 4% of its time.
+    y = fused_dense_gelu_dense_function(x, *first[:2], *second[:2], recompute=True, **options)
+    return y, rest[1:]
 
 
 def _gated(x: Tensor, first: Any, up: Any, activation: str, rest: Sequence[Any]) -> tuple[Any, Any]:

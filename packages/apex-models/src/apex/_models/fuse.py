@@ -8,7 +8,7 @@ from torch import nn
 
 from apex._core.fuse import FuseReport, require_module, swap_modules
 from apex._core.swap import Swap
-from apex._models import experts, layers, lora, trainer
+from apex._models import experts, layers, lora, patches, trainer
 from apex._models.loss import fuse_loss
 from apex._models.replay.swaps import replay_layers
 
@@ -16,6 +16,7 @@ from apex._models.replay.swaps import replay_layers
 _CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = (
     experts.choose,
     lora.choose,
+    patches.choose,
     layers.choose,
 )
 

@@ -11,17 +11,22 @@ from torch import nn
 
 from apex._core.linears import is_linear, linear_of
 from apex._core.swap import Swap, Unproven, class_forward
-from apex._models import lora, masks, projections, residuals, rotary, source
+from apex._models import lora, masks, projections, residuals, rotary, source, windows
 from apex._models.loss import has_head
 from apex._models.norms import is_swapped_norm
 from apex._models.others import public
 
-_HELPERS = {**masks.HELPERS, **projections.HELPERS, **residuals.HELPERS, **rotary.HELPERS}
+_REWRITERS = (masks, projections, residuals, rotary, windows)
+_HELPERS = {name: helper for part in _REWRITERS for name, helper in part.HELPERS.items()}
 
 
 @functools.lru_cache(maxsize=None)
 def _swap(
-    forward: Any, norms: frozenset[str], biased: frozenset[str], linear: frozenset[str]
+    forward: Any,
+    norms: frozenset[str],
+    biased: frozenset[str],
+    linear: frozenset[str],
+    window: bool,
 ) -> Swap | None:
     gains = []
 
@@ -38,6 +43,8 @@ def _swap(
                 gains.append("bias gradients")
         if masks.rewrite(definition, namespace):
             gains.append("mask without a wait")
+        if window and windows.rewrite(definition):
+            gains.append("sliding window")
         return bool(gains)
 
     twin = source.rewritten(forward, edit, _HELPERS)
@@ -62,4 +69,4 @@ def choose(module: Any) -> Swap | None:
     linear = frozenset(
         n for n, child in children.items() if lora.is_swapped(child) or is_linear(child)
     )
-    return _swap(forward, norms, biased, linear)
+    return _swap(forward, norms, biased, linear, windows.has_window(module))

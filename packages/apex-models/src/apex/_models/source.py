@@ -134,6 +134,18 @@ def _with(function: FunctionType, code: CodeType, closure: Any) -> FunctionType:
     return twin
 
 
+def is_from(function: Any, module: str) -> bool:
+    """Whether a function was written in `module`, and has no other wrappers than its library's.
+
+    `__module__` cannot tell, because a wrapper copies it.
+    """
+    inner = getattr(function, "__wrapped__", None)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if inner is None:
+        return bool(home == module)
+    return home.partition(".")[0] == module.partition(".")[0] and is_from(inner, module)
+
+
 def _holds(cell: Any, value: Any) -> bool:
     try:
         return cell.cell_contents is value

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core.swap import is_plain
+from apex._models import windows
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 # By a tensor's rank, the dimensions that may count positions. Rank 4 is an attention mask.
@@ -24,6 +25,7 @@ class Spec(NamedTuple):
     shape: tuple[int | None, ...]
     dtype: torch.dtype
     requires_grad: bool
+    window: int  # The width with which a mask is marked, or 0.
 
     @property
     def is_mask(self) -> bool:
@@ -87,13 +89,13 @@ def flatten(value: Any, length: int, tensors: list[Tensor]) -> Any:
     if all(shape[dim] == length for dim in dims):
         for dim in dims:
             shape[dim] = None
-    return (Spec, Spec(tuple(shape), value.dtype, value.requires_grad))
+    return (Spec, Spec(tuple(shape), value.dtype, value.requires_grad, windows.width_of(value)))
 
 
 def unflatten(form: Any, tensors: Iterator[Tensor]) -> Any:
     kind, content = form
     if kind is Spec:
-        return next(tensors)
+        return windows.marked(next(tensors), content.window)
     if kind is dict:
         return {key: unflatten(item, tensors) for key, item in content}
     return (

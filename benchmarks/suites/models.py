@@ -61,17 +61,17 @@ def measure(job: Job, contender: str, show_kernels: bool) -> dict[str, Any]:
     with training(job, contender, model) as step:
         losses = [step().item()]
         first_step = time.perf_counter() - start
-        losses += [step().item() for _ in range(2)]
-        for _ in range(3 if contender == GRAPHS else 0):  # Replay begins with the sixth step.
-            step()
+        # These do not wait for the GPU, as the timed ones do not. Replay begins with the last.
+        later = [step() for _ in range(6 if contender == GRAPHS else 2)]
+        losses += [loss.item() for loss in later[:2]]
         timing.synchronize()
-        six_steps = time.perf_counter() - start
+        until_replay = time.perf_counter() - start
         torch.cuda.reset_peak_memory_stats()
         figures = {"losses": losses, "wall ms": _time(step)}
         # A graph's pool shows only in the reserved memory.
         figures["reserved GiB"] = torch.cuda.max_memory_reserved() / 2**30
         if contender == GRAPHS:
-            figures["six steps s"] = six_steps
+            figures["until replay s"] = until_replay
         else:
             figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
         if contender == OURS:
@@ -134,5 +134,5 @@ def report(bench: Bench, name: str, figures: dict[str, Any]) -> None:
 
     check_losses(name, column("losses"))
     bench.record_samples(name, "wall ms", column("wall ms"))
-    for unit in ("peak GiB", "reserved GiB", "first step s", "six steps s"):
+    for unit in ("peak GiB", "reserved GiB", "first step s", "until replay s"):
         bench.record(name, unit, column(unit))

@@ -175,7 +175,7 @@ class Twins:
 
 def test_replay_begins_after_a_few_calls(gpu):
     twins = Twins(gpu)
-    assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 15}
+    assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 18}
     assert "replayed 6 calls" in str(twins.report)
 
 
@@ -406,12 +406,12 @@ def test_a_busy_gpu_gets_no_graphs(gpu, monkeypatch):
     twins = Twins(gpu)
     assert twins.step() == 0 and twins.declined("would gain nothing")
     monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
-    assert [twins.step(length) for length in (5, 4, 4, 4, 4, 4, 4)] == [0, 0, 0, 0, 0, 0, 3]
+    assert [twins.step(length) for length in (5, *[4] * 7)] == [0] * 7 + [3]
 
 
 def timed_twins(device, monkeypatch, *replayed, change=None):
     """The best watched pass takes 10 ms, and the replayed ones as given."""
-    readings = iter([900, 14, 10, 11, 30, *replayed, *[0.5**count for count in range(20)]])
+    readings = iter([900, 14, 12, 10, 11, 30, *replayed, *[0.5**count for count in range(20)]])
     monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(readings))
     return Twins(device, change=change)
 
@@ -438,6 +438,17 @@ def test_only_like_passes_are_compared(gpu, monkeypatch, unlike):
     twins = timed_twins(gpu, monkeypatch, *[40] * 6)
     first = twins.step(64) if unlike == "longer" else twins.compare(two_forwards)
     assert [first, *[twins.step() for _ in range(4)]] == [3] * 5
+
+
+def test_passes_whose_later_layers_differ_are_not_compared(gpu, monkeypatch):
+    readings = iter([10] * stack.WATCHED_PASSES + [40] * 6)
+    monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(readings))
+    model = Model(Layer).to(gpu)
+    counts = apex.fuse(model, graphs=True).graphs
+    for length in (3, *[8] * (stack.WATCHED_PASSES + 4)):
+        x = model.layers[0](torch.randn(2, 8, WIDTH, device=gpu))
+        model.layers[1](x[:, :length].contiguous()).sum().backward()
+    assert counts.replayed == 2 * 5, counts
 
 
 def test_a_forward_without_a_backward_is_not_timed(gpu, monkeypatch):

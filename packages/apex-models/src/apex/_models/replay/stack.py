@@ -21,9 +21,9 @@ from apex._models.replay.call import Call, Recording, random_numbers_from
 from apex._models.replay.snapshot import settings
 from apex._models.replay.trial import Trial
 
-# The first loads kernels, the second fills the allocator, the third shows the usual pace, and the
-# last two show what a layer does.
-WATCHED_PASSES = 5
+# The first loads kernels, the second fills the allocator, the third lets the host get ahead, the
+# fourth shows the usual pace, and the last two show what a layer does.
+WATCHED_PASSES = 6
 MOST_ROUTES = 8
 MOST_RECORDINGS = 24
 
@@ -87,6 +87,8 @@ class Stack:
             form = flatten((args, kwargs), length, tensors)
             if begins:
                 self._begin((place, form), first, length)
+            if self._trial is not None and not self._trial.fits(place, length):
+                self._trial = None
             route = self._route
             if route is None or route.passes > self._watched_passes:
                 recording = self._recording(place, form, first, length)
@@ -138,13 +140,13 @@ class Stack:
         route = self._routes.get((key, self._settings))
         if route is None or 0 < length <= route.busy_length / 2:
             route = self._routes[key, self._settings] = Route()
-            trial = Trial((route, length))
+            trial = Trial(route)
         self._route = route
         route.passes += 1
         route.lengths[length] += 1
         if route.passes == self._watched_passes - 1 and route.waits[False] > route.waits[True]:
             route.refuse_as_busy("the GPU does not wait for the host, so graphs would gain nothing")
-        if trial is not None and trial.kind == (route, length):
+        if trial is not None and trial.route is route and trial.fits(self._place, length):
             if not trial.is_over():
                 self._trial = trial
             elif trial.is_lost():

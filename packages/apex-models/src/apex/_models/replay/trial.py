@@ -18,15 +18,20 @@ _MOST_OF_EAGER = 0.99
 
 
 class Trial:
-    """Times passes of one `kind`, from the first layer's result until its gradient arrives.
+    """Times passes of one `route`, from the first layer's result until its gradient arrives.
 
     That leaves out loading data, the optimizer, and whatever else a loop does in only some steps.
     """
 
-    def __init__(self, kind: Any) -> None:
-        self.kind = kind
+    def __init__(self, route: Any) -> None:
+        self.route = route
+        self._lengths: dict[int, int] = {}  # By the layer's place.
         self._eager: list[cuda.Stopwatch] = []
         self._replayed: list[cuda.Stopwatch] = []
+
+    def fits(self, place: int, length: int) -> bool:
+        """Whether a layer's length is what it was. A decoder's may change where the first stays."""
+        return self._lengths.setdefault(place, length) == length
 
     def time(self, found: Any, replayed: bool) -> None:
         """`found` is what the first layer has just returned."""

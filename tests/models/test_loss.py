@@ -99,12 +99,12 @@ def test_lora(head):
     compare(model, twin, batch(), lazy=not head)
 
 
-def wrappers():
+def wrappers(device, ranks):
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
 
     def shard(model, *parts, **options):
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        mesh = dist.device_mesh.init_device_mesh(device, (ranks,))
         for module in (*model.model.layers, *parts, model):
             fully_shard(module, mesh=mesh, **options)
         return model
@@ -123,28 +123,33 @@ def wrappers():
     yield tied, lambda m: shard(m, [*tail(m), m.model.embed_tokens], reshard_after_forward=False)
 
 
-def run_rank(rank, path):
-    dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
-    for name, wrap in wrappers():
-        model, twin = twins(name)
+def run_rank(rank, path, device, ranks):
+    backend, store = "gloo" if device == "cpu" else "nccl", dist.FileStore(path, ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    for name, wrap in wrappers(device, ranks):
+        model, twin = twins(name, device)
         apex.fuse(model, loss=True)
         model = wrap(model)
         for seeds in ((0, 1), (2, 3)):
-            output = model(**batch(seed=seeds[rank]))
+            output = model(**batch(device, seeds[rank]))
             if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
                 with torch.no_grad():  # This frees the gathered weights once more.
-                    model(**batch())
+                    model(**batch(device))
             output.loss.backward()
             assert output.logits.head.built_for is None
-            (sum(twin(**batch(seed=seed)).loss for seed in seeds) / 2).backward()
+            (sum(twin(**batch(device, seed)).loss for seed in seeds[:ranks]) / ranks).backward()
         for ours, theirs in zip(model.parameters(), twin.parameters()):
             whole = getattr(ours.grad, "full_tensor", ours.grad.clone)()
             torch.testing.assert_close(whole, theirs.grad, rtol=1e-4, atol=1e-5)
+    hidden = torch.ones(2, 16, device=device)
     with pytest.raises(RuntimeError, match="weight is a DTensor"):
-        fused_linear_cross_entropy(torch.ones(2, 16), model.lm_head.weight, torch.ones(2).long())
+        fused_linear_cross_entropy(hidden, model.lm_head.weight, hidden[:, 0].long())
     dist.destroy_process_group()
 
 
 @pytest.mark.skipif(TORCH_VERSION < (2, 8), reason="needs FSDP2 on the CPU")
-def test_data_parallel_and_sharded_models(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (str(tmp_path / "store"),), nprocs=2)
+@pytest.mark.no_launch  # The ranks are other processes.
+def test_data_parallel_and_sharded_models(real_device, tmp_path):
+    ranks = 2 if real_device.type == "cpu" else 1  # NCCL takes one rank for each GPU.
+    arguments = str(tmp_path / "store"), real_device.type, ranks
+    torch.multiprocessing.spawn(run_rank, arguments, nprocs=ranks)

@@ -93,7 +93,8 @@ def test_options(device, reduction, smoothing, weighted):
     ],
 )
 def test_large_vocabularies(device, classes, dtype):
-    check(*layer(device, (5,), 8, classes, dtype))
+    # No chunk has one row: on some CPUs, PyTorch's product of so long a row errs 8 times as much.
+    check(*layer(device, (6,), 8, classes, dtype))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -138,8 +138,10 @@ def versions(session: nox.Session, pytorch: str) -> None:
 @nox.parametrize("transformers", ["4.57", "5.17"], ids=["transformers4", "transformers5"])
 def clients(session: nox.Session, transformers: str) -> None:
     """Run other projects, unmodified, with us and without."""
+    pytorch = "torch<2.16"  # Megatron's import needs torch.jit.script, which 2.16 lacks.
+    session.install(pytorch)
     install_for_tests(session)
-    projects = ["accelerate", "timm", "torchvision", "deepspeed", "megatron-core==0.16.*"]
+    projects = [pytorch, "accelerate", "timm", "torchvision", "deepspeed", "megatron-core==0.16.*"]
     session.install(f"transformers=={transformers}.*", *projects, env={"DS_BUILD_OPS": "0"})
     nemo = "2.4" if transformers.startswith("4.") else "3.0"
     session.install("python-dateutil", "wrapt")  # All that NeMo's optimizer needs of its many.

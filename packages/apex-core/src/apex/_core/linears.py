@@ -36,7 +36,14 @@ def _interpret(term: Term) -> tuple[str, str | None, int | None] | None:
     return weight, attribute_name(found["bias"]), found.get("width")
 
 
-_names = Recognizer(_interpret)
+_recognize = Recognizer(_interpret)
+
+
+def _names(module: nn.Module) -> tuple[str, str | None, int | None] | None:
+    """A proof reads the weight, which would run a parametrization once more."""
+    return None if is_parametrized(module) else _recognize(module)
+
+
 # The usual layer is proven once, and not for each instance in each call.
 _USUAL = (
     nn.Linear.forward
@@ -46,7 +53,7 @@ _USUAL = (
 
 
 def is_linear(module: nn.Module) -> bool:
-    return not is_parametrized(module) and _names(module) is not None
+    return _names(module) is not None
 
 
 def linear_of(module: Any) -> Linear | None:
@@ -59,7 +66,7 @@ def linear_of(module: Any) -> Linear | None:
             return None if compat.call_is_observed(module) else Linear(weight, bias, False)  # type: ignore[arg-type]
     if not isinstance(module, nn.Module) or swap_of(module) or compat.call_is_observed(module):
         return None
-    names = None if is_parametrized(module) else _names(module)
+    names = _names(module)
     if names is None:
         return None
     weight_name, bias_name, width = names

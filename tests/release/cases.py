@@ -5,8 +5,10 @@ has recorded must therefore stay as it is.
 """
 
 import contextlib
+import io
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -14,9 +16,22 @@ from torch import nn
 
 import apex
 from apex import amp, fp16_utils, fused_dense, mlp, normalization, optimizers, parallel
-from apex.contrib import group_norm, layer_norm, xentropy
+from apex._core import compat
+from apex.contrib import (
+    bottleneck,
+    cudnn_gbn,
+    group_norm,
+    groupbn,
+    layer_norm,
+    multihead_attn,
+    transducer,
+    xentropy,
+)
+from apex.contrib.bottleneck.bottleneck import FrozenBatchNorm2d
+from apex.contrib.fmha.fmha import FMHA
+from apex.contrib.optimizers import fused_adam, fused_lamb, fused_sgd
 from apex.parallel.LARC import LARC
-from apex.transformer import AttnMaskType
+from apex.transformer import AttnMaskType, layers
 from apex.transformer.functional import fused_softmax
 
 DATA = Path(__file__).with_name("data")
@@ -27,6 +42,11 @@ def wave(*shape, seed=0):
     """Numbers in [-1, 1] that bf16 holds exactly, and that need no random generator."""
     index = torch.arange(torch.Size(shape).numel()) + 31 * seed + 1
     return ((index * index * 37 + index * 11) % 257 - 128).view(shape) / 128
+
+
+def from_bytes(file, device="cpu"):
+    trusted = {"weights_only": False} if compat.TORCH_VERSION >= (1, 13) else {}
+    return torch.load(io.BytesIO(file), device, **trusted)
 
 
 def filled(module):
@@ -89,6 +109,22 @@ def labelled(*tensors):
     return [*tensors, torch.tensor([0, 5, 3, 15, 7, 2])]
 
 
+def sequences():
+    return [wave(5, 2, 16, seed=seed) for seed in range(3)]
+
+
+def lengths():
+    return [torch.tensor([4, 3]), torch.tensor([2, 1])]
+
+
+def with_statistics(module):
+    for seed, buffer in enumerate(module.buffers()):
+        buffer.copy_(wave(*buffer.shape, seed=seed) / 2 + 1)
+    return module
+
+
+BERT = SimpleNamespace(attention_probs_dropout_prob=0.0, num_attention_heads=2, hidden_size=16)
+ATTENTION = {"bias": True, "include_norm_add": True, "impl": "default"}
 Softmax = fused_softmax.FusedScaleMaskSoftmax
 LOSS = {"ignore_index": 3, "reduction": "sum", "label_smoothing": 0.1}
 # A name, what makes the module, and what makes its arguments. Options differ from their defaults,
@@ -140,17 +176,49 @@ MODULES = {
     "FP16Model": (lambda: fp16_utils.FP16Model(nn.Identity()), rows),
     "tofp16": (fp16_utils.tofp16, rows),
     "fused": (fused_model, rows),
+    "FusedLayerNorm-sequence-parallel": (
+        partial(layers.FusedLayerNorm, 16, 0.1, sequence_parallel_enabled=True),
+        rows,
+    ),
+    "SelfMultiheadAttn": (
+        partial(multihead_attn.SelfMultiheadAttn, 16, 2, **ATTENTION),
+        sequences,
+    ),
+    "EncdecMultiheadAttn": (
+        partial(multihead_attn.EncdecMultiheadAttn, 16, 2, **ATTENTION),
+        sequences,
+    ),
+    "FMHA": (partial(FMHA, BERT), lambda: [wave(7, 48), torch.tensor([0, 3, 7]).int(), 4]),
+    "TransducerJoint": (
+        partial(transducer.TransducerJoint, relu=True),
+        lambda: [wave(2, 4, 8), wave(2, 2, 8, seed=1), *lengths()],
+    ),
+    "TransducerLoss": (
+        transducer.TransducerLoss,
+        lambda: [wave(2, 4, 3, 8), torch.tensor([[1, 5], [7, 2]]), *lengths(), 0],
+    ),
+    "FrozenBatchNorm2d": (lambda: with_statistics(FrozenBatchNorm2d(16)), image),
+    "Bottleneck": (lambda: with_statistics(bottleneck.Bottleneck(16, 4, 8, stride=2)), image),
+    "SpatialBottleneck": (lambda: with_statistics(bottleneck.SpatialBottleneck(16, 4, 8)), image),
+    "GroupBatchNorm2d": (partial(cudnn_gbn.GroupBatchNorm2d, 16, 1, 0.1, 0.3), image),
+    "BatchNorm2d_NHWC": (
+        partial(groupbn.BatchNorm2d_NHWC, 16, fuse_relu=True),
+        lambda: [wave(2, 3, 3, 16)],
+    ),
 }
 
 
 def use_module(module, arguments, device):
     """The result, every gradient, and the buffers afterwards."""
-    arguments = [each.to(device).requires_grad_(each.is_floating_point()) for each in arguments]
+    arguments = [each.to(device) if torch.is_tensor(each) else each for each in arguments]
+    inputs = [t.requires_grad_() for t in arguments if torch.is_tensor(t) and t.is_floating_point()]
     y = module.to(device)(*arguments)
-    leaves = [each for each in (*arguments, *module.parameters()) if each.requires_grad]
+    y = y[0] if isinstance(y, tuple) else y
+    leaves = [each for each in (*inputs, *module.parameters()) if each.requires_grad]
     module.zero_grad(set_to_none=True)
     y.backward(wave(*y.shape, seed=2).to(y))
-    return [y.detach(), *(leaf.grad for leaf in leaves), *module.buffers()]
+    grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+    return [y.detach(), *grads, *module.buffers()]
 
 
 def larc(groups):
@@ -165,6 +233,23 @@ def fp16_optimizer(groups):
     return fp16_utils.FP16_Optimizer(optimizers.FusedAdam(groups, 0.1), verbose=False, **scaling)
 
 
+def muon(groups, **options):
+    return optimizers.FusedMuon([groups[0], {**groups[1], "use_muon": False}], 0.1, **options)
+
+
+def wrapper_of_2019(package):
+    def make(groups):
+        inner = fused_adam.FusedAdam(groups, 0.1, max_grad_norm=2.0)
+        scaling = {"init_scale": 8, "scale_window": 2}
+        return package.FP16_Optimizer(inner, dynamic_loss_scale=True, dynamic_loss_args=scaling)
+
+    return make
+
+
+def sgd_of_2019(groups):
+    return apex.contrib.optimizers.FP16_Optimizer(fused_sgd.FusedSGD(groups, 0.1, 0.9), 8.0)
+
+
 RULES = {
     "FusedAdam": partial(optimizers.FusedAdam, lr=0.1, betas=(0.8, 0.9), max_grad_norm=2.0),
     "FusedAdam-capturable": partial(optimizers.FusedAdam, lr=0.1, capturable=True),
@@ -173,6 +258,13 @@ RULES = {
     "FusedLion": partial(optimizers.FusedLion, lr=0.1),
     "FusedNovoGrad": partial(optimizers.FusedNovoGrad, lr=0.1, reg_inside_moment=True),
     "FusedSGD": partial(optimizers.FusedSGD, lr=0.1, momentum=0.9, wd_after_momentum=True),
+}
+LEAN = {
+    "FusedAdam-16": partial(RULES["FusedAdam"], state_bits=16),
+    "FusedAdam-remainders": partial(RULES["FusedAdam"], remainder_bits=16),
+    "FusedAdam-8+8": partial(RULES["FusedAdam"], state_bits=8, remainder_bits=8),
+    "FusedAdam-8-masters": partial(RULES["FusedAdam"], state_bits=8, master_weights=True),
+    "FusedMuon-16+8": partial(muon, state_bits=16, remainder_bits=8),
 }
 # A name, what makes the optimizer from its groups, and the parameters' dtype.
 OPTIMIZERS = {
@@ -188,8 +280,25 @@ OPTIMIZERS = {
     ),
     "LARC": (larc, torch.float32),
     "FP16_Optimizer": (fp16_optimizer, torch.float16),
+    **{name: (make, BF16) for name, make in LEAN.items()},
+    "FusedMuon": (partial(muon, momentum=0.9, max_grad_norm=2.0), torch.float32),
+    "FusedMuon-masters": (partial(muon, master_weights=True, capturable=True), BF16),
+    "FusedAdam-2019": (partial(fused_adam.FusedAdam, lr=0.1, eps_inside_sqrt=True), torch.float32),
+    "FusedLAMB-2019": (partial(fused_lamb.FusedLAMB, lr=0.1), torch.float32),
+    "FusedSGD-2019": (sgd_of_2019, torch.float16),
+    "FP16_Optimizer-2019": (wrapper_of_2019(apex.contrib.optimizers), torch.float16),
+    "FP16_Optimizer-flat": (wrapper_of_2019(optimizers), torch.float16),
 }
 CANNOT_BE_PICKLED = {"FP16_Optimizer"}
+
+
+def parameters(name, dtype):
+    shapes = [(3, 4), (5,), (7,)]
+    if name.startswith("FusedMuon"):
+        shapes = [(8, 16), (8, 2, 2, 2), (7,)]
+    elif name.startswith("FusedAdam-8"):  # Only a large matrix gets 8 bits.
+        shapes[0] = (64, 64)
+    return [nn.Parameter(wave(*shape).to(dtype)) for shape in shapes]
 
 
 def make_optimizer(name, params):

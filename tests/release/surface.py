@@ -62,7 +62,8 @@ def describe(value):
         return f"= {value.value!r}"
     if isinstance(value, (bool, int, float, str)):
         return f"= {value!r}"
-    if not inspect.isroutine(value) or getattr(value, "__module__", "").startswith("torch.nn.util"):
+    is_function = inspect.isroutine(value) and callable(value)  # A cached property is not.
+    if not is_function or getattr(value, "__module__", "").startswith("torch.nn.util"):
         return "attribute"
     parameters = inspect.signature(value).parameters.values()
     return str(inspect.Signature([each.replace(annotation=P.empty) for each in parameters]))

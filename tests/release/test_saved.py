@@ -1,27 +1,27 @@
 """Files that a release saved open whole, and compute or resume as they did with that release."""
 
 import contextlib
-import io
 import json
 import zipfile
 from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import apex
 from apex import amp
 from apex._core import compat
 from tests.amp.loops import reset_amp
-from tests.release import cases
+from tests.parallel.conftest import two_ranks  # noqa: F401
+from tests.release import cases, training_cases
 
 pytestmark = pytest.mark.no_launch
 
 
 def load(folder, part, device="cpu"):
-    trusted = {"weights_only": False} if compat.TORCH_VERSION >= (1, 13) else {}
     try:
-        return torch.load(io.BytesIO((folder / f"{part}.pt").read_bytes()), device, **trusted)
+        return cases.from_bytes((folder / f"{part}.pt").read_bytes(), device)
     except AttributeError as error:
         if compat.TORCH_VERSION < (2, 0) and "on <module 'torch." in str(error):
             pytest.skip("the file names a part of PyTorch that is newer than this one")
@@ -81,12 +81,31 @@ def test_a_module_loads_its_state_and_keeps_its_attributes(process_group, name, 
     assert [key for key in attributes if not hasattr(module, key)] == []
 
 
-def assert_resumes(optimizer, params, saved):
+def assert_resumes(name, optimizer, params, saved):
     weights, states = cases.take_steps(optimizer, params, range(3, 6))
     expected_weights, expected_states = saved("expected")
-    assert_same(weights, expected_weights)
-    for state, expected in zip(states, expected_states):
-        assert_same([state[key] for key in expected], list(expected.values()))
+    # On a GPU, Muon multiplies in 16 bits.
+    precision = cases.BF16 if "Muon" in name and params[0].is_cuda else torch.float32
+    assert_same(weights, expected_weights, precision)
+    if name not in cases.LEAN:  # One rounding that falls the other way changes a code wholly.
+        for state, expected in zip(states, expected_states):
+            assert_same([state[key] for key in expected], list(expected.values()), precision)
+
+
+def assert_holds(found, old):
+    """All that `old` has is in `found`, bit for bit."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(found[key], value)
+    elif isinstance(old, (list, tuple)):
+        assert len(found) == len(old)
+        for pair in zip(found, old):
+            assert_holds(*pair)
+    elif torch.is_tensor(old):
+        assert (found.dtype, found.shape) == (old.dtype, old.shape)
+        assert torch.equal(*(t.cpu().contiguous().view(-1).view(torch.uint8) for t in (found, old)))
+    else:
+        assert found == old
 
 
 @recorded("optimizers")
@@ -94,7 +113,9 @@ def test_an_optimizer_resumes_from_its_state(real_device, name, saved):
     params, state = saved("state", real_device)
     optimizer = cases.make_optimizer(name, params)
     optimizer.load_state_dict(state)
-    assert_resumes(optimizer, params, saved)
+    if name in cases.LEAN:
+        assert_holds(optimizer.state_dict()["state"], saved("state")[1]["state"])
+    assert_resumes(name, optimizer, params, saved)
 
 
 @recorded("optimizers")
@@ -102,7 +123,64 @@ def test_a_pickled_optimizer_resumes(real_device, name, saved):
     if name in cases.CANNOT_BE_PICKLED:
         pytest.skip("it refuses to be pickled")
     params, optimizer = saved("whole", real_device)
-    assert_resumes(optimizer, params, saved)
+    if name in cases.LEAN:
+        assert_holds(optimizer.state_dict()["state"], saved("state")[1]["state"])
+    assert_resumes(name, optimizer, params, saved)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 13), reason="a newer PyTorch wrote the folders")
+@recorded("folders")
+def test_an_optimizer_resumes_from_a_distributed_folder(tmp_path, name, saved):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    for file, content in saved("files").items():
+        (tmp_path / file).write_bytes(content)
+    params = cases.parameters(name, cases.OPTIMIZERS[name][1])
+    model, optimizer = nn.ParameterList(params), cases.make_optimizer(name, params)
+    with cases.one_rank():
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+        dcp.load(state, checkpoint_id=tmp_path)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+    assert_resumes(name, optimizer, params, saved)
+
+
+def resume_a_shard(name, files):
+    file = files[torch.distributed.get_rank()]
+    return [training_cases.run_shards(name, steps, file) for steps in ((), range(3, 6))]
+
+
+def tensors_in(value):
+    """Those of more than one element, whatever holds them."""
+    if isinstance(value, (dict, list, tuple)):
+        members = value.values() if isinstance(value, dict) else value
+        return [tensor for member in members for tensor in tensors_in(member)]
+    return [value] if torch.is_tensor(value) and value.numel() > 1 else []
+
+
+@recorded("shards")
+def test_a_sharded_optimizer_resumes_on_two_ranks(two_ranks, name, saved):  # noqa: F811
+    results = two_ranks(resume_a_shard, name, saved("state"))
+    for files in zip(saved("state"), saved("expected"), *zip(*results)):
+        before, after, loaded, resumed = map(cases.from_bytes, files)
+        assert_same(resumed[0], after[0])
+        kept = tensors_in(loaded)
+        for old in tensors_in(before):
+            alike = [new for new in kept if (new.shape, new.dtype) == (old.shape, old.dtype)]
+            assert any(torch.allclose(new, old, rtol=1e-3, atol=0) for new in alike)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+@recorded("averages")
+def test_an_average_of_the_weights_goes_on(pickled, name, saved):
+    tensors, state = saved("state")
+    optimizer = saved("whole") if pickled else training_cases.averaging(*tensors)
+    if not pickled:
+        optimizer.load_state_dict(state)
+    for pair in zip(training_cases.take_averaged_steps(optimizer, range(3, 6)), saved("expected")):
+        assert_same(*pair)
 
 
 @recorded("amp")

@@ -1,15 +1,14 @@
-"""The modules, Function classes and `torch.ops.apex` names under torch.compile and export."""
+"""The modules and Function classes under torch.compile and export."""
 
 import pytest
 import torch
 
 from apex._core import compat
-from apex._dense.activations import GELU_TANH, NONE, RELU
 from apex.fused_dense import FusedDenseGeluDenseFunc, silu_gate
 from apex.mlp import MlpFunction
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.conftest import launches
-from tests.dense.oracle import build, check, draw, main_blocks, results
+from tests.dense.oracle import build, check, draw, main_blocks
 from tests.dense.test_functions import Block
 
 pytestmark = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
@@ -53,28 +52,6 @@ def test_compiled_cuda_graphs(cuda):
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         check(module, draw(module, 8), call)
-
-
-@pytest.mark.no_launch
-@pytest.mark.parametrize(
-    "kind, options",
-    [
-        ("dense", ([NONE], False, False)),
-        ("gelu", ([GELU_TANH, NONE], False, True)),
-        ("relu", ([RELU] * 3, False, False)),
-        ("swiglu", ([NONE] * 3, True, False)),
-    ],
-)
-def test_the_names_under_torch_ops(device, kind, options):
-    module = build(kind, device)
-    x, parameters = draw(module, 2, 5, dtype=torch.bfloat16), list(module.parameters())
-    call = ([True] * (len(parameters) // 2), [True] * (1 + len(parameters)), *options)
-    check(module, x, lambda x: torch.ops.apex.dense_forward(x, parameters, *call)[0])
-    y, *saved = torch.ops.apex.dense_forward(x, parameters, *call)
-    expected = results(y, y, [x, *parameters])[1:]
-    with torch.no_grad():
-        found = torch.ops.apex.dense_backward(y, x, y, parameters, saved, *call)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.no_launch

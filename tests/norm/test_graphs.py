@@ -13,7 +13,7 @@ from apex._norm.family import FAMILY
 from apex.contrib.group_norm import GroupNorm
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
-from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm, normalize
+from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm
 from apex.normalization import fused_layer_norm as api
 from tests.conftest import launches
 from tests.norm.oracle import BF16, F32, check_module, randomized
@@ -118,24 +118,6 @@ def test_compiled_autograd_functions_keep_their_gradients(
     outputs = torch.compile(run, fullgraph=True, backend="eager")()
     for problem, y in zip((*problems, fast), outputs):
         problem.check(y)
-
-
-@needs_operators
-@pytest.mark.parametrize("centered", [False, True])
-def test_the_operators_of_released_graphs(device, centered):
-    x, residual, weight = leaves = [
-        torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
-        for shape, dtype in (((5, 24), BF16), ((5, 24), F32), (24, F32))
-    ]
-    options = ([24], 1e-5, centered, BF16, True, False)
-    *found, statistics = torch.ops.apex.norm_forward(x, weight, None, residual, *options)
-    expected = normalize(x, weight, None, residual, 1e-5, centered, zero_centered_gamma=True)
-    torch.testing.assert_close(found, expected)
-    grads = [torch.randn_like(result) for result in found]
-    gradients = torch.autograd.grad(expected, leaves, grads)
-    torch.testing.assert_close(torch.autograd.grad(found, leaves, grads), gradients)
-    arguments = (found[1], *grads, weight, None, statistics, *options, BF16, F32, F32, None)
-    torch.testing.assert_close(torch.ops.apex.norm_backward(*arguments), gradients)
 
 
 @needs_operators

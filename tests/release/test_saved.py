@@ -49,6 +49,11 @@ def assert_same(found, expected, dtype=torch.float32):
         torch.testing.assert_close(new, old, rtol=0, atol=slack)
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture
 def fresh_amp():
     reset_amp()

@@ -32,9 +32,7 @@ def test_released_names_keep_their_signatures(module, entries):
     if module == "torch.ops.apex":
         if not compat.HAS_CUSTOM_OP:
             pytest.skip("needs custom operators")
-        for name in ("normalization", "contrib.group_norm", "contrib.xentropy", "fused_dense"):
-            importlib.import_module(f"apex.{name}")
-        importlib.import_module("apex.transformer.functional")
+        assert set(surface.snapshot()[module]) == set(entries), "only Apex's names belong there"
     else:
         exported = getattr(importlib.import_module(module), "__all__", None)
         assert exported is None or {name.split(".")[0] for name in entries} <= set(exported)

@@ -147,28 +147,3 @@ def test_a_cuda_graph_replays_on_new_data(cuda, name):
         arg.detach().copy_(new)
     graph.replay()
     torch.testing.assert_close(found, train(function, fresh))
-
-
-@needs_compile
-def test_the_names_in_torch_ops(device):
-    ops = torch.ops.apex
-    x, weight, labels, bias = layer(5, device)
-    full = torch.nn.functional.linear(x, weight, bias)
-    expected = torch.nn.functional.cross_entropy(full, labels, reduction="none")
-    gradients = torch.autograd.grad(expected.sum(), (full, x, bias))
-    losses, shares, statistics = ops.cross_entropy(full, labels, None, -100, 0.0)
-    dfull = ops.cross_entropy_backward(full.detach(), labels, None, statistics, shares, -100, 0.0)
-    torch.testing.assert_close((losses, dfull), (expected, gradients[0]))
-    options = [True, False, True], -100, 0.0, x.dtype, x.dtype, 2
-    found = ops.linear_cross_entropy(x, weight, bias, labels, None, None, *options)
-    torch.testing.assert_close(found, [expected, shares, *gradients[1:]])
-
-    y = ops.softmax(full, None, 1.0, None, False)
-    dy = torch.randn_like(y)
-    dfull = ops.softmax_backward(dy, y.detach(), 1.0, None, False)
-    torch.testing.assert_close((dfull,), torch.autograd.grad(full.softmax(-1), full, dy))
-
-    x, freqs = heads(5, device)
-    y = ops.rotary(x[None], freqs[:, 0, 0], None, None, None, None, False, True)
-    torch.testing.assert_close(y[0], functional.fused_apply_rotary_pos_emb(x, freqs))
-    assert y.transpose(1, 2).is_contiguous()

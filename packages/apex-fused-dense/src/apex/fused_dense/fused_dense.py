@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from apex._core.functions import PublicFunction, differentiate, record
-from apex._dense import adapters  # noqa: F401  (It defines the `torch.ops.apex` names.)
 from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
 from apex._dense.block.calls import under_autocast

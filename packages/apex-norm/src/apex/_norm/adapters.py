@@ -59,20 +59,16 @@ def _checked(options: Options, x: Tensor, weight: Any, bias: Any) -> Any:
     return settled
 
 
-def _with_statistics(run: Any, options: Options, inputs: Tensors) -> list[Any]:
-    """y, the total and the statistics, which forward makes only if some gradient is due."""
-    needs = (inputs[0].dtype, *_operator(options.centered).needs(inputs)[1:])
-    y, total, as_result, as_extra = run(options, needs, inputs)
-    return [y, total, as_extra if as_result is None else as_result.detach()]
-
-
 def forward(
     options: Options, x: Tensor, weight: Any = None, bias: Any = None, recorded: bool = False
 ) -> list[Tensor]:
     """y, the mean if there is one, and rstd. Autograd sees the call only if it is `recorded`."""
     operator, options = _operator(options.centered), _checked(options, x, weight, bias)
     run = operator.custom.forward if recorded else operator.forward
-    y, _, statistics = _with_statistics(run, options, (x, weight, bias, None))
+    inputs = (x, weight, bias, None)
+    # Forward makes the statistics only if some gradient is due.
+    y, _, as_result, as_extra = run(options, (x.dtype, *operator.needs(inputs)[1:]), inputs)
+    statistics = as_extra if as_result is None else as_result.detach()
     return [y, *statistics.unbind()[::-1]]
 
 
@@ -150,41 +146,3 @@ NAMED_OPERATORS = {
     **_define_named("fused_rms_norm_affine", False, "weight"),
     **_define_named("fused_rms_norm", False),
 }
-
-
-def _flat_options(
-    shape: Any, eps: float, centered: bool, dtype: Any, zero_centered: bool, efficient: bool
-) -> Options:
-    return Options(tuple(shape), eps, centered, zero_centered, efficient, dtype)
-
-
-def _norm_forward(*args: Any) -> list[Tensor]:
-    options = check(_flat_options(*args[4:]), *args[:4])
-    return _present(_with_statistics(_operator(options.centered).custom.forward, options, args[:4]))
-
-
-def _norm_backward(saved: Tensor, dy: Tensor, dtotal: Any, *args: Any) -> list[Tensor]:
-    options = check(_flat_options(*args[3:9]), saved, args[0], args[1], dtotal)
-    needs = (args[9], args[11], args[12], args[10])
-    tensors = (dy, dtotal, None, saved, *args[:3])
-    dx, *others, dresidual = _operator(options.centered).custom.backward(options, needs, tensors)
-    return _present([dx, dresidual, *others])
-
-
-# Graphs that release 0.1.0 compiled hold these two.
-_FLAT = (
-    "SymInt[] shape, float eps, bool centered, ScalarType dtype, bool zero_centered, "
-    "bool memory_efficient"
-)
-define_adapter(
-    "norm_forward",
-    f"(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, {_FLAT}) -> Tensor[]",
-    _norm_forward,
-)
-define_adapter(
-    "norm_backward",
-    "(Tensor saved, Tensor dy, Tensor? dstream, Tensor? weight, Tensor? bias, Tensor statistics, "
-    f"{_FLAT}, ScalarType dx, ScalarType? dresidual, ScalarType? dweight, ScalarType? dbias) "
-    "-> Tensor[]",
-    _norm_backward,
-)

@@ -13,7 +13,7 @@ from apex._core import imports as _imports
 if TYPE_CHECKING:
     from apex._core.fuse import FuseReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __path__ = _imports.extended_path(__path__, __name__)
 __getattr__ = _imports.lazy_submodules(__name__)
 _imports.explain_absent_families()

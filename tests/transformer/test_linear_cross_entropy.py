@@ -251,6 +251,17 @@ def test_a_mean_over_no_tokens_has_a_zero_gradient(device, rows, large_from, mon
     assert loss.isnan() and not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
+@pytest.mark.parametrize("large_from", [1, 2**26])
+def test_no_targets_divided_by_their_number(device, reduction, large_from, monkeypatch):
+    monkeypatch.setattr(plans, "EARLY_FACTOR_ELEMENTS", large_from)
+    tensors, labels = layer(device)
+    dy = torch.full(labels.shape if reduction == "none" else (), math.inf, device=device)
+    for loss in (unfused, fused_linear_cross_entropy):
+        found = results(loss, tensors, labels.fill_(-100), dy, reduction=reduction)
+        assert not any(gradient.any() for gradient in found[1:])
+
+
 @pytest.mark.parametrize("label", [-1, 203, 255, 2**32])
 def test_a_label_out_of_range_gives_nan(device, label):
     tensors, labels = layer(device)

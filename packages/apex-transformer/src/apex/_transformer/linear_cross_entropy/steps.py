@@ -86,7 +86,7 @@ def _scale(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _scale_reference(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (gradient.to(scale.dtype) * scale).to(dtype)
+    return (gradient.to(scale.dtype) * scale).masked_fill_(gradient == 0, 0).to(dtype)
 
 
 IN_PLACE = Operation("cross_entropy_in_place", _in_place, _in_place_reference)

@@ -80,7 +80,8 @@ class Package:
     def has_kernels(self) -> bool:
         if self.is_meta:
             return any(family.has_kernels for family in self.selected_families())
-        return any(self.source.rglob("*.cu"))
+        # Core's kernels are built by the families that use them.
+        return not self.is_core and any(self.source.rglob("*.cu"))
 
     def families(self) -> list[Package]:
         """The meta-package's families: every `packages/apex-*` but core."""

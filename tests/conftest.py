@@ -112,6 +112,13 @@ def real_device(request, monkeypatch):
     return _enter(request, monkeypatch)
 
 
+@pytest.fixture(params=["cpu", EMULATED])
+def host_device(request, monkeypatch):
+    """For a refused index, after which a GPU serves its process no more. See `support.refusals`."""
+    request.node.add_marker("no_launch")
+    return _enter(request, monkeypatch)
+
+
 @pytest.fixture(params=[CUDA])
 def cuda(request, monkeypatch):
     return _enter(request, monkeypatch)

@@ -39,6 +39,7 @@ def available():
 
 def build(variant):
     headers = [HEADER, HEADER.with_name("hopper.h")][: 1 + bool(variant.only_arch)]
+    headers += [HEADER.with_name("refusal.h")] * ("emulator::refuse" in variant.text())
     text = "".join(header.read_text() for header in headers) + variant.text() + ENTRY % variant.name
     library = LIBRARIES / f"{variant.name}-{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"
     if not library.exists():
@@ -74,6 +75,8 @@ class EmulatedKernel:
         assert blocks % self._cluster == 0 and 0 < blocks_y <= 65535
         packed = struct.pack(self.variant.packing, *args)
         fault = self._launch(packed, blocks, blocks_y, self.variant.shared_bytes, self._cluster)
+        if fault is not None and fault.startswith(b"refused: "):
+            raise RuntimeError(fault.decode().partition(" ")[2])
         assert fault is None, f"{self.variant}: {fault.decode()}"
         self.launches += 1
 

@@ -49,15 +49,16 @@ def define_adapter(name: str, schema: str, run: Callable[..., Any]) -> Any:
 def define_step(name: str, schema: str, step: Callable[..., None]) -> Callable[..., None]:
     """`step`, which writes to tensors in place, and which torch.compile calls as it is.
 
-    The compiler sees it as `torch.ops.apex.<name>`, whose schema marks what is written.
+    The compiler sees it as `torch.ops.apex_kernels.<name>`, whose schema marks what is written.
     """
     if not compat.HAS_CUSTOM_OP:
         return step
-    _library("apex").define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library("apex").impl(name, lambda *tensors: step(*tensors), "CompositeExplicitAutograd")
-    defined = getattr(torch.ops.apex, name).default
+    library = _library("apex_kernels")
+    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, lambda *tensors: step(*tensors), "CompositeExplicitAutograd")
+    defined = getattr(torch.ops.apex_kernels, name).default
     torch.library.register_fake(
-        defined, lambda *tensors: compat.introduce_to_inductor(defined), lib=_library("apex")
+        defined, lambda *tensors: compat.introduce_to_inductor(defined), lib=library
     )
 
     def call(*tensors: Tensor) -> None:
@@ -69,6 +70,29 @@ def define_step(name: str, schema: str, step: Callable[..., None]) -> Callable[.
             step(*tensors)
 
     return call
+
+
+def define_check(name: str, arguments: str, check: Callable[..., Tensor]) -> Any:
+    """`torch.ops.apex_kernels.<name>`: a copy of the first argument, once `check` has passed it.
+
+    Before PyTorch 2.4 there is none.
+    """
+    if not compat.HAS_CUSTOM_OP:
+        return None
+    library = _library("apex_kernels")
+    library.define(f"{name}{arguments} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    defined = getattr(torch.ops.apex_kernels, name).default
+
+    def run(*args: Any) -> Tensor:
+        return check(*args).clone(memory_format=torch.contiguous_format)
+
+    def traced(tensor: Tensor, *args: Any) -> Tensor:
+        compat.introduce_to_inductor(defined)
+        return tensor.new_empty(tensor.shape)
+
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(defined, traced, lib=library)
+    return defined
 
 
 class CustomOperators:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from apex._core.compat import state, tensors
+from apex._core.compat import HAS_CUSTOM_OP, state, tensors
 from apex._core.errors import KernelUnavailable
 
 _IS_ROCM = torch.version.hip is not None  # Its tensors call themselves CUDA tensors too.
@@ -114,6 +114,15 @@ def compiles_custom_operators(given: Sequence[Any]) -> bool:
         return False
     plain = [tensor is None or type(tensor) in _PLAIN_TYPES for tensor in given]
     return all(plain) or not torch.compiler.is_dynamo_compiling()
+
+
+def sees_custom_operators(given: Sequence[Any]) -> bool:
+    """Whether a compiler or a dispatch mode follows this call, and takes operators of ours."""
+    if not HAS_CUSTOM_OP:
+        return False
+    if state.is_compiling():
+        return compiles_custom_operators(given)
+    return state.in_dispatch_mode() and obstacle(given) is None
 
 
 def call_guard(given: Sequence[Tensor]) -> Callable[..., bool]:

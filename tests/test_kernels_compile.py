@@ -6,7 +6,7 @@ import pytest
 
 from apex._core.nvrtc import Target, find_nvrtc
 from apex._dense.activations import GELU_ERF, GELU_TANH, SILU
-from apex._dense.hopper import plans as hopper
+from apex._dense.products.hopper import plans as hopper
 from apex_build import kernels
 from apex_build.package import ROOT
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from apex._core import launches
 from apex._dense.activations import GELU_ERF, GELU_TANH, RELU, SIGMOID, SILU
-from apex._dense.steps.planned import Launch
+from apex._dense.steps.planned import Routine
 from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
 from apex.mlp import MLP
 from benchmarks import timing
@@ -154,7 +154,7 @@ def block(bench: Bench, case: Case) -> None:
 def alone(statement: Callable[..., Any], *sources: Callable[[], Tensor]) -> timing.Call:
     """Runs the steps of `statement(steps, *tensors)` on the next tensor of each source."""
     tensors = [source() for source in sources]
-    launch = Launch(lambda steps, _, __, *given: statement(steps, *given), None, None, *tensors)
+    launch = Routine(lambda steps, _, __, *given: statement(steps, *given), None, None, *tensors)
     return lambda: launch.run(*[source() for source in sources])
 
 

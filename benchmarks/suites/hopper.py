@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from apex._core import launches
-from apex._dense.hopper import launch, plans
-from apex._dense.steps import rule
+from apex._dense.products import choose
+from apex._dense.products.hopper import launch, plans
 from benchmarks import timing
 from benchmarks.harness import OURS, Bench
 from benchmarks.suites.dense import BF16, alone, bare_products, matrices, ours_and_plain, step
@@ -49,16 +49,16 @@ def block(kind: str, rows: int, width: int, hidden: int) -> dict[str, timing.Cal
     x, dy = matrices(rows, width), matrices(rows, width)
     call = step(module, x, dy, False)
 
-    def ruled_by(choose: Any) -> timing.Call:
-        @mock.patch.object(rule, "own_product", choose)
+    def ruled_by(rule: Any) -> timing.Call:
+        @mock.patch.object(choose, "own_product", rule)
         def ruled_call() -> object:
             launches.forget()
             return call()
 
         return ruled_call
 
-    rules = {OURS: rule.own_product, "without": lambda *_: None, "always": lambda *_: 0.0}
-    calls = {name: ruled_by(choose) for name, choose in rules.items()}
+    rules = {OURS: choose.own_product, "without": lambda *_: None, "always": lambda *_: 0.0}
+    calls = {name: ruled_by(rule) for name, rule in rules.items()}
     return {**calls, "products": bare_products(module, x, dy)}
 
 

@@ -3,7 +3,7 @@ import torch
 
 from apex._core import launches
 from apex._core.compat import TORCH_VERSION
-from apex._dense.steps import cublaslt
+from apex._dense.products import cublaslt
 
 
 @pytest.fixture

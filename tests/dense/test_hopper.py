@@ -9,7 +9,7 @@ from apex import FallbackWarning
 from apex import fused_dense as ours
 from apex._core import dispatch, gpu
 from apex._core.errors import CompileError
-from apex._dense.hopper import plans
+from apex._dense.products.hopper import plans
 from tests.conftest import CUDA
 from tests.dense.oracle import build, check, draw, gelu, results
 from tests.dense.test_functions import Block

@@ -5,7 +5,7 @@ import torch
 
 from apex._dense.activations import GELU_ERF, GELU_TANH, RELU, SIGMOID
 from apex._dense.steps import plans
-from apex._dense.steps.planned import Launch
+from apex._dense.steps.planned import Routine
 from apex.fused_dense import FusedDenseGeluDense, gated_activation, silu_gate
 from tests.dense.oracle import gelu, results
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate, misaligned
@@ -23,7 +23,7 @@ GATES = {"silu": lambda z: z / (1 + torch.exp(-z)), "gelu": FORMULAS[GELU_ERF], 
 
 def run(statement, *tensors):
     """The results of `statement(steps, *tensors)`, on kernels where there are any."""
-    launch = Launch(lambda steps, _, __, *arrays: statement(steps, *arrays), None, None, *tensors)
+    launch = Routine(lambda steps, _, __, *arrays: statement(steps, *arrays), None, None, *tensors)
     return launch.run(*tensors)
 
 

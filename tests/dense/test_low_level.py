@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fused_dense_cuda
 import mlp_cuda
-from apex._dense.steps import cublaslt
+from apex._dense.products import cublaslt
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 from tests.dense.oracle import build, calls, draw, gelu, plain, results
 from tests.support import golden

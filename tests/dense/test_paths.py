@@ -14,7 +14,7 @@ from apex._core import dispatch
 from apex._core.errors import KernelUnavailable
 from apex._dense.activations import GELU_TANH, RELU
 from apex._dense.family import FAMILY
-from apex._dense.steps import cublaslt, library, rule
+from apex._dense.products import choose, cublaslt, cublaslt_loader
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from tests.dense.oracle import build, check, draw, main_blocks, results
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.no_launch
 @pytest.fixture
 def fresh(monkeypatch):
     """Forgets the library, its plans, and what has been reported."""
-    caches = (library.find, cublaslt.plan)
+    caches = (cublaslt_loader.find, cublaslt.plan)
     monkeypatch.setattr(dispatch, "_reported", set())
     for cache in caches:
         cache.cache_clear()
@@ -48,7 +48,7 @@ def test_each_direction_can_be_forced(cuda, force, epilogues):
 
 
 def test_the_librarys_epilogues_serve_any_number_of_rows(cuda, epilogues, monkeypatch):
-    monkeypatch.setattr(rule, "_as_measured", lambda device: True)
+    monkeypatch.setattr(choose, "_as_measured", lambda device: True)
     module = build("gelu", cuda, torch.bfloat16, (768, 3072, 768))
     for rows in (1024, 1, 77):
         check(module, draw(module, rows))
@@ -63,8 +63,8 @@ def test_only_a_card_that_was_measured_gets_epilogues(monkeypatch, toolkit, card
     monkeypatch.setattr(torch.version, "cuda", toolkit)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
     for activation in (RELU, GELU_TANH):
-        assert rule.activation_epilogue(0, torch.bfloat16, activation) == measured
-    assert rule.gelu_gradient_epilogue(0, torch.bfloat16, 768) == measured
+        assert choose.activation_epilogue(0, torch.bfloat16, activation) == measured
+    assert choose.gelu_gradient_epilogue(0, torch.bfloat16, 768) == measured
 
 
 def test_a_setting_may_change_between_the_passes(device, force):
@@ -105,18 +105,20 @@ def test_the_guard_reads_both_versions(fresh, monkeypatch, tmp_path, toolkit, ow
     names = {
         "GetCudartVersion": toolkit,
         "GetVersion": own,
-        **dict.fromkeys(library._SIGNATURES, 0),
+        **dict.fromkeys(cublaslt_loader._SIGNATURES, 0),
     }
     source = "".join(
         f"long cublasLt{name}() {{ return {value}; }}" for name, value in names.items()
     )
     path = str(tmp_path / "libcublasLt.so")
     subprocess.run(["gcc", "-shared", "-xc", "-", "-o", path], input=source.encode(), check=True)
-    monkeypatch.setattr(library, "candidates", lambda: [path])
-    assert library.find().functions is None, "a library that PyTorch has not loaded was opened"
+    monkeypatch.setattr(cublaslt_loader, "candidates", lambda: [path])
+    assert cublaslt_loader.find().functions is None, (
+        "a library that PyTorch has not loaded was opened"
+    )
     torch.ops.load_library(path)
-    library.find.cache_clear()
-    found = library.find()
+    cublaslt_loader.find.cache_clear()
+    found = cublaslt_loader.find()
     assert (found.functions is None) == (toolkit < 11000)
     assert found.fault is None if fault is None else fault in str(found.fault)
 
@@ -134,10 +136,10 @@ def exercise(device):
 
 @pytest.mark.parametrize("multiplies", [True, False])
 def test_an_old_library_is_reported_once(cuda, fresh, force, epilogues, monkeypatch, multiplies):
-    old = library.Library(
-        library.find().functions if multiplies else None, KernelUnavailable("old")
+    old = cublaslt_loader.Library(
+        cublaslt_loader.find().functions if multiplies else None, KernelUnavailable("old")
     )
-    monkeypatch.setattr(library, "find", lambda: old)
+    monkeypatch.setattr(cublaslt_loader, "find", lambda: old)
     force("epilogue")
     with pytest.raises(RuntimeError, match="APEX_STRICT is set: old"):
         exercise(cuda)
@@ -158,14 +160,16 @@ def test_an_old_library_is_reported_once(cuda, fresh, force, epilogues, monkeypa
 def test_a_declined_problem_gives_the_same_result(
     cuda, fresh, force, epilogues, monkeypatch, function, status
 ):
-    monkeypatch.setattr(library.find().functions, f"cublasLt{function}", lambda *args: status)
+    monkeypatch.setattr(
+        cublaslt_loader.find().functions, f"cublasLt{function}", lambda *args: status
+    )
     force("epilogue")
     exercise(cuda)
     assert not epilogues
 
 
 def test_a_failure_of_the_library_is_raised(cuda, fresh, force, monkeypatch):
-    monkeypatch.setattr(library.find().functions, "cublasLtMatmul", lambda *args: 13)
+    monkeypatch.setattr(cublaslt_loader.find().functions, "cublasLtMatmul", lambda *args: 13)
     force("epilogue")
     with pytest.raises(RuntimeError, match="cublasLtMatmul failed with status 13"):
         exercise(cuda)

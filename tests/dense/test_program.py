@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from apex._dense.steps import cublaslt
+from apex._dense.products import cublaslt
 from apex._dense.steps.program import Program
 from tests.dense.oracle import build, check, draw, gelu
 from tests.dense.test_functions import FUNCTIONS, Block
@@ -100,7 +100,7 @@ def test_a_late_refusal_gives_the_same_result(planned, monkeypatch, refused):
 
     def refuse(*args):
         if next(products) == refused:
-            raise cublaslt.Declined
+            raise cublaslt.NoAlgorithm
         run(*args)
 
     monkeypatch.setattr(kind, "run", refuse)

@@ -11,8 +11,9 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._dense import adapters, checks
+from apex._dense import checks
 from apex._dense.block import op
+from apex._dense.block.calls import by_kind, mlp_call
 
 __all__ = ["backward", "forward"]
 
@@ -20,7 +21,7 @@ __all__ = ["backward", "forward"]
 @torch.no_grad()
 def forward(use_bias: int, activation: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return the output, and a vector that only `backward` reads."""
-    options, tensors = adapters.mlp_call(use_bias, activation, inputs)
+    options, tensors = mlp_call(use_bias, activation, inputs)
     options = op.mlp.checked(options, tensors)
     needs = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
     y, *extras = op.mlp.forward(options, needs, tensors)
@@ -38,7 +39,7 @@ def backward(
     inputs: Sequence[Tensor],
 ) -> list[Any]:
     """From what `forward` returned, return one gradient for each of `inputs`."""
-    options, tensors = adapters.mlp_call(use_bias, activation, inputs)
+    options, tensors = mlp_call(use_bias, activation, inputs)
     x, width = tensors[0], op.output_width(options, *tensors)
     if len(fprop_outputs) != 2:
         raise RuntimeError(
@@ -56,4 +57,4 @@ def backward(
         outputs += (None, h.reshape(*x.shape[:-1], cols), None)
     saved = op.mlp.saved(options, tensors, [*outputs, None, None, None])
     needs = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
-    return adapters.by_kind(op.mlp.backward(options, needs, (grad_o, *saved)), use_bias)
+    return by_kind(op.mlp.backward(options, needs, (grad_o, *saved)), use_bias)

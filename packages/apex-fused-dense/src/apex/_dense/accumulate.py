@@ -9,15 +9,15 @@ from apex._core import compat
 from apex._core.custom_operators import define_step
 from apex._core.dispatch import Operation
 from apex._dense import checks
-from apex._dense.steps import products
+from apex._dense.products.multiply import add_product
 from apex._dense.steps.plain import as_matrix
 
 
 def _by_cublaslt(dy: Tensor, x: Tensor, dweight: Tensor) -> None:
     if dweight.is_contiguous() or dweight.stride(1) == 1:
-        products.add_product(dy.t(), x, dweight)
+        add_product(dy.t(), x, dweight)
     else:
-        products.add_product(x.t(), dy, dweight.t())
+        add_product(x.t(), dy, dweight.t())
     compat.mark_written((dweight,))
 
 

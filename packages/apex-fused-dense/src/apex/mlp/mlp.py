@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from apex._core.functions import PublicFunction, differentiate, record
-from apex._dense import adapters
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op
-from apex._dense.block.calls import under_autocast
+from apex._dense.block.calls import by_kind, mlp_call, under_autocast
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 
@@ -25,14 +24,14 @@ class MlpFunction(PublicFunction):
 
     @staticmethod
     def forward(ctx: Any, bias: int, activation: int, *args: Tensor) -> Tensor:
-        options, inputs = adapters.mlp_call(bias, activation, args)
+        options, inputs = mlp_call(bias, activation, args)
         if ctx is not None:
             ctx.bias = bias
         return record(ctx, op.mlp, options, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return (None, None, *adapters.by_kind(differentiate(ctx, op.mlp, grad_o), ctx.bias))
+        return (None, None, *by_kind(differentiate(ctx, op.mlp, grad_o), ctx.bias))
 
 
 def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
@@ -41,7 +40,7 @@ def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     `activation` is 0 for none, 1 for ReLU and 2 for sigmoid.
     """
     x, casting = under_autocast(args[0] if args else None)
-    options, inputs = adapters.mlp_call(bias, activation, args, casting)
+    options, inputs = mlp_call(bias, activation, args, casting)
     y: Tensor = op.mlp(options, x, *inputs[1:])
     return y
 

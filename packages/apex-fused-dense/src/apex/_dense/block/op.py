@@ -13,7 +13,7 @@ from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGM
 from apex._dense.block import passes
 from apex._dense.checks import CASTABLE, check_input, describe
 from apex._dense.steps import plain
-from apex._dense.steps.planned import Launch
+from apex._dense.steps.planned import Routine
 
 
 class Options(NamedTuple):
@@ -144,8 +144,8 @@ def _declare(
         check=check,
         reference=reference,
         extras=extras,
-        forward=partial(Launch, passes.forward),
-        backward=partial(Launch, passes.backward),
+        forward=partial(Routine, passes.forward),
+        backward=partial(Routine, passes.backward),
         saves=passes.saves,
         reference_backward=reference_backward,
         examples=examples,

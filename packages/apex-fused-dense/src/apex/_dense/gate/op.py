@@ -12,7 +12,7 @@ from apex._core.declare import Needs, Operator
 from apex._dense.activations import GELU_TANH, SILU
 from apex._dense.checks import check_input, check_like
 from apex._dense.steps import plain
-from apex._dense.steps.planned import Launch
+from apex._dense.steps.planned import Routine
 
 
 class Options(NamedTuple):
@@ -44,8 +44,8 @@ gate = Operator(
     results="h",
     check=check,
     reference=lambda options, gate, up: _forward(plain, options, (), gate, up)[0],
-    forward=partial(Launch, _forward, rows_apart=(0, 1)),
-    backward=partial(Launch, _backward, rows_apart=(1, 2)),
+    forward=partial(Routine, _forward, rows_apart=(0, 1)),
+    backward=partial(Routine, _backward, rows_apart=(1, 2)),
     reference_backward=partial(_backward, plain),
     examples=lambda sample: [
         (Options(SILU), sample(2, 3, 16), sample(2, 3, 16)),

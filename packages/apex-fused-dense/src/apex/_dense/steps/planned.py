@@ -14,17 +14,18 @@ from apex._core.tensors import ceil_div, type_name, widest_vector
 from apex._core.variant import Variant
 from apex._dense.activations import GELU_TANH, GELUS, NONE, RELU
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
-from apex._dense.hopper import launch as hopper
-from apex._dense.hopper.plans import ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE
-from apex._dense.steps import cublaslt, plain, plans, rule
-from apex._dense.steps.products import product
+from apex._dense.products import choose, cublaslt
+from apex._dense.products.hopper import launch as hopper
+from apex._dense.products.hopper.plans import ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE
+from apex._dense.products.multiply import product
+from apex._dense.steps import plain, plans
 from apex._dense.steps.program import Array, Program
 
 # The library needs the rows of a stored z to be a multiple of this, and may not say so in time.
 _AUX_MULTIPLE = 8
 
 
-class Launch:
+class Routine:
     """An operator's `Forward` or `Backward`, from `statement(steps, options, needs, *tensors)`.
 
     The tensors in the places `rows_apart` are read where they lie if only their rows lie apart.
@@ -60,7 +61,7 @@ class Planned:
     def _own(self, left: Array, rights: Sequence[Array], *epilogue: int, **arrays: Any) -> bool:
         """Add our own product, if the rule chooses it and it takes these arrays."""
         setting = BACKWARD_PATH if "dz" in arrays else FORWARD_PATH
-        use = rule.own_product(self._device, setting, left.cols, rights[0].cols)
+        use = choose.own_product(self._device, setting, left.cols, rights[0].cols)
         return use is not None and hopper.product(
             self._program, self._device, left, rights, *epilogue, least_use=use, **arrays
         )
@@ -147,7 +148,7 @@ class Planned:
             return a, z
         # The width counts without `keep` too, so that evaluation rounds as training does.
         offered = activation == RELU or (activation == GELU_TANH and not cols % _AUX_MULTIPLE)
-        if offered and rule.activation_epilogue(self._device, x.dtype, activation):
+        if offered and choose.activation_epilogue(self._device, x.dtype, activation):
             code = cublaslt.RELU if activation == RELU else cublaslt.GELU | cublaslt.AUX * keep
             if self._product(x, weight.t(), a, bias=bias, epilogue=code, aux=z):
                 return a, z
@@ -199,7 +200,7 @@ class Planned:
         ):
             return dz, partials and self._add_rows(partials, bias_type), a
         offered = activation == GELU_TANH and not saved.cols % _AUX_MULTIPLE
-        chosen = offered and rule.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols)
+        chosen = offered and choose.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols)
         if chosen and self._product(dy, weight, dz, epilogue=cublaslt.DGELU, aux=saved):
             return dz, None, self.activate(saved, activation) if again else None
         da = self.linear(dy, weight.t())

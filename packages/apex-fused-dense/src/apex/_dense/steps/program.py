@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from apex._core.compat.tensors import allocator
-from apex._dense.steps.cublaslt import Declined
+from apex._dense.products.cublaslt import NoAlgorithm
 
 _ALIGNMENT = 256
 _address = Tensor.data_ptr
@@ -168,7 +168,7 @@ class Program:
                     run(*[self._matrix(array, tensors) for array in pick], *rest)
                 else:
                     run(*pick(addresses), *rest)
-        except Declined:
+        except NoAlgorithm:
             return self._instead(*given)  # type: ignore[no-any-return]
         return [None if slot is None else tensors[slot] for slot in self._returned]
 

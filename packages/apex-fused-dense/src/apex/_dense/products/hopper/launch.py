@@ -10,7 +10,7 @@ from apex._core.dispatch import report_fallback
 from apex._core.errors import CompileError, KernelUnavailable
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name
-from apex._dense.hopper import plans
+from apex._dense.products.hopper import plans
 from apex._dense.steps.program import Array, Program
 
 

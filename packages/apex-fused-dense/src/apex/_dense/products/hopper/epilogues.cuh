@@ -2,7 +2,7 @@
 //
 // Numerics  Each gets the product rounded to T, as a separate kernel would, and rounds once more.
 
-#include "../include/activation.cuh"
+#include "../../include/activation.cuh"
 
 enum { PLAIN, ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE };
 constexpr int VEC = 8;

@@ -14,7 +14,7 @@ from apex._core.gpu import get_gpu
 from apex._core.settings import Choice
 from apex._dense.activations import RELU
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
-from apex._dense.hopper.plans import ARCH
+from apex._dense.products.hopper.plans import ARCH
 
 # The product that applies GELU's gradient saves a pass, but is a slower one. It wins between these
 # widths of the block's output: below, its epilogue dominates, and above, its slower main loop.

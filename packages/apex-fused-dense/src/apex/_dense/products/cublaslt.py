@@ -19,7 +19,7 @@ from apex._core import compat, driver
 from apex._core.dispatch import report_fallback
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import get_gpu
-from apex._dense.steps import library
+from apex._dense.products import cublaslt_loader
 
 # cublasLtEpilogue_t. BIAS and AUX combine with the activations.
 PLAIN, RELU, BIAS, GELU, AUX, DGELU = 1, 2, 4, 32, 128, 192
@@ -37,7 +37,7 @@ _REFUSALS = (7, 8, 15)
 _ZERO, _ONE = byref(c_float(0.0)), byref(c_float(1.0))
 
 
-class Declined(KernelUnavailable):
+class NoAlgorithm(KernelUnavailable):
     """The library will not run this problem, and has written nothing."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ def storage_order(rows: int, cols: int, strides: tuple[int, ...]) -> tuple[bool,
 
 def _check(name: str, status: int) -> None:
     if status in _REFUSALS:
-        raise Declined
+        raise NoAlgorithm
     if status:
         raise RuntimeError(f"cublasLt{name} failed with status {status}")
 
@@ -113,7 +113,7 @@ class Plan:
         b = storage_order(m, k, problem.left_strides)
         d = storage_order(m, n, problem.out_strides)
         if a is None or b is None or d is None or d[0]:
-            raise Declined
+            raise NoAlgorithm
         self._functions = functions
         self._gpu = get_gpu(problem.device)
         self._handle = _handle(functions, problem.device)
@@ -189,7 +189,7 @@ class Plan:
             *self._layouts, preference, 1, byref(choice), byref(found),
         )  # fmt: skip
         if not found.value:
-            raise Declined
+            raise NoAlgorithm
         return choice
 
     def run(
@@ -241,12 +241,12 @@ def plan(*fields: Any) -> Plan | None:
         0 < size < 2**31 for size in (problem.m, problem.n, problem.k)
     ):
         return None
-    functions, fault = library.find()
+    functions, fault = cublaslt_loader.find()
     if fault is not None and (functions is None or problem.epilogue != PLAIN):
         report_fallback("A dense layer's matrix product", fault)
         return None
     try:
         with get_gpu(problem.device).current():
             return Plan(functions, problem)
-    except Declined:
+    except NoAlgorithm:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.tensors import pointer
-from apex._dense.steps import cublaslt
+from apex._dense.products import cublaslt
 from apex._dense.steps.program import Array, Program
 
 
@@ -73,7 +73,7 @@ def _readable(matrix: Tensor) -> Tensor:
 
 
 def add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    """out += left @ right at once, on matrices wherever they lie. May raise `Declined`."""
+    """out += left @ right at once, on matrices wherever they lie. May raise `NoAlgorithm`."""
     left, right, dtype = _readable(left), _readable(right), left.dtype
     addresses = left.data_ptr(), right.data_ptr(), out.data_ptr()
     bits = addresses[0] | addresses[1] | addresses[2] | 16
@@ -83,7 +83,7 @@ def add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
         bits & -bits,
     )  # fmt: skip
     if plan is None:
-        raise cublaslt.Declined
+        raise cublaslt.NoAlgorithm
     # From PyTorch's allocator, which knows about streams and graph capture.
     size = plan.workspace_bytes
     workspace = out.new_empty(size, dtype=torch.uint8) if size else None

@@ -10,6 +10,7 @@ import fmhalib
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.fmha.fmha import FMHA
 from tests.attention.checking import assert_matches, formula, randn
+from tests.support.refusals import assert_refused_on_gpu
 
 pytestmark = pytest.mark.no_launch
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -40,7 +41,7 @@ def test_results_and_gradients(real_device, dtype, lengths, tail, channels):
         results = [formula(*part.permute(1, 2, 0, 3)).transpose(0, 1) for part in parts]
         return torch.cat([*results, 0 * rest[:, 0]])
 
-    assert_matches(FMHAFun.apply(qkv, bounds, 0.5, max(lengths), False, tail > 0), reference, [qkv])
+    assert_matches(FMHAFun.apply(qkv, bounds, 0.5, max(lengths), False, False), reference, [qkv])
     out = FMHAFun.apply(qkv, bounds, 0.0, 600, True, True)
     dout = torch.randn_like(out)
     expected = (out, *torch.autograd.grad(out, qkv, dout))
@@ -74,6 +75,51 @@ def test_the_module_and_the_old_calls(real_device):
     torch.testing.assert_close(dqkv, torch.autograd.grad(y, qkv, y)[0])
 
 
+def check_unused_rows(device, dtype):
+    qkv, bounds = inputs(device, dtype, [4, 6], tail=5)
+    out = FMHAFun.apply(qkv, bounds, 0.0, 6, True, False)
+    dout = torch.randn_like(out)
+    expected = (out, *torch.autograd.grad(out, qkv, dout))
+    assert all(x[:10].all() and not x[10:].any() for x in expected)
+    found, saved = fmhalib.fwd(qkv, bounds, 0.0, 6, True, None)
+    dqkv, _ = fmhalib.bwd(dout.view(3, 5, 2, 16), qkv, saved, bounds, 0.0, 6)
+    torch.testing.assert_close((found, dqkv), expected)
+
+
+@DTYPES
+def test_unused_rows_are_zeros_and_dout_may_have_a_batch(device, dtype):
+    check_unused_rows(device, dtype)
+
+
+def test_the_same_where_flash_attention_leaves_them_unwritten(host_device, flash):
+    check_unused_rows(host_device, torch.bfloat16)
+    assert len(flash) == 2
+
+
+@pytest.mark.parametrize("values", [[0, 6, 11], [1, 4, 10], [0, 5, 4], [0, 3, 10], [0, 2**32 + 4]])
+def test_bad_lengths_never_reach_flash_attention(host_device, flash, values):
+    qkv, bounds = inputs(host_device, torch.bfloat16, [4, 6])
+    saved = fmhalib.fwd(qkv, bounds, 0.0, 6, True, None)[1]
+    for call in (
+        lambda bad: FMHAFun.apply(qkv, bad, 0.0, 6, True, False),
+        lambda bad: fmhalib.fwd(qkv, bad, 0.0, 6, True, None),
+        lambda bad: fmhalib.bwd(qkv[:, 0], qkv, saved, bad, 0.0, 6),
+    ):
+        with pytest.raises(RuntimeError, match=r"cu_seqlens.* must be from"):
+            call(torch.tensor(values))
+    assert len(flash) == 1
+
+
+def exceed_the_tokens(device):
+    qkv, bounds = inputs(device, torch.bfloat16, [4, 6])
+    FMHAFun.apply(qkv[:9], bounds, 0.0, 6, True, False)
+
+
+def test_a_gpu_refuses_them_too(cuda):
+    name = "each of cu_seqlens, given the one before it and the longest length,"
+    assert_refused_on_gpu(f"{name} must be from 4 to 9, got 10", exceed_the_tokens)
+
+
 def test_autocast_changes_nothing(real_device):
     """Backward runs outside it, and must repeat what forward did."""
     qkv, bounds = inputs(real_device, torch.float32, [4, 6])
@@ -87,9 +133,8 @@ def test_autocast_changes_nothing(real_device):
 
 def test_bad_arguments():
     qkv, bounds = inputs("cpu", torch.float32, [4, 6])
-    for name, bad in (("qkv", (qkv[:, :2], bounds)), ("cu_seqlens", (qkv, bounds + 1))):
-        with pytest.raises(RuntimeError, match=f"{name} must"):
-            FMHAFun.apply(*bad, 0.0, 6, True, False)
+    with pytest.raises(RuntimeError, match="qkv must"):
+        FMHAFun.apply(qkv[:, :2], bounds, 0.0, 6, True, False)
     with pytest.raises(ValueError, match="dropout"):
         FMHAFun.apply(qkv, bounds, -0.1, 6, True, False)
     config = SimpleNamespace(attention_probs_dropout_prob=0, num_attention_heads=2, hidden_size=32)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from apex._attention import packed
+from apex._attention.varlen import fused, op
 from apex._core.checks import check_like
-from apex._core.compat.attention import takes_flash
+from apex._core.compat import attention
 
 
 @torch.no_grad()
@@ -25,21 +26,22 @@ def fwd(
     """Returns [out, S]. `rest` is (is_nl, zero_tensors, generator), or only the generator."""
     if len(rest) not in (1, 3):
         raise TypeError(f"fwd takes 6 or 8 arguments, got {5 + len(rest)}")
-    zero_tensors, generator = len(rest) == 3 and rest[1], rest[-1]
-    qkv, bounds = packed.checked(qkv, cu_seqlens)
-    p, is_flash = p if is_training else 0.0, takes_flash(qkv)
+    generator, p = rest[-1], p if is_training else 0.0
+    is_flash = _takes_flash(qkv, cu_seqlens, p)
+    if is_flash:
+        heads, pattern = _for_flash(qkv, cu_seqlens, p, max_s)
     seed = torch.empty(0, dtype=torch.int64)
     if p and not (is_flash and generator is None):
         device = "cpu" if generator is None else generator.device
         seed = torch.randint(2**62, (1,), generator=generator, device=device).cpu()
     with _seeded(seed, qkv):
         if not is_flash:
-            return [_with_graph(qkv, bounds, p, max_s)[1].detach(), seed]
-        out, *others = packed.flash(qkv, bounds, p, int(max_s))
+            return [_with_graph(qkv, cu_seqlens, p, max_s)[1].detach(), seed]
+        out, *others = attention.flash_forward(*heads, pattern)
     # Wide elements copy faster than bytes.
     parts = [out, *others[::-1]] if p else [out, others[0]]
     saved = torch.cat([part.reshape(-1).view(torch.int32) for part in parts])
-    return [packed.without_tail(out, bounds) if zero_tensors else out, saved]
+    return [packed.without_tail(out, pattern.bounds), saved]
 
 
 def bwd(
@@ -51,23 +53,23 @@ def bwd(
     max_s: int,
     zero_tensors: bool = False,
 ) -> list[Tensor]:
-    """Returns [dqkv, S]."""
-    qkv, bounds = packed.checked(qkv.detach(), cu_seqlens)
-    check_like("dout", dout, qkv[:, 0].shape, qkv)
+    """Returns [dqkv, S]. `dout` may also be [batch, length, heads, d]."""
+    qkv = qkv.detach()
+    dout = dout.flatten(0, 1) if dout.dim() == 4 else dout
+    check_like("dout", dout, (*qkv.shape[:1], *qkv.shape[2:]), qkv)
     dout = dout.detach().to(qkv.dtype)
-    if not takes_flash(qkv):
+    if S.dtype is torch.int64:
         with _seeded(S, qkv):
-            qkv, out = _with_graph(qkv, bounds, p if len(S) else 0.0, max_s)
+            qkv, out = _with_graph(qkv, cu_seqlens, p if len(S) else 0.0, max_s)
             return [*torch.autograd.grad(out, qkv, dout), S]
     total, heads, _ = dout.shape
     words = dout.numel() // 2
     out, state, sums = S.split([words, len(S) - words - heads * total, heads * total])
     p, state = (p, state.clone()) if len(state) else (0.0, S.new_zeros(4))
-    results = out.view(qkv.dtype).view(dout.shape), sums.view(torch.float32).view(heads, total)
-    dqkv = packed.flash_gradient(
-        dout, qkv, bounds, p, int(max_s), *results, state.view(torch.uint64)
-    )
-    return [packed.without_tail(dqkv, bounds) if zero_tensors else dqkv, S]
+    out, sums = out.view(qkv.dtype).view(dout.shape), sums.view(torch.float32).view(heads, total)
+    inputs, pattern = _for_flash(qkv, cu_seqlens, p, max_s)
+    grads = attention.flash_backward(dout, inputs, (out, sums, state.view(torch.uint64)), pattern)
+    return [packed.without_tail(torch.stack(grads, 1), pattern.bounds), S]
 
 
 fwd_nl = fwd
@@ -79,13 +81,31 @@ def bwd_nl(*arguments: Any) -> list[Tensor]:
     return [dqkv, saved, dqkv.new_empty(0)]
 
 
+def _takes_flash(qkv: Tensor, bounds: Tensor, p: float) -> bool:
+    if not op.is_launchable(qkv, bounds) or qkv.dim() != 4 or p == 1:
+        return False
+    width = qkv.shape[3]
+    fits = attention.flash_width(width) == width
+    return fits and attention.has_flash(qkv.device, qkv.dtype, width, p > 0, False)
+
+
+def _for_flash(
+    qkv: Tensor, bounds: Tensor, p: float, max_s: int
+) -> tuple[tuple[Tensor, Tensor, Tensor], attention.Pattern]:
+    bounds, longest = packed.checked(qkv, bounds, p, max_s)
+    width = qkv.shape[3]
+    q, k, v = [fused.fitted(x, width) for x in qkv.unbind(1)]
+    pattern = attention.Pattern(bounds, bounds, longest, longest, None, None, p, width**-0.5)
+    return (q, k, v), pattern
+
+
 def _with_graph(qkv: Tensor, bounds: Tensor, p: float, max_s: int) -> tuple[Tensor, Tensor]:
     """A leaf and its result. Both passes use this, since PyTorch's choice of kernel, and so of
     what a seed drops, depends on autocast and on whether a gradient is needed.
     """
     with torch.enable_grad(), torch.autocast(qkv.device.type, enabled=False):
         leaf = qkv.detach().requires_grad_()
-        return leaf, packed.attention(leaf, bounds, p, int(max_s), zero_tail=True)
+        return leaf, packed.attention(leaf, bounds, p, max_s)
 
 
 @contextlib.contextmanager

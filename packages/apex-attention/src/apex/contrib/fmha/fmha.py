@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from apex._attention import packed
 from apex._core.checks import refuse
+from apex._core.compat import outside_compiler
 
 
 class FMHAFun:
@@ -24,10 +25,11 @@ class FMHAFun:
         """Turn qkv [total, 3, heads, d] into [total, heads, d].
 
         Sequence i has the rows from `cu_seqlens[i]` to before `cu_seqlens[i + 1]`, and at most
-        `max_s` of them. `zero_tensors` zeroes any rows after the last, in result and gradient.
+        `max_s` of them. Any rows after the last are zeros, in result and gradient, whatever
+        `zero_tensors` says.
         """
         p = p_dropout if is_training else 0.0
-        return packed.attention(*packed.checked(qkv, cu_seqlens), p, int(max_s), zero_tensors)
+        return outside_compiler(packed.attention)(qkv, cu_seqlens, p, max_s)  # type: ignore[no-any-return]
 
 
 class FMHA(nn.Module):

@@ -85,13 +85,21 @@ def test_any_routing_and_strides(device, sizes, width, layout):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.parametrize("choices", [[2], [0, 3], [-1, 1, 4, 2**32 + 1], [4]], ids=str)
-def test_idle_experts_and_indices_that_name_none(device, choices, dtype, needs_products):
+@pytest.mark.parametrize("choices", [[2], [0, 3], [1, 4], [4]], ids=str)
+def test_idle_experts_and_those_of_other_ranks(device, choices, dtype, needs_products):
     needs_products(device, dtype)
     inputs = problem(device, 2500 if choices == [0, 3] else 21, 2, 4, 8, 8, dtype)
     inputs[1] = torch.tensor(choices, device=device)[inputs[1] % len(choices)]
     torch.full((2**16,), float("nan"), device=device)  # The next allocations may get this memory.
     check(inputs)
+
+
+@pytest.mark.parametrize("index", [-1, 5, 99, 2**32 + 1])
+def test_an_index_that_names_no_expert_is_refused(host_device, index):
+    inputs = problem(host_device, 1100, 2, 4, 8, 8)
+    inputs[1][-1, 1] = index
+    with pytest.raises(RuntimeError, match=f"expert_indices must be from 0 to 4, got {index}$"):
+        fused_experts(*inputs)
 
 
 def test_a_broken_token_stays_in_its_row(device):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from apex._core import compat
 from apex._core.ranges import in_range
+from tests.modes.cases import OPERATORS, Case
 from tests.support.refusals import assert_refused_on_gpu
 
 needs_operators = pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
@@ -99,3 +100,39 @@ def run_on_gpu(device, how, value=99):
 def test_a_gpu_prints_the_value_once_and_nothing_waits(cuda, how):
     run_on_gpu(cuda, how, 7)
     assert_refused_on_gpu(WORDS, run_on_gpu, how)
+
+
+# For each operator that reads indices: an example, the input to spoil, and the error's words.
+SPOILT = {
+    "cross_entropy": (1, 1, "a label that is not ignored must be from 0 to 4"),
+    "linear_cross_entropy": (0, 3, "a label that is not ignored must be from 0 to 12"),
+    "rotary": (1, 5, "cu_seqlens, given the tokens and the table, must be from 0 to 6"),
+    "experts": (0, 1, "expert_indices must be from 0 to 4"),
+    "focal_loss": (0, 1, "cls_targets_at_level must be from -2 to 15"),
+    "transducer_joint": (0, 2, "f_len must be from 0 to 3"),
+    "transducer_loss": (0, 1, "label must be from 0 to 10"),
+}
+every_reader = pytest.mark.parametrize("name", [name for name in SPOILT if name in OPERATORS])
+
+
+def run_spoilt(device, name, wrap=lambda call: call):
+    example, place, _ = SPOILT[name]
+    case = Case(OPERATORS[name], example, device)
+    call = wrap(case.call)
+    call(*case.leaves())
+    case.inputs[place].fill_(99)
+    call(*case.leaves())
+
+
+@needs_operators
+@every_reader
+def test_a_compiler_keeps_each_operators_check(name):
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=f"{SPOILT[name][2]}, got 99"):
+        run_spoilt(torch.device("cpu"), name, torch.compile(backend="aot_eager", fullgraph=True))
+
+
+@pytest.mark.no_launch
+@every_reader
+def test_each_operators_kernel_stops_a_gpu(cuda, name):
+    assert_refused_on_gpu(f"{SPOILT[name][2]}, got 99", run_spoilt, name)

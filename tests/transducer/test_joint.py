@@ -89,24 +89,25 @@ def test_dropout_follows_the_seed_and_the_mode(device):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("which", "value"), [(0, 6), (0, -1), (1, 5), (1, 2**32 + 4)])
-def test_a_wrong_length_spoils_only_its_utterance(device, which, value, packed):
-    f, g, *lengths = batch(device, [5, 4], [4, 3], 8, integers=torch.int64)
-    packing, module = (oracle.offsets(*lengths), 32), TransducerJoint(packed)
-    right = module(f, g, *lengths, *packing)
+def test_a_wrong_length_is_refused(host_device, which, value, packed):
+    f, g, *lengths = batch(host_device, [5, 4], [4, 3], 8, integers=torch.int64)
+    packing, words = (oracle.offsets(*lengths), 32), ("f_len .* 0 to 5", "g_len .* 0 to 4")[which]
     lengths[which][0] = value
-    h = module(f.requires_grad_(), g, *lengths, *packing)
-    split = 20 if packed else 1
-    assert h[:split].isnan().all() and torch.equal(h[split:], right[split:])
-    h.backward(torch.ones_like(h))
-    assert f.grad[1, :, 0].tolist() == [3, 3, 3, 3, 0]
+    with pytest.raises(RuntimeError, match=f"^{words}, got {value}$"):
+        TransducerJoint(packed)(f, g, *lengths, *packing)
 
 
-def test_a_packed_batch_of_the_wrong_size(device):
+def test_a_packed_batch_with_rows_to_spare(device):
     f, g, f_len, g_len = batch(device, [5, 4], [4, 3], 8)
     module, ends = TransducerJoint(pack_output=True), oracle.offsets(f_len, g_len)
-    right, long, short = [module(f, g, f_len, g_len, ends, rows) for rows in (32, 99, 30)]
+    right, long = [module(f, g, f_len, g_len, ends, rows) for rows in (32, 99)]
     assert torch.equal(long[:32], right) and (long[32:] == -1).all()
-    assert torch.equal(short[:20], right[:20]) and short[20:].isnan().all()
+
+
+def test_a_packed_batch_that_is_too_small_is_refused(host_device):
+    f, g, f_len, g_len = batch(host_device, [5, 4], [4, 3], 8)
+    with pytest.raises(RuntimeError, match="batch_offset must be from 0 to 30, got 32"):
+        TransducerJoint(pack_output=True)(f, g, f_len, g_len, oracle.offsets(f_len, g_len), 30)
 
 
 @pytest.mark.no_launch

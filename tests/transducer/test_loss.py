@@ -114,31 +114,23 @@ def test_torchaudio_agrees(real_device):
         ("y_len", -1),
     ],
 )
-def test_a_wrong_length_or_label_spoils_only_its_utterance(device, name, value, packed):
-    x, label, f_len, y_len = batch(device, [5, 4], [3, 2], 6, integers=torch.int64)
-    losses, dx, _, _ = oracle.loss(x, label, f_len, y_len, 0, torch.ones(2))
+def test_a_wrong_length_or_label_is_refused(host_device, name, value, packed):
+    x, label, f_len, y_len = batch(host_device, [5, 4], [3, 2], 6, integers=torch.int64)
     cells, ends = oracle.inside(f_len, y_len + 1, 5, 4), oracle.offsets(f_len, y_len + 1)
     label[1, 2] = -7  # It is padding, which may hold anything.
+    inputs = (x[cells] if packed else x, label, f_len, y_len, 0, ends, 5)
+    assert TransducerLoss(packed_input=packed)(*inputs).isfinite().all()
     {"label": label[0], "f_len": f_len, "y_len": y_len}[name][0] = value
-    x = (x[cells] if packed else x).requires_grad_()
-    found = TransducerLoss(packed_input=packed)(x, label, f_len, y_len, 0, ends, 5)
-    found.sum().backward()
-    assert found[0].isnan()
-    assert_accurate(found[1], losses[1])
-    assert_accurate(
-        x.grad[20:] if packed else x.grad[1], dx[1][cells[1]] if packed else dx[1], ulps=200
-    )
+    with pytest.raises(RuntimeError, match=f"^{name} must be from . to ., got {value}$"):
+        TransducerLoss(packed_input=packed)(*inputs)
 
 
-@pytest.mark.parametrize("ends", [[15, 23], [-5, 7], [2**40, 2**40 + 12], [40, 20]])
-def test_wrong_offsets_give_nan(device, ends):
-    _, label, f_len, y_len = batch(device, [5, 4], [3, 2], 6)
-    x = torch.randn(32, 6, device=device, requires_grad=True)
-    ends = torch.tensor(ends, device=device)
-    found = TransducerLoss(packed_input=True)(x, label, f_len, y_len, 0, ends, 5)
-    found.sum().backward()
-    assert found.isnan().all()
-    assert not x.grad.nan_to_num().any()
+@pytest.mark.parametrize("ends", [[15, 27], [20, 31], [-5, 7], [2**40, 2**40 + 12], [40, 20]])
+def test_wrong_offsets_are_refused(host_device, ends):
+    _, label, f_len, y_len = batch(host_device, [5, 4], [3, 2], 6)
+    loss = TransducerLoss(packed_input=True)
+    with pytest.raises(RuntimeError, match=r"batch_offset.* must be from 0 to (0|32), got"):
+        loss(torch.randn(32, 6), label, f_len, y_len, 0, torch.tensor(ends), 5)
 
 
 def test_rows_after_the_last_utterance_get_no_gradient(device):

@@ -109,20 +109,28 @@ def test_result_dtype_is_that_of_pytorch(device):
 
 
 @pytest.mark.parametrize("label", [-1, 40, 2**31, 2**32 + 3, 2**63 - 1, -(2**63)])
-def test_a_label_out_of_range_gives_nan_in_its_row_alone(device, label):
-    logits, labels = torch.randn(3, 40, device=device), torch.tensor([1, label, 2], device=device)
-    ones = torch.ones(3, device=device)
+def test_a_label_out_of_range_is_refused(host_device, label):
+    logits, labels, ones = torch.randn(3, 40), torch.tensor([1, label, 2]), torch.ones(3)
     for run in (
-        lambda x: fused_cross_entropy(x, labels, reduction="none"),
-        lambda x: fused_cross_entropy(x, labels, torch.ones_like(x[0]), reduction="none"),
-        lambda x: fused_cross_entropy(x, labels, reduction="none", label_smoothing=1.0),
-        lambda x: SoftmaxCrossEntropyLoss.apply(x, labels),
+        lambda: fused_cross_entropy(logits, labels),
+        lambda: fused_cross_entropy(logits, labels, torch.ones(40), label_smoothing=1.0),
+        lambda: SoftmaxCrossEntropyLoss.apply(logits, labels),
+        lambda: xentropy_cuda.backward(ones, logits, ones, labels, 0.0),
     ):
-        losses, dx = with_gradient(run, logits, ones)
-        assert losses.isnan().tolist() == [False, True, False]
-        assert dx[1].isnan().all() and dx[::2].isfinite().all()
-    assert fused_cross_entropy(logits, labels).isnan()
-    assert xentropy_cuda.forward(logits, labels, 0.0, False)[0][1].isnan()
+        with pytest.raises(RuntimeError, match=f"not ignored must be from 0 to 39, got {label}$"):
+            run()
+
+
+@pytest.mark.parametrize("padding", [-1, -100, 40])
+def test_low_level_callers_mask_their_own_padding(device, padding):
+    logits, labels = torch.randn(3, 40, device=device), torch.tensor([1, padding, 2], device=device)
+    dy = (labels != padding).float()
+    run = functools.partial(fused_cross_entropy, target=labels, ignore_index=padding)
+    expected = with_gradient(lambda x: run(x, reduction="none"), logits, dy)
+    losses, log_sums = xentropy_cuda.forward(logits, labels, 0.0, True)
+    dx = xentropy_cuda.backward(dy, logits, log_sums, labels, 0.0)
+    assert losses[1].isnan()
+    torch.testing.assert_close([losses.nan_to_num(), dx], list(expected))
 
 
 def test_ignored_rows_may_hold_anything(device):

@@ -119,11 +119,12 @@ def test_skipping_spares_products_and_never_drops_a_target():
     from torch.utils.flop_counter import FlopCounterMode
 
     (x, weight, _), labels = layer(torch.device("cpu"), (512,))
-    labels[130:] = -100
+    labels.clamp_(min=0)[129:] = -100
     with FlopCounterMode(display=False) as counter:
         assert fused_linear_cross_entropy(x, weight, labels, max_targets=129).isfinite()
     assert counter.get_total_flops() == 2 * 256 * weight.numel()
-    assert fused_linear_cross_entropy(x, weight, labels, max_targets=128).isnan()
+    with pytest.raises(RuntimeError, match="given max_targets, must be from 0 to 128, got 129"):
+        fused_linear_cross_entropy(x, weight, labels, max_targets=128)
 
 
 @pytest.mark.parametrize("softcap", [None, 3.0])
@@ -263,11 +264,12 @@ def test_no_targets_divided_by_their_number(device, reduction, large_from, monke
 
 
 @pytest.mark.parametrize("label", [-1, 203, 255, 2**32])
-def test_a_label_out_of_range_gives_nan(device, label):
-    tensors, labels = layer(device)
+@pytest.mark.parametrize("function", [fused_linear_cross_entropy, fused_linear_log_probs])
+def test_a_label_out_of_range_is_refused(host_device, label, function):
+    (x, weight, _), labels = layer(host_device)
     labels[5] = label
-    found = results(fused_linear_cross_entropy, tensors, labels, torch.ones((), device=device))
-    assert found[0].isnan() and found[2].isnan().all()
+    with pytest.raises(RuntimeError, match=f"not ignored must be from 0 to 202, got {label}$"):
+        function(x, weight, labels)
 
 
 def test_default_chunks_are_equal_and_bounded():

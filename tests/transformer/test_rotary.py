@@ -86,10 +86,18 @@ def test_packed_sequences_and_their_padding(device, starts, index_type):
     check(*functions, lambda x: oracle.rotary_packed(x, starts, freqs), x, cu_seqlens, freqs)
 
 
-def test_a_packed_position_beyond_the_table_gives_nan(device):
-    x, cu_seqlens = torch.randn(7, 2, 16, device=device), torch.tensor([0, 5, 7], device=device)
-    y = low_level.forward_thd(x, cu_seqlens, angles(3, 16, device)).flatten(1)
-    assert y[3:5].isnan().all() and y[:3].isfinite().all() and y[5:].isfinite().all()
+@pytest.mark.parametrize(
+    ("starts", "words"),
+    [
+        ([0, 5, 7], "0 to 4, got 5"),
+        ([0, 3, 2], "3 to 7, got 2"),
+        ([0, 4, 8], "4 to 7, got 8"),
+        ([-1, 3, 7], "0 to 7, got -1"),
+    ],
+)
+def test_sequences_must_fit_the_tokens_and_the_table(host_device, starts, words):
+    with pytest.raises(RuntimeError, match=f"^cu_seqlens.* must be from {words}$"):
+        low_level.forward_thd(torch.randn(7, 2, 16), torch.tensor(starts), angles(4, 16, "cpu"))
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [(F32, 12), (BF16, 64)])

@@ -30,12 +30,13 @@ def oracle(x, labels, positives, classes, alpha, gamma, smoothing=0.0):
 
 def anchors(device, rows, cols, dtype=torch.float32):
     x = (3 * torch.randn(*rows, cols, device=device) - 2).to(dtype)
-    labels = torch.randint(-3, cols + 1, rows, device=device)
+    labels = torch.randint(-3, cols, rows, device=device)
     labels = torch.where(torch.rand(rows, device=device) < 0.5, labels, labels % 2 - 2)
     return x, labels, torch.tensor([7.0], device=device)
 
 
 def check(x, labels, positives, *options, layout="contiguous"):
+    labels = labels.clamp(max=options[0] - 1)
     loss, dx = oracle(x, labels, positives, *options)
     x = x.masked_fill(labels[..., None] == -2, math.nan)
     x[..., options[0] :] = math.nan
@@ -64,6 +65,14 @@ def test_formula(device, dtype, cols, classes):
 def test_any_shape(device, rows, classes, padding, gamma, smoothing, dtype, layout):
     inputs = anchors(device, tuple(rows), classes + padding, dtype)
     check(*inputs, classes, 0.4, gamma, smoothing, layout=layout)
+
+
+@pytest.mark.parametrize(("row", "target"), [(0, 99), (1489, 8), (1490, 10), (2999, 2**32 + 1)])
+def test_a_target_beyond_the_classes_is_refused(host_device, row, target):
+    x, labels, positives = anchors(host_device, (3000,), 11)
+    labels.clamp_(max=7)[row] = target
+    with pytest.raises(RuntimeError, match=f"at_level must be from -2 to 7, got {target}$"):
+        module.focal_loss(x, labels, positives, 8, 0.25, 2.0)
 
 
 def test_rows_longer_than_a_block_takes_at_once(device):

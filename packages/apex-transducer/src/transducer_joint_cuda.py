@@ -7,6 +7,7 @@ from typing import Sequence
 from torch import Tensor
 
 from apex._core.checks import check_floating, refuse
+from apex._transducer.cells import fitting
 from apex._transducer.joint.op import check_lengths, draw_seed, joint, run_with_mask
 from apex._transducer.joint.reference import Options
 
@@ -54,6 +55,7 @@ def backward(
     elif dh.shape[:-1] != (batch, frames, steps) or not dh.is_floating_point():
         refuse("the gradient", f"floating-point of shape [{batch}, {frames}, {steps}, width]", dh)
     check_lengths(batch, dh, f_len, g_len, ends)
+    f_len, g_len, ends = fitting(f_len, g_len, ends, frames, steps, dh.shape[0])
     if len(grads) > 1:
         if grads[1].shape != dh.shape or grads[1].device != dh.device:
             refuse("the mask", f"of shape {tuple(dh.shape)} on {dh.device}", grads[1])

@@ -28,8 +28,9 @@ def fused_experts(
 
     Args:
         input: [..., in]. The result has its shape and dtype.
-        expert_indices: [..., choices], int64 or int32. An index that names no expert adds nothing,
-            which is how expert parallelism marks the experts of other ranks.
+        expert_indices: [..., choices], int64 or int32. The index just past the last expert adds
+            nothing, which is how expert parallelism marks the experts of other ranks. Any other
+            that names no expert is an error.
         routing_weights: [..., choices], in any floating-point dtype.
         gate_up_weight: [experts, 2 * mid, in], the gate's rows first.
         down_weight: [experts, in, mid].

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from apex._core import archs
+from apex._core import archs, range_plans
 from apex._core.family import Family
 from apex._core.variant import Variant
 from apex._transformer.cross_entropy import plans as cross_entropy
@@ -17,6 +17,7 @@ _OPERATORS = ("cross_entropy", "linear_cross_entropy", "softmax", "rotary", "rot
 
 def _prebuilt(arch: int) -> Iterator[Variant]:
     half = "bf16" if arch >= 80 else "f16"
+    yield range_plans.VARIANTS["i64"]
     yield from cross_entropy.prebuilt()
     yield from linear_cross_entropy.prebuilt(half, archs.shared_bytes(arch))
     yield from softmax.prebuilt(half)

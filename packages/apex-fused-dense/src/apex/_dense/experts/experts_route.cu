@@ -1,9 +1,12 @@
 // Sorts the pairs of a token and an expert by expert: `places` gets each pair's row, and `ends` the
-// row after each expert's last. A pair whose index names no expert gets -1.
+// row after each expert's last. The index just past the last expert marks a pair of another rank,
+// which gets -1. Any other that names no expert is refused.
 //
 // Traffic   Every block reads all the indices twice, from L2. That spares a second launch.
 // Mapping   Block e serves expert e, and each of its warps one stretch of the pairs.
 // Numerics  The sort is stable, so the sums over an expert's rows have a fixed order.
+
+#include "refuse.cuh"
 
 constexpr int WARPS = THREADS / WARP, BATCH = 8;
 
@@ -47,5 +50,10 @@ KERNEL experts_route(const INDEX* __restrict__ indices, int* __restrict__ places
       if (chosen[k] == experts && expert == 0) places[pair] = -1;
       row += __popc(takers);
     }
+  }
+
+  // The blocks share the check.
+  for (i64 pair = i64(expert) * THREADS + threadIdx.x; pair < pairs; pair += i64(experts) * THREADS) {
+    in_range("expert_indices", indices[pair], 0, experts);
   }
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from apex._core.declare import Needs, Tensors
+from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
 from apex._dense.steps.plain import activate
 
@@ -61,6 +62,7 @@ def _picked(rows: Tensor, numbers: Tensor) -> Tensor:
 def forward(
     options: Any, x: Tensor, indices: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
+    indices = in_range("expert_indices", indices, 0, down.shape[0])
     routing, wide, mid = _Routing(indices, down.shape[0]), compute_type(x.dtype), down.shape[2]
     both = routing.first_layer(x, gate_up).to(wide)
     gated = activate(both[..., :mid], options.activation) * both[..., mid:]

@@ -14,7 +14,7 @@ KERNEL joint_add_parts(
       const Floats<VEC> part = load<VEC>(parts + (((i64(b) * tiles + tile) * max_steps + u) * vectors + vector) * VEC);
       UNROLL for (int i = 0; i < VEC; ++i) sums[i] += part[i];
     }
-    UNROLL for (int i = 0; i < VEC; ++i) sums[i] *= own.filler(scale);
+    UNROLL for (int i = 0; i < VEC; ++i) sums[i] *= scale;
     store(dg + (i64(blockIdx.x) * vectors + vector) * VEC, sums);
   }
 }

@@ -58,7 +58,7 @@ KERNEL_FOR(BLOCKS) joint_backward(
 
   UNROLL for (int k = 0; k < FRAMES; ++k) {
     const int t = start + k * GROUPS;
-    UNROLL for (int i = 0; i < VEC; ++i) over_steps[k][i] *= own.filler(scale);
+    UNROLL for (int i = 0; i < VEC; ++i) over_steps[k][i] *= scale;
     if (t < max_frames && vector < vectors) store(df + (i64(b) * max_frames + t) * width + vector * VEC, over_steps[k]);
   }
 }

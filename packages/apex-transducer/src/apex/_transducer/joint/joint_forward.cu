@@ -52,7 +52,7 @@ KERNEL joint_forward(
     }
   }
 
-  const Floats<VEC> padding = repeated<VEC>(own.filler(-1.0f));
+  const Floats<VEC> padding = repeated<VEC>(-1.0f);
   for (i64 row = own.spare + tile * GROUPS + group; row < own.end; row += tiles * GROUPS) put(row, padding, 0);
   for (int t = start; !own.packed && t < smaller(start + FRAMES, max_frames); ++t) {
     for (int u = (t < own.frames ? own.steps : 0) + group; u < max_steps; u += GROUPS) put(own.row(t, u), padding, 0);

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._core.gpu import get_gpu
-from apex._core.tensors import addressable, pointer, type_name
+from apex._core.tensors import addressable, ceil_div, pointer, type_name
 from apex._transducer.cells import as_int64
 from apex._transducer.joint import plans
 from apex._transducer.joint.reference import Options, shape_of, threshold
@@ -20,6 +20,7 @@ class Forward:
         vec = plans.vector_length(width)
         plan = plans.forward(type_name(f.dtype), vec, options.relu, options.dropout > 0)
         self.kernel = get_gpu(f.get_device()).load(plan.variant)
+        self.check = get_gpu(f.get_device()).load(plans.CHECK)
         self.blocks = plan.blocks(batch, frames, width)
         self.shape = shape_of(options, f, g, rest[2])
         self.mask_shape = (*self.shape[:-1], width // vec) if options.masks and any(needs) else None
@@ -28,6 +29,8 @@ class Forward:
 
     def run(self, f: Tensor, g: Tensor, *integers: Any) -> tuple[Tensor, Tensor | None]:
         f, g, integers = addressable(f), addressable(g), as_int64(*integers)
+        blocks = ceil_div(f.shape[0], plans.CHECK.threads)
+        self.check.launch(blocks, *map(pointer, integers[:3]), *self.scalars[:4])
         h = f.new_empty(self.shape)
         kept = None if self.mask_shape is None else f.new_empty(self.mask_shape, dtype=torch.uint8)
         self.kernel.launch(self.blocks, *map(pointer, (f, g, *integers, h, kept)), *self.scalars)

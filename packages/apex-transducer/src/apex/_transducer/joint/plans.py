@@ -11,6 +11,8 @@ from apex._core.variant import Variant
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 
+CHECK = Variant.of(_FOLDER / "joint_check.cu", "PPP q iii", threads=_THREADS)
+
 
 class Plan(NamedTuple):
     """A variant whose blocks each take so many frames and columns of one utterance."""

@@ -77,7 +77,7 @@ def reference(options: Options, f: Tensor, g: Tensor, *rest: Any) -> Tensor:
     cells, sums, mask = _sums(options, f, g, *rest)
     if mask is not None:
         sums = sums.masked_fill(~mask, 0) * options.scale
-    return cells.pack(sums.to(f.dtype), -cells.poison(f))
+    return cells.pack(sums.to(f.dtype), -1)
 
 
 def extras(options: Options, needs: Any, f: Tensor, g: Tensor, *rest: Any) -> tuple[Tensor | None]:
@@ -88,7 +88,7 @@ def extras(options: Options, needs: Any, f: Tensor, g: Tensor, *rest: Any) -> tu
     vec = vector_length(int(f.shape[2]))
     bits = mask.reshape(*cells.row.shape, f.shape[2] // vec, vec) * _bit_values(vec, f)
     kept = bits.sum(-1, dtype=torch.uint8)
-    return (cells.pack(kept, kept.new_zeros(f.shape[0])),)
+    return (cells.pack(kept, 0),)
 
 
 def _bit_values(vec: int, like: Tensor) -> Tensor:
@@ -107,6 +107,5 @@ def backward(options: Options, needs: Any, dh: Tensor, *saved: Any) -> tuple[Ten
     if kept is not None:
         dh = dh.masked_fill(~unpack_mask(kept, dh.shape[-1]), 0)
     wide = cells.unpack(dh).to(compute_type(dh.dtype))
-    scale = cells.poison(wide)[:, None, None] * options.scale
-    df, dg = [(wide.sum(dim) * scale).to(dh.dtype).contiguous() for dim in (2, 1)]
+    df, dg = [(wide.sum(dim) * options.scale).to(dh.dtype).contiguous() for dim in (2, 1)]
     return df if needs[0] else None, dg if needs[1] else None, None, None, None, None

@@ -39,8 +39,8 @@ class Forward(_Launch):
         log_sums = torch.empty_like(alpha) if self.options.logits else None
         losses = alpha.new_empty(self.shape[0])
         self._for_each_cell(self.scores, x.shape[-1], x, label, *lengths, scores, log_sums)
-        pointers = map(pointer, (scores, *lengths, alpha, beta, losses))
-        self.lattice.launch(self.shape[0], *pointers, *self.sizes, blocks_y=2)
+        pointers = map(pointer, (scores, label, *lengths, alpha, beta, losses))
+        self.lattice.launch(self.shape[0], *pointers, *self.sizes, x.shape[-1], blocks_y=2)
         return losses.to(self.options.dtype), alpha, beta, log_sums
 
 

@@ -58,7 +58,7 @@ KERNEL loss_backward(
     const i64 cell = i64(blockIdx.x) * max_steps + u;
     const bool last = u + 1 == steps;
     const i64 label = last ? blank : labels[i64(b) * (max_steps - 1) + u];
-    const int col = u64(label) < u64(cols) ? int(label) : blank;  // A bad label has made beta NaN.
+    const int col = u64(label) < u64(cols) ? int(label) : blank;  // Forward refuses a bad one.
     const float before = alpha[cell] - beta[i64(b) * max_frames * max_steps], dloss = dlosses[b];
     const float below = t + 1 < own.frames ? beta[cell + max_steps] : last ? 0.0f : -infinity();
     const float beside = last ? -infinity() : beta[cell + 1], log_sum = log_sums ? log_sums[cell] : 0.0f;
@@ -76,8 +76,8 @@ KERNEL loss_backward(
     if (lane < span.edges) store(drow + span.edge_col(lane), gradient.at(load<1>(row + span.edge_col(lane)), span.edge_col(lane)));
   }
 
-  for (int u = steps + warp; !own.packed && u < max_steps; u += warps) fill(dx + own.row(t, u) * cols, cols, own.filler(0.0f));
+  for (int u = steps + warp; !own.packed && u < max_steps; u += warps) fill(dx + own.row(t, u) * cols, cols, 0.0f);
   for (i64 row = own.spare + i64(t) * warps + warp; row < own.end; row += i64(max_frames) * warps) {
-    fill(dx + row * cols, cols, own.filler(0.0f));
+    fill(dx + row * cols, cols, 0.0f);
   }
 }

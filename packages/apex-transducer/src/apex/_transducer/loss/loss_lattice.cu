@@ -16,16 +16,14 @@ INLINE double log_add_exp(double a, double b) {
 }
 
 KERNEL loss_lattice(
-    const float* __restrict__ scores, const i64* f_len, const i64* y_len, const i64* ends, float* alpha,
-    float* beta, float* losses, i64 rows, int batch, int max_frames, int max_steps) {
+    const float* __restrict__ scores, const i64* labels, const i64* f_len, const i64* y_len, const i64* ends,
+    float* alpha, float* beta, float* losses, i64 rows, int batch, int max_frames, int max_steps, int cols) {
   __shared__ double passed[2][THREADS];
   const int b = blockIdx.x, lane = threadIdx.x;
   const bool mirrored = blockIdx.y;
+  if (!check_utterance<true>(b, f_len, y_len, ends, rows, max_frames, max_steps)) return;
+  for (int u = lane; u < y_len[b]; u += THREADS) in_range("label", labels[i64(b) * (max_steps - 1) + u], 0, cols - 1);
   const Utterance own(b, f_len[b], y_len[b] + 1, ends, rows, batch, max_frames, max_steps);
-  if (own.frames == 0 || own.steps == 0) {
-    if (mirrored && lane == 0) losses[b] = quiet_nan();
-    return;
-  }
   float* sums = mirrored ? beta : alpha;
   const auto cell = [&](int i, int j) {
     return (i64(b) * max_frames + (mirrored ? own.frames - 1 - i : i)) * max_steps + (mirrored ? own.steps - 1 - j : j);

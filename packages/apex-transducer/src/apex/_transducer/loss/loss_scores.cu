@@ -56,7 +56,7 @@ KERNEL loss_scores(
     }
     if (lane < 2) {
       const i64 cell = i64(blockIdx.x) * max_steps + u, col = lane ? label : blank;
-      scores[2 * cell + lane] = u64(col) < u64(cols) ? to_float(row[col]) - maximum - log_sum : quiet_nan();
+      if (u64(col) < u64(cols)) scores[2 * cell + lane] = to_float(row[col]) - maximum - log_sum;
       if (log_sums && lane == 0) log_sums[cell] = maximum + log_sum;
     }
   }

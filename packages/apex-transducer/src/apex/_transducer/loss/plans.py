@@ -12,7 +12,7 @@ _THREADS = 256
 # On an H100, 2 steps were 6% slower, since each warp first finds its utterance.
 _STEPS_OF_A_WARP = 16
 
-LATTICE = Variant.of(_FOLDER / "loss_lattice.cu", "PPPPPPP q iii", threads=256)
+LATTICE = Variant.of(_FOLDER / "loss_lattice.cu", "PPPPPPPP q iiii", threads=256)
 
 
 def scores(dtype: str) -> Variant:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
 from apex._transducer.cells import Cells
 
@@ -24,28 +25,25 @@ class Options(NamedTuple):
 
 
 def _scores(options: Options, x: Tensor, label: Tensor, *lengths: Any) -> tuple[Tensor, ...]:
-    """Each cell's log-probabilities of a blank and of its label, and its log-sum-exp.
-
-    Last comes, for each utterance, 1, or NaN if its lengths, offsets or labels are wrong.
-    """
+    """Each cell's log-probabilities of a blank and of its label, and its log-sum-exp."""
     f_len, y_len, ends = lengths
     steps, classes = label.shape[1] + 1, x.shape[-1]
+    f_len = in_range("f_len", f_len, 1, options.frames)
+    y_len = in_range("y_len", y_len, 0, steps - 1)
     cells = Cells(f_len, y_len.long() + 1, ends, options.frames, steps, x.shape[0])
     label = pad(label.long(), (0, 1))
     label = label.masked_fill(torch.arange(steps, device=x.device) >= y_len[:, None], 0)
-    known = label.clamp(0, classes - 1)
-    right = (known == label).all(1) & (f_len > 0) & (y_len >= 0)
-    poison = cells.poison(x).masked_fill(~right, math.nan)
+    label = in_range("label", label, 0, classes - 1)
 
-    cols = torch.stack((torch.full_like(known, options.blank), known), 2)[:, None]
+    cols = torch.stack((torch.full_like(label, options.blank), label), 2)[:, None]
     cols = cols.expand(-1, options.frames, -1, -1)
-    cols = cols if ends is None else cells.pack(cols, known.new_zeros(known.shape[0]))
+    cols = cols if ends is None else cells.pack(cols, 0)
     used = cells.inside if ends is None else cells.cell_of_rows() >= 0
     wide = x.to(compute_type(x.dtype)).masked_fill(~used[..., None], 0)
     log_sums = wide.logsumexp(-1, keepdim=True) if options.logits else wide[..., :1].new_zeros(())
     scores = (wide.gather(-1, cols) - log_sums).clamp(min=_NEVER)
     found = cells.unpack(torch.cat((scores, log_sums.expand(*used.shape, 1)), -1))
-    return (*found.unbind(3), poison)
+    return found.unbind(3)
 
 
 def _sweep(down: Tensor, across: Tensor) -> Tensor:
@@ -81,14 +79,14 @@ def _beta(blanks: Tensor, labels: Tensor, f_len: Tensor, y_len: Tensor) -> Tenso
 
 
 def reference(options: Options, x: Tensor, label: Tensor, *lengths: Any) -> Tensor:
-    blanks, labels, _, poison = _scores(options, x, label, *lengths)
+    blanks, labels, _ = _scores(options, x, label, *lengths)
     loss = -_beta(blanks, labels, *lengths[:2])[:, 0, 0]
-    return (loss.masked_fill(loss > -_NEVER / 2, math.inf) * poison).to(options.dtype or x.dtype)
+    return loss.masked_fill(loss > -_NEVER / 2, math.inf).to(options.dtype or x.dtype)
 
 
 def extras(options: Options, needs: Any, x: Tensor, label: Tensor, *lengths: Any) -> Any:
     """Alpha, beta and the log-sum-exps, of which the padding is undefined."""
-    blanks, labels, log_sums, _ = _scores(options, x, label, *lengths)
+    blanks, labels, log_sums = _scores(options, x, label, *lengths)
     alpha = _sweep(pad(blanks, (0, 0, 1, 0))[:, :-1], pad(labels, (1, 0))[:, :, :-1])
     beta = _beta(blanks, labels, *lengths[:2])
     return alpha, beta, log_sums.contiguous() if options.logits else None

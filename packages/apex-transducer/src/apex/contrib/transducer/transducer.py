@@ -53,8 +53,8 @@ class TransducerJoint(torch.nn.Module):
     ) -> Tensor:
         """Join f [B, T, H] and g [B, U, H] into [B, T, U, H], with -1 in the padding.
 
-        With `pack_output` the result is [packed_batch, H]. An utterance whose lengths or offsets
-        do not fit gets NaN, since checking them on the host would wait for the GPU.
+        With `pack_output` the result is [packed_batch, H]. Lengths or offsets that do not fit
+        are an error.
         """
         rows = int(packed_batch) if self.pack_output else 0
         if self.pack_output and (batch_offset is None or rows == 0):
@@ -98,8 +98,8 @@ class TransducerLoss(torch.nn.Module):
     ) -> Tensor:
         """The [B] losses of the logits x, [B, T, U, V] or packed [N, V], and `label` [B, U - 1].
 
-        They have the dtype of x, or fp32 under autocast. An utterance whose lengths, offsets or
-        labels do not fit gets NaN. An empty `debug_list` receives alpha and beta, [B, T, U].
+        They have the dtype of x, or fp32 under autocast. Lengths, offsets or labels that do
+        not fit are an error. An empty `debug_list` receives alpha and beta, [B, T, U].
         """
         frames, ends = 0, None
         if self.packed_input:

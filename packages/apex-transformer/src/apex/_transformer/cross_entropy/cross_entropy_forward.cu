@@ -13,6 +13,7 @@ KERNEL cross_entropy_forward(
   const int lane = threadIdx.x % ROW_THREADS;
   const i64 row = i64(blockIdx.x) * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
   const Target target(row < rows ? labels[row] : ignore_index, ignore_index, cols, smoothing, weights, weight_sum);
+  if (row < rows) target.check(labels[row], cols);
   const T* x = logits + row * stride;
   const RowSpan span(x, target.ignored ? 0 : cols);
   const float labelled = lane == 0 && target.col >= 0 ? to_float(x[target.col]) : 0.0f;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from apex._core.checks import check_like, refuse
 from apex._core.declare import Operator
+from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
 from apex._transformer.cross_entropy import launch
 
@@ -58,17 +58,18 @@ def check(options: Options, input: Tensor, target: Tensor, weight: Tensor | None
 def parts(
     logits: Tensor, labels: Tensor, weights: Tensor | None, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Each row's wide logits, class, whether it is ignored, weight (NaN if bad) and share."""
+    """Each row's wide logits, class, whether it is ignored, weight and share."""
     x, labels = logits.to(compute_type(logits.dtype)).contiguous(), labels.long().contiguous()
     classes = labels.clamp(0, x.shape[1] - 1)
-    ignored, bad = labels == ignore_index, labels != classes
+    ignored = labels == ignore_index
     weight = x.new_ones(labels.shape) if weights is None else weights.to(x.dtype)[classes]
-    shares = weight.masked_fill(bad, 1).masked_fill(ignored, 0)
-    weight = weight.masked_fill(bad & ~ignored, math.nan)
+    shares = weight.masked_fill(ignored, 0)
     return x.masked_fill(ignored[:, None], 0), classes[:, None], ignored, weight, shares
 
 
 def reference(options: Options, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    last = logits.shape[1] - 1
+    labels = in_range("a label that is not ignored", labels, 0, last, exempt=options.ignore_index)
     x, classes, ignored, weight, shares = parts(logits, labels, weights, options.ignore_index)
     surprises = -x.log_softmax(1)
     losses = (1 - options.smoothing) * weight * surprises.gather(1, classes)[:, 0]

@@ -8,6 +8,7 @@
 // SMOOTHED says that s > 0, and WEIGHTED that there are class weights too. With CAPPED, x is
 // cap * tanh(logit / cap). With ENTROPY, the statistics also give that of the row's softmax.
 
+#include "refuse.cuh"
 #include "row_reduce.cuh"
 #include "row_span.cuh"
 
@@ -18,16 +19,19 @@ struct Target {
   float hit, spread, all_weights, cap, inverse_cap;
   const float* weights;
 
-  // A label that is neither a class nor ignored makes the loss and the gradient NaN.
   INLINE Target(i64 label, i64 ignore_index, int cols, float smoothing, const float* weights,
                 const float* weight_sum, float cap = 1.0f)
       : cap(cap), inverse_cap(1.0f / cap), weights(weights) {
     ignored = label == ignore_index;
     col = !ignored && u64(label) < u64(cols) ? int(label) : -1;
     share = ignored ? 0.0f : col >= 0 && weights ? weights[col] : 1.0f;
-    hit = col >= 0 ? (1.0f - smoothing) * share : quiet_nan();
+    hit = (1.0f - smoothing) * share;
     spread = SMOOTHED ? smoothing / cols : 0.0f;
     all_weights = WEIGHTED ? *weight_sum : float(cols);
+  }
+
+  INLINE void check(i64 label, int cols) const {
+    if (!ignored && col < 0) refuse("a label that is not ignored", label, 0, cols - 1);
   }
 
   INLINE float weight(int at) const { return WEIGHTED ? weights[at] : 1.0f; }

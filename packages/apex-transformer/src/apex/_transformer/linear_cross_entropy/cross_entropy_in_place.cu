@@ -29,6 +29,7 @@ KERNEL_FOR(1024 / THREADS) cross_entropy_in_place(
   const int lane = threadIdx.x;
   const i64 row = gridDim.x - 1 - blockIdx.x;  // The product's last rows are still in L2.
   const Target target(labels[row], ignore_index, cols, smoothing, weights, weight_sum, cap);
+  target.check(labels[row], cols);
   T* x = logits + row * stride;
   const RowSpan span(x, cols);
   const T* body = x + span.head;

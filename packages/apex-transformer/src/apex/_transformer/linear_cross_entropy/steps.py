@@ -27,7 +27,7 @@ def metrics(options: Any, x: Tensor, labels: Tensor) -> Tensor:
     """Of capped logits, each row's entropy, and 1 if no class is likelier than its label."""
     x, classes, ignored, _, _ = op.parts(x.detach(), labels, None, options.ignore_index)
     entropies = torch.special.entr(x.softmax(1)).sum(1)
-    hits = (x.gather(1, classes)[:, 0] == x.amax(1)) & (labels == classes[:, 0])
+    hits = x.gather(1, classes)[:, 0] == x.amax(1)
     return torch.stack((entropies, hits.to(x.dtype))).masked_fill(ignored, 0)
 
 

@@ -6,7 +6,6 @@ column. `starts` cuts packed tokens into sequences, whose positions each count f
 
 from __future__ import annotations
 
-import math
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from apex._core.checks import check_floating, refuse
 from apex._core.declare import Operator
+from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
 from apex._transformer.rotary import launch
 
@@ -105,14 +105,14 @@ def reference(options: Options, x: Tensor, *tables: Any) -> Tensor:
     if starts is None:
         cos, sin = cos[:count], sin[:count]
     else:
+        name = "cu_seqlens, given the tokens and the table,"
+        starts = in_range(name, starts, 0, count, max_step=cos.shape[0])
         tokens = torch.arange(count, device=x.device, dtype=starts.dtype)
         sequence = torch.searchsorted(starts.contiguous(), tokens, right=True) - 1
         rows = (tokens - starts[sequence.clamp(min=0)]).long()
         outside = (tokens < starts[0]) | (tokens >= starts[-1])
         rows = rows.masked_fill(outside, 0)
-        rows = rows.masked_fill(rows >= cos.shape[0], -1)
-        unknown = cos.new_full((1, width), math.nan)
-        cos, sin = torch.cat((cos, unknown))[rows], torch.cat((sin, unknown))[rows]
+        cos, sin = cos[rows], sin[rows]
     first = wide.narrow(-1, 0, width)
     parts = [turn(first, cos[:, None, None], sin[:, None, None], options.transpose)]
     if starts is not None:

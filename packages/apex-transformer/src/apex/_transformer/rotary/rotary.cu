@@ -9,6 +9,8 @@
 // Numerics  fp32, rounded once.
 // Requires  Channels are adjacent, tables contiguous, and everything is aligned to VEC elements.
 
+#include "refuse.cuh"
+
 struct Turn {
   Floats<VEC> cos, sin;
 };
@@ -47,6 +49,14 @@ INLINE i64 packed_position(const int* starts, int sequences, i64 token) {
   return token - starts[low];
 }
 
+// One block checks that the sequences lie in order among the tokens, and that each fits the table.
+INLINE void check_starts(const int* starts, int sequences, i64 tokens, i64 table_rows) {
+  for (int i = threadIdx.x; i <= sequences; i += THREADS) {
+    const i64 before = i ? starts[i - 1] : 0, most = i ? smaller(before + table_rows, tokens) : tokens;
+    if (0 <= before && before <= tokens) in_range("cu_seqlens, given the tokens and the table,", starts[i], before, most);
+  }
+}
+
 // Returns index % size, and leaves the quotient in `index`.
 INLINE u32 take(u64& index, u32 size) {
   const u64 quotient = index >> 32 ? index / size : u32(index) / size;
@@ -60,6 +70,7 @@ KERNEL rotary(
     const TABLE* __restrict__ inner_cos, const TABLE* __restrict__ inner_sin, const int* __restrict__ starts,
     Array<i64, 4> x_strides, Array<i64, 4> y_strides, u64 threads, i64 table_rows, u32 positions,
     u32 inners, u32 heads, u32 slots, int half, int sequences, int transpose) {
+  if (starts && blockIdx.x == 0) check_starts(starts, sequences, positions, table_rows);
   u64 outer = u64(blockIdx.x) * THREADS + threadIdx.x;
   if (outer >= threads) return;
   const u32 groups = ceil_div<u32>(heads, HEADS);
@@ -81,7 +92,7 @@ KERNEL rotary(
   }
 
   const i64 position = starts ? packed_position(starts, sequences, token) : second ? inner : token;
-  if (!rotated || position < 0) {
+  if (!rotated || position < 0 || (starts && position >= table_rows)) {
     UNROLL for (int i = 0; i < HEADS; ++i) {
       if (head + i * groups >= heads) continue;
       store_packed(y + i * y_step, lows[i]);
@@ -90,15 +101,13 @@ KERNEL rotary(
     return;
   }
 
-  // Only a packed sequence can outrun its table unnoticed by the host. That gives NaN.
-  const bool known = !starts || position < table_rows;
-  const i64 at = (known ? position : 0) * 2 * half + (second ? slot - half : slot);
+  const i64 at = position * 2 * half + (second ? slot - half : slot);
   if (second) cos = inner_cos, sin = inner_sin;
   Turn low = load_turn(cos, sin, at), high = load_turn(cos, sin, at + half);
   UNROLL for (int j = 0; j < VEC; ++j) {
     const float into_low = transpose ? high.sin[j] : -low.sin[j];
     const float into_high = transpose ? -low.sin[j] : high.sin[j];
-    low.sin[j] = known ? into_low : quiet_nan(), high.sin[j] = known ? into_high : quiet_nan();
+    low.sin[j] = into_low, high.sin[j] = into_high;
   }
   UNROLL for (int i = 0; i < HEADS; ++i) {
     if (head + i * groups >= heads) continue;

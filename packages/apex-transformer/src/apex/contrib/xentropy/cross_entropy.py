@@ -26,8 +26,7 @@ def fused_cross_entropy(
 
     `input` is [classes], [batch, classes] or [batch, classes, ...], and `target` has its shape
     without the classes. The arithmetic is fp32. The result has `dtype`, by default PyTorch's
-    choice: that of `input`, or fp32 under autocast. Nothing waits for the GPU, so a label out of
-    range cannot raise: its loss and gradient are NaN.
+    choice: that of `input`, or fp32 under autocast. A label out of range is an error.
     """
     if dtype is None and modes.autocast_dtype(input) is None:
         dtype = input.dtype

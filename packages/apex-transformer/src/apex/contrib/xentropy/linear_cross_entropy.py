@@ -7,6 +7,7 @@ from torch import Tensor
 
 from apex._core import modes
 from apex._core.checks import refuse
+from apex._core.ranges import in_range
 from apex._transformer.cross_entropy.op import check_labels, widened
 from apex._transformer.linear_cross_entropy.op import Options, check_options, linear_cross_entropy
 from apex._transformer.linear_cross_entropy.plans import whole_tiles
@@ -29,11 +30,13 @@ def _run(
     # Whole tiles keep the number of shapes small. Gathering pays once it spares a sixteenth.
     if max_targets is not None and 16 * whole_tiles(max(1, int(max_targets))) <= 15 * rows:
         kept = whole_tiles(max(1, int(max_targets)))
-        ignored, order = (labels == options.ignore_index).byte().sort(stable=True)
-        order = order[:kept]
-        # If a target is left out, every label becomes one that is out of range.
-        bad = -2 if options.ignore_index == -1 else -1
-        x, labels = x.index_select(0, order), labels[order].masked_fill(ignored[kept] == 0, bad)
+        counts = labels != options.ignore_index
+        count = in_range(
+            "the number of targets, given max_targets,", counts.sum(), 0, int(max_targets)
+        )
+        # The order depends on the count, so that a compiler keeps its check.
+        order = counts.byte().mul(count > 0).sort(descending=True, stable=True)[1][:kept]
+        x, labels = x.index_select(0, order), labels[order]
     loss, metrics = linear_cross_entropy(options, x, layer[0], layer[1], labels, layer[2])
     if options.reduction != "none":
         return [loss]
@@ -63,14 +66,14 @@ def fused_linear_cross_entropy(
 
     `input` is [..., width], `weight` [classes, width] and `target` [...]. The products run in the
     tensors' dtype, or autocast's, and the result is fp32 (fp64 for fp64). By default a chunk's
-    logits take up to 512 MiB. A label out of range gives NaN.
+    logits take up to 512 MiB. A label out of range is an error.
 
     The chunks' gradients for a bf16 weight are added up in bf16, as those of micro-batches are,
     unless `accumulate_in_fp32`. For other weights they are always added up in fp32.
 
     The logits are multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
     `max_targets` promises that at most so many targets are not ignored, which spares the products
-    of the others. If it is too low, the loss is either right or NaN.
+    of the others. If it is too low, the loss is right or there is an error.
     """
     check_options(label_smoothing, reduction, chunk_size, softcap)
     options = Options(

@@ -17,8 +17,8 @@ class SoftmaxCrossEntropyLoss(PublicFunction):
     """`apply(logits, labels, smoothing=0.0, padding_idx=0, half_to_float=False)`.
 
     Returns the unreduced fp32 losses of [rows, classes] logits. Rows labelled `padding_idx` have
-    no loss and no gradient, so **the default ignores class 0**. Any other label out of range gives
-    NaN. `half_to_float` has no effect, since the arithmetic is always fp32.
+    no loss and no gradient, so **the default ignores class 0**. Any other label out of range is
+    an error. `half_to_float` has no effect, since the arithmetic is always fp32.
     """
 
     @staticmethod

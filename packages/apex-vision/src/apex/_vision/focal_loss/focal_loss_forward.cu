@@ -1,6 +1,7 @@
 // Each block's part of the focal loss. It reads the logits once, and keeps nothing for backward.
 
 #include "focal_loss.cuh"
+#include "refuse.cuh"
 #include "row_reduce.cuh"
 
 KERNEL focal_loss_forward(
@@ -16,4 +17,11 @@ KERNEL focal_loss_forward(
   });
   sum = RowReducer<THREADS>().sum(sum);
   if (threadIdx.x == 0) parts[blockIdx.x] = sum / divisor(positives);
+
+  // The labels of the rows that begin in this block are still in its cache.
+  constexpr int ELEMENTS = ROUNDS * BATCH * THREADS * VEC;
+  const i64 first = i64(blockIdx.x) * ELEMENTS, end = smaller(first + ELEMENTS, size);
+  for (i64 row = first / cols + threadIdx.x; row * cols < end; row += THREADS) {
+    if (labels[row] >= classes) refuse("cls_targets_at_level", labels[row], IGNORED, classes - 1);
+  }
 }

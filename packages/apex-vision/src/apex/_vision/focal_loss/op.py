@@ -10,6 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from apex._core.checks import check_integers, refuse
 from apex._core.declare import Operator
+from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
 from apex._vision.focal_loss import launch
 
@@ -52,7 +53,9 @@ def divisor(positives: Tensor, dtype: torch.dtype) -> Tensor:
 
 def reference(options: Options, x: Tensor, labels: Tensor, positives: Tensor) -> Tensor:
     classes, alpha, gamma, smoothing = options
-    x, labels = x[..., :classes].to(compute_type(x.dtype)), labels.long()[..., None]
+    labels = labels.long().masked_fill(labels.long() < IGNORED, -1)
+    labels = in_range("cls_targets_at_level", labels, IGNORED, classes - 1)[..., None]
+    x = x[..., :classes].to(compute_type(x.dtype))
     positive, ignored = labels == torch.arange(classes, device=x.device), labels == IGNORED
     z = torch.where(positive, -x, x).masked_fill(ignored, 0)
     terms = (gamma * logsigmoid(z)).exp() * (-logsigmoid(-z) - smoothing / 2 * z)

@@ -49,9 +49,9 @@ def focal_loss(
 
     With q = sigmoid(x) and s = `label_smoothing`, a row's target class adds
     `alpha * (1 - q)**gamma * BCE(x, 1 - s / 2)`, and each other class adds
-    `(1 - alpha) * q**gamma * BCE(x, s / 2)`. A target of -2 ignores its row, and any other that is
-    no class means background. Columns from `num_real_classes` on are padding. Unlike in Apex, a
-    `num_positive_sum` of 0 counts as 1.
+    `(1 - alpha) * q**gamma * BCE(x, s / 2)`. A target of -2 ignores its row, and any other
+    negative one means background. Columns from `num_real_classes` on are padding, and a target
+    among them is an error. Unlike in Apex, a `num_positive_sum` of 0 counts as 1.
     """
     options = (int(num_real_classes), float(alpha), float(gamma), float(label_smoothing))
     loss: Tensor = op.focal_loss(options, cls_output, cls_targets_at_level, num_positive_sum)

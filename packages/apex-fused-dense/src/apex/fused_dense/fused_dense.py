@@ -17,6 +17,7 @@ from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
 from apex._dense.block.calls import under_autocast
+from apex._dense.checks import FLOATS
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -75,6 +76,16 @@ class FusedDenseGeluDenseFunc(PublicFunction):
         return tuple(differentiate(ctx, op.dense_gelu_dense, grad_output))
 
 
+def _plainly_fits(x: Any, weight: Tensor, bias: Any, out: int) -> bool:
+    """A quick test that most valid calls pass. `out` is the weight's axis of outputs."""
+    dtype, device, shape = weight.dtype, weight.device, weight.shape
+    for tensor in (x,) if bias is None else (x, bias):
+        if not isinstance(tensor, Tensor) or tensor.dtype is not dtype or tensor.device != device:
+            return False
+    fits = dtype in FLOATS and len(shape) == 2 and x.shape[-1:] == (shape[1 - out],)
+    return fits and (bias is None or bias.shape == (shape[out],))
+
+
 def fused_dense_function(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False
 ) -> Tensor:
@@ -85,7 +96,8 @@ def fused_dense_function(
         options = op.Options((NONE,), casting, transposed=bool(transposed))
     if isinstance(weight, Tensor) and not (torch.is_grad_enabled() and weight.requires_grad):
         # PyTorch's own does the same then, and does not keep the input.
-        op.dense.checked(options, (x, weight, bias))
+        if not _plainly_fits(x, weight, bias, int(transposed)):
+            op.dense.checked(options, (x, weight, bias))
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)
     y: Tensor = op.dense(options, x, weight, bias)
     return y

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from apex._core import compat
 from apex._dense.activations import SILU, gate_code
 from apex._dense.block import op
-from apex._dense.block.calls import is_bare_linear, under_autocast
+from apex._dense.block.calls import under_autocast
 from apex._dense.checks import check_like
 from apex._dense.gate import op as gate_op
 
@@ -76,13 +75,8 @@ def fused_swiglu_function(
     return gated_mlp(input, *weights, gate_bias, up_bias, down_bias, recompute=recompute)
 
 
-def gated_layers(x: Tensor, gate: Any, up: Any, down: Any, recompute: bool = False) -> Tensor:
-    """SwiGLU from three modules: as one block if they are bare, else with only the gate fused."""
-    if is_bare_linear(gate) and is_bare_linear(up) and is_bare_linear(down):
-        weights, biases = (gate.weight, up.weight, down.weight), (gate.bias, up.bias, down.bias)
-        return gated_mlp(x, *weights, *biases, recompute=recompute)
-    y: Tensor = down(silu_gate(gate(x), up(x)))
-    return y
+def _is_bare(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and not compat.call_is_observed(layer)
 
 
 class FusedSwiGLU(nn.Module):
@@ -112,7 +106,12 @@ class FusedSwiGLU(nn.Module):
         self.down_proj = nn.Linear(intermediate_features, self.out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return gated_layers(input, self.gate_proj, self.up_proj, self.down_proj, self.recompute)
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if _is_bare(gate) and _is_bare(up) and _is_bare(down):
+            weights, biases = (gate.weight, up.weight, down.weight), (gate.bias, up.bias, down.bias)
+            return gated_mlp(input, *weights, *biases, recompute=self.recompute)
+        y: Tensor = down(silu_gate(gate(input), up(input)))
+        return y
 
     def extra_repr(self) -> str:
         return f"recompute={self.recompute}"

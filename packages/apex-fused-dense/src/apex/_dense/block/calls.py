@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from apex._core import compat, modes
+from apex._core import modes
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op
 from apex._dense.checks import CASTABLE
@@ -33,11 +33,6 @@ def adapted_layers(layers: Sequence[Sequence[Any]]) -> tuple[list[Any], tuple[fl
         parameters += [weight, bias, lora_a, lora_b, None]
         scales.append(as_number(scale))
     return parameters, tuple(scales)
-
-
-def is_bare_linear(layer: nn.Module) -> bool:
-    """Whether calling `layer` does nothing but apply its weight and bias."""
-    return type(layer) is nn.Linear and not compat.call_is_observed(layer)
 
 
 def mlp_call(

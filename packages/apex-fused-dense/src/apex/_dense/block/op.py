@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from torch import Tensor
 
@@ -11,6 +11,8 @@ from apex._core import modes
 from apex._core.declare import Needs, Operator
 from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGMOID, SILU
 from apex._dense.block import passes
+from apex._dense.block.layer import read_layers
+from apex._dense.block.weights import Operand
 from apex._dense.checks import CASTABLE, check_input, describe
 from apex._dense.steps import plain
 from apex._dense.steps.planned import Routine
@@ -34,72 +36,56 @@ ONE_LAYER = Options((NONE,))
 TANH_PAIR = Options((GELU_TANH, NONE))
 
 
-def _refuse(
-    options: Options,
-    x: Tensor,
-    parameters: Sequence[Any],
-    place: int,
-    shape: Sequence[Any],
-    dtypes: Any,
-) -> NoReturn:
-    count = len(passes.by_layer(options, parameters))
-    index, entry = divmod(place, len(parameters) // count)
-    name = ("weight", "bias", "lora_a", "lora_b")[entry]
+def _require(
+    options: Options, x: Tensor, index: int, count: int, name: str, tensor: Any, *wanted: Any
+) -> Any:
+    """The shape of a tensor of layer `index`, which must have this shape and one of these dtypes.
+
+    A size of None stands for any.
+    """
+    shape, dtypes = wanted
+    if isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.device == x.device:
+        found, first, last = tensor.shape, shape[0], shape[-1]
+        ranked = len(found) == len(shape)
+        if ranked and (first is None or first == found[0]) and (last is None or last == found[-1]):
+            return found
     if options.gated:
         name = f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{name}"
     elif count > 1:
         name += str(index + 1) if options.activations[0] in GELUS else f"_{index}"
-    sizes = ", ".join(["n" if size is None else str(size) for size in shape]) + "," * (entry == 1)
+    sizes = ", ".join(["n" if size is None else str(size) for size in shape])
+    sizes += "," * (len(shape) == 1)
     raise RuntimeError(
-        f"{name} must be {' or '.join(map(str, dtypes))} of shape ({sizes}) on {x.device}, "
-        f"for an input of shape {tuple(x.shape)}; got {describe(parameters[place])}"
+        f"{name} must be {' or '.join(map(str, dtypes))} of shape ({sizes}) "
+        f"on {x.device}, for an input of shape {tuple(x.shape)}; got {describe(tensor)}"
     )
 
 
 def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
     """Raises unless the arguments fit."""
     check_input("input", x)
-    dtypes, device = CASTABLE if options.casting else (x.dtype,), x.device
-    each, width = 5 if options.scales else 2, x.shape[-1]
-
-    def require(place: int, shape: Sequence[Any], allowed: Any) -> Any:
-        """The parameter's shape. None stands for any size."""
-        tensor = parameters[place]
-        if isinstance(tensor, Tensor) and tensor.dtype in allowed and tensor.device == device:
-            found, first, last = tensor.shape, shape[0], shape[-1]
-            ranked = len(found) == len(shape)
-            if (
-                ranked
-                and (first is None or first == found[0])
-                and (last is None or last == found[-1])
-            ):
-                return found
-        _refuse(options, x, parameters, place, shape, allowed)
-
-    for place in range(0, len(parameters), each):
-        rows = None
+    dtypes, width = CASTABLE if options.casting else (x.dtype,), x.shape[-1]
+    layers = read_layers(options, [Operand(tensor, None) for tensor in parameters])
+    for index, layer in enumerate(layers):
+        require, rows = partial(_require, options, x, index, len(layers)), None
         if options.parallel:
             width = x.shape[-1]
-        elif options.gated and place == each and len(parameters) == 3 * each:
+        elif options.gated and index == 1 and len(layers) == 3:
             rows, width = width, x.shape[-1]
-        elif options.gated and place == each:
+        elif options.gated and index == 1:
             if width % 2:
                 raise RuntimeError(
                     "without up_weight, gate_weight holds both layers, and must have an even "
                     f"number of rows; got {width}"
                 )
             width = width // 2
-        if options.transposed:
-            rows = require(place, (width, rows), dtypes)[1]
-        else:
-            rows = require(place, (rows, width), dtypes)[0]
-        if parameters[place + 1] is not None:
-            require(place + 1, (rows,), dtypes)
-        # Of parallel layers, only some may have an adapter.
-        bare = options.parallel and all(t is None for t in parameters[place + 2 : place + each])
-        if options.scales and not bare:
-            adapters = CASTABLE if x.dtype in CASTABLE else dtypes
-            require(place + 3, (rows, require(place + 2, (None, width), adapters)[0]), adapters)
+        rows = layer.weight.check(require, rows, width, dtypes)
+        if layer.bias.value is not None:
+            require("bias", layer.bias.value, (rows,), dtypes)
+        if layer.adapter is not None:
+            allowed = CASTABLE if x.dtype in CASTABLE else dtypes
+            rank = require("lora_a", layer.adapter.a.value, (None, width), allowed)[0]
+            require("lora_b", layer.adapter.b.value, (rows, rank), allowed)
         width = rows
     return width
 

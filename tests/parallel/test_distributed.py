@@ -1,5 +1,6 @@
 """Each `on_...` function runs on every rank, and compares it with one process in fp64."""
 
+import contextlib
 import copy
 import io
 import math
@@ -384,6 +385,83 @@ def test_with_amp_ranks_skip_together_and_share_masters(two_ranks, real_device, 
 
 def test_amp_masters_agree_after_a_broadcast_by_hand(two_ranks):
     assert [weight for weight, _ in two_ranks(on_amp, CPU, "O2", "by hand")] == [0.625] * 2
+
+
+@contextlib.contextmanager
+def no_sync(model):
+    if isinstance(model, DistributedDataParallel):
+        model.disable_allreduce()
+        yield
+        model.enable_allreduce()
+    else:
+        with model.no_sync():
+            yield
+
+
+def on_amp_accumulation(device, level, kind):
+    """The second step overflows on rank 1 alone, in a pass that is not reduced."""
+    rank, net = dist.get_rank(), Weights(device)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
+    amp.initialize(net, optimizer, opt_level=level, max_loss_scale=64, verbosity=0)
+    if kind == "compiled":
+        model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="eager"))
+    else:
+        model = wrap(kind, net)
+    for first in (1.0, math.inf if rank else 1.0, 1.0):
+        optimizer.zero_grad()
+        for slope, delay in ((first * (rank + 1), False), (0.5 * rank, True), (rank, False)):
+            with no_sync(model):
+                loss = model(torch.tensor(slope, device=device))
+                backward(loss, optimizer, delay_unscale=delay)
+        backward(model(torch.tensor(0.5 * rank, device=device)), optimizer)
+        optimizer.step()
+    return distinct([net.weight, net.norm.weight]), amp.state_dict()["loss_scaler0"]["loss_scale"]
+
+
+@pytest.mark.parametrize("kind", ["apex", "pytorch", "compiled"])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_amp_reduces_what_was_accumulated_without_a_delay(two_ranks, real_device, level, kind):
+    need_fp16(real_device)
+    if kind == "compiled" and compat.TORCH_VERSION < (2, 6):
+        pytest.skip("needs a recent torch.compile")
+    assert two_ranks(on_amp_accumulation, real_device, level, kind) == [({-4.0}, 32)] * 2
+
+
+def on_amp_without_reducing(kind):
+    net = Weights(CPU)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
+    amp.initialize(net, optimizer, opt_level="O2", max_loss_scale=64, verbosity=0)
+    model = wrap(kind, net)
+    with no_sync(model):
+        backward(model(math.inf if dist.get_rank() else 0.25), optimizer)
+    skips = optimizer._amp_stash.already_patched
+    optimizer.step()
+    return skips, net.weight[0].item(), amp.state_dict()["loss_scaler0"]["loss_scale"]
+
+
+@pytest.mark.parametrize("kind", ["apex", "pytorch"])
+def test_amp_checks_gradients_that_are_never_reduced(two_ranks, kind):
+    assert two_ranks(on_amp_without_reducing, kind) == [(False, 0.75, 64), (True, 1.0, 32)]
+
+
+def on_amp_with_fsdp():
+    """The scale is due to double after the pass whose gradients FSDP keeps to itself."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(1, 2, bias=False), mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    amp.initialize(model, optimizer, half_dtype=BF16, verbosity=0)
+    amp._amp_state.loss_scalers[0]._scale_seq_len = 1
+    for last in (False, True):
+        model.set_requires_gradient_sync(last)
+        backward(model(torch.ones(1, 1)).sum(), optimizer)
+    return distinct([model.weight.grad.full_tensor()])
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 6), reason="needs FSDP2")
+def test_amp_keeps_its_scale_while_fsdp_accumulates(two_ranks):
+    assert two_ranks(on_amp_with_fsdp) == [{2.0}] * 2
 
 
 def on_reducer(device):

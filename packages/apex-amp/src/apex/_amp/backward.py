@@ -9,8 +9,8 @@ from typing import Any, Iterator
 from torch import Tensor
 
 from apex._amp import casting
-from apex._amp.scaler import LossScaler
-from apex._amp.stash import Stash
+from apex._amp.scaler import Deferred, LossScaler
+from apex._amp.stash import Stash, in_blocks
 from apex._amp.state import _amp_state
 
 
@@ -48,29 +48,88 @@ def scale_loss(
             yield loss.float()
         return
 
-    scale = _scale_for(scaler, stashes)
+    block = _Block(stashes, _scale_for(scaler, stashes))
+    scale = block.scale
     scaled = loss.float() * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)
-    fresh = [stash for stash in stashes if not stash.params_have_scaled_gradients]
-    claimed: set[int] | None = set() if len(fresh) > 1 else None
-    for stash in fresh:
-        stash.set_aside(claimed)
-        stash.scale = scale
-    try:
-        with casting.for_backward(loss):
-            yield scaled
-    except BaseException:
-        for stash in reversed(fresh):
-            stash.put_back()
-        raise
+    with block.opened(scaled), casting.for_backward(loss):
+        yield scaled
     if delay_unscale:
         return
     scaler.clear_overflow_state()
     for stash in stashes:
         stash.unscale(scaler)
     if not delay_overflow_check:
-        check = scaler._check()
+        _check(scaler, stashes)
+
+
+class _Block:
+    """Sets gradients aside only as backward begins, so that `zero_grad` reaches them until then."""
+
+    def __init__(self, stashes: list[Stash], scale: float | Tensor) -> None:
+        self.stashes, self.scale = stashes, scale
+        self.ended = False
+
+    @contextlib.contextmanager
+    def opened(self, scaled: Tensor) -> Iterator[None]:
+        fresh = [stash for stash in self.stashes if not stash.params_have_scaled_gradients]
+        for stash in self.stashes:
+            stash.prepare()
+        for stash in self.stashes:
+            stash.scale = self.scale
+        in_blocks.extend(self.stashes)
+        try:
+            if scaled.requires_grad:
+                scaled.register_hook(self._begin_pass)  # type: ignore[no-untyped-call]
+            else:  # The gradients will come from elsewhere, as in a stage of a pipeline.
+                self._set_aside()
+            yield
+            if not all(stash.params_have_scaled_gradients for stash in self.stashes):
+                self._set_aside()
+        except BaseException:
+            for stash in reversed(fresh):
+                stash.put_back()
+            raise
+        finally:
+            self.ended = True
+            for stash in self.stashes:
+                in_blocks.remove(stash)
+                stash.strays.expected = False
+
+    def _set_aside(self) -> None:
+        for stash in self.stashes:
+            stash.strays.uncleared()  # New gradients would hide that the old were cleared.
+        claimed: set[int] | None = set() if len(self.stashes) > 1 else None
+        for stash in self.stashes:
+            stash.set_aside(claimed)
+            stash.scale, stash.strays.expected = self.scale, True
+
+    def _begin_pass(self, grad: Tensor) -> None:
+        if self.ended:
+            raise RuntimeError(
+                "backward of a scaled loss must run inside its `with amp.scale_loss(...)` block, "
+                "which unscales the gradients as it ends"
+            )
+        self._set_aside()
+        handed_over: set[int] = set()
+        for stash in self.stashes:
+            stash.begin_pass(handed_over)
+
+
+def _check(scaler: LossScaler, stashes: list[Stash]) -> None:
+    if any(stash.unreduced for stash in stashes):
+        deferred = Deferred(scaler)
         for stash in stashes:
-            stash.expect(check)
+            stash.deferred.append(deferred)
+        return
+    # The reduced gradients hold those of the deferred passes, and all ranks see the same.
+    others = dict.fromkeys(each.scaler for stash in stashes for each in stash.deferred)
+    check = scaler._check()
+    for other in others:
+        if other is not scaler:
+            other._check_only(check.flag)
+    for stash in stashes:
+        stash.deferred = []
+        stash.expect(check)
 
 
 def _scaler(loss_id: int) -> LossScaler:
@@ -95,7 +154,7 @@ def _stashes(optimizers: Any) -> list[Stash]:
 
 def _scale_for(scaler: LossScaler, stashes: list[Stash]) -> float | Tensor:
     """New gradients join those that `delay_unscale` left, so they must share their scale."""
-    pending = [s.scale for s in stashes if s.params_have_scaled_gradients and s.scale is not None]
+    pending = [stash.scale for stash in stashes if stash.scale is not None]
     if any(scale is not pending[0] and scale != pending[0] for scale in pending):
         raise RuntimeError(
             "delay_unscale has left these optimizers' gradients at different scales: "

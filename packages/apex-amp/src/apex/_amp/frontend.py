@@ -93,7 +93,7 @@ def initialize(
         Forward(model, dtype, outputs, chosen.patch_torch_functions).install()
     precise: dict[Any, Any] = {p: data for p, data in before.items() if data.dtype != p.dtype}
     for optimizer in optimizer_list:
-        adapt(optimizer, bool(chosen.master_weights), precise)
+        adapt(optimizer, bool(chosen.master_weights), chosen.loss_scale != 1, precise)
     if chosen.patch_torch_functions:
         _start_casting(device.type, half_dtype)
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Mapping
 
@@ -30,7 +31,8 @@ class MasterWeights:
     """The masters of one optimizer.
 
     The model stays the truth: wherever a weight was changed so that its master no longer rounds
-    to it, the master follows.
+    to it, the master follows. A write through `.data` shows only in the values, and may as well
+    have been to the master. A master's magnitude, noted whenever we write to it, tells which.
     """
 
     def __init__(self, optimizer: Any, precise: Mapping[Tensor, Tensor] | None = None) -> None:
@@ -43,6 +45,8 @@ class MasterWeights:
         self.plain_groups: list[list[Tensor]] = []
         self.plain: list[Tensor] = []
         self.master_of: dict[Tensor, Tensor] = {}
+        self.half_of: dict[Tensor, Tensor] = {}
+        self._magnitudes: list[Tensor] = []
         self._precise = dict(precise or {})  # Values from before the cast, until masters exist.
         self._frozen: list[Tensor] = []
         self._layout: list[list[int]] | None = None
@@ -57,7 +61,7 @@ class MasterWeights:
         if not thawed and self._layout == self._current_layout():
             return
         self.follow_model()
-        half_of = {master: half for half, master in self.master_of.items()}
+        half_of, noted = dict(self.half_of), dict(zip(self.masters, self._magnitudes))
         self.half_groups, self.master_groups, self.plain_groups, self._frozen = [], [], [], []
         for group in self.optimizer.param_groups:
             params = group["params"]
@@ -79,19 +83,44 @@ class MasterWeights:
         self.masters = [master for masters in self.master_groups for master in masters]
         self.plain = [param for plain in self.plain_groups for param in plain]
         self.master_of = dict(zip(self.halves, self.masters))
+        self.half_of = dict(zip(self.masters, self.halves))
+        fresh = zip(self.masters, multi_tensor.magnitudes(self.masters))
+        self._magnitudes = [noted.get(master, magnitude) for master, magnitude in fresh]
         self._layout = self._current_layout()
         self._precise.clear()
         self._note_versions()
 
     def follow_model(self) -> None:
         """Take up what was written to the model's weights since they last had the masters'."""
-        for half, master, version in zip(self.halves, self.masters, self._versions):
+        for index, (half, version) in enumerate(zip(self.halves, self._versions)):
             if version_of(half) != version:
-                _follow(half, master)
+                _follow(half, self.masters[index])
+                (self._magnitudes[index],) = multi_tensor.magnitudes([self.masters[index]])
         self._note_versions()
+
+    def differing(self) -> Tensor | None:
+        """A flag on the device for each master that `follow_values` must look at."""
+        self.follow_model()
+        return multi_tensor.differ(self.halves, self.masters) if self.halves else None
+
+    @torch.no_grad()
+    def follow_values(self, flags: list[bool] | None) -> None:
+        """Take up writes through `.data`. Without the flags of `differing`, look at all masters."""
+        if not self.halves or (flags is not None and not any(flags)):
+            return
+        noted = multi_tensor.stacked(self._magnitudes)
+        now = multi_tensor.stacked(multi_tensor.magnitudes(self.masters))
+        written = noted.view(torch.int32) != now.view(torch.int32)  # NaN must equal itself.
+        chosen = flags or [True] * len(self.halves)
+        lists = (self.halves, self.masters, written.unbind())
+        multi_tensor.follow(*[list(itertools.compress(each, chosen)) for each in lists])
+        # A master that was written to must still count as such if this step is skipped.
+        now = multi_tensor.stacked(multi_tensor.magnitudes(self.masters))
+        self._magnitudes = list(noted.where(written, now).unbind())
 
     def to_model(self) -> None:
         multi_tensor.copy(self.halves, self.masters)
+        self._magnitudes = multi_tensor.magnitudes(self.masters)
         self._note_versions()
 
     def take_grads(self) -> None:
@@ -115,19 +144,19 @@ class MasterWeights:
 
         It waits for the device only if one of the model's gradients has been written to.
         """
-        written = []
-        for half, master, own, stamp in self._noted:
+        written, noted, self._noted = [], self._noted, []
+        for half, master, own, stamp in noted:
             if id(master.grad) != own:  # The caller has taken it over.
                 continue
             if half.grad is None:
                 master.grad = None
-            elif _stamp(half.grad) != stamp:
+                continue
+            self._noted.append((half, master, own, _stamp(half.grad)))
+            if _stamp(half.grad) != stamp:
                 written.append((half.grad, master))
-        self._noted = []
-        if written:
-            flags = multi_tensor.any_nonzero([grad for grad, _ in written]).tolist()
-            cleared = [master for (_, master), nonzero in zip(written, flags) if not nonzero]
-            multi_tensor.zero_grads(cleared, set_to_none=False)
+        flags = multi_tensor.were_cleared([grad for grad, _ in written])
+        cleared = [master for (_, master), gone in zip(written, flags) if gone]
+        multi_tensor.zero_grads(cleared, set_to_none=False)
 
     def drop_grads(self) -> None:
         self._noted = []
@@ -172,12 +201,12 @@ class MasterWeights:
                     self._restored = True
         self._unverified = True
 
-    def before_step(self) -> None:
-        """By now the model has been loaded too, if it ever will be."""
+    def before_step(self) -> Tensor | None:
+        """Returns `differing()`. By now the model has been loaded too, if it ever will be."""
         if self._unverified:
             self._versions, self._unverified = [-1] * len(self.halves), False
-        self.follow_model()
         self.follow_cleared_grads()
+        return self.differing()
 
     @torch.no_grad()
     def agree_across_ranks(self) -> None:
@@ -198,6 +227,7 @@ class MasterWeights:
                 _follow(half, master)
             elif not self._restored:
                 master.copy_(half)
+        self._magnitudes = multi_tensor.magnitudes(self.masters)
 
     @torch.no_grad()
     def _adopt(self, half: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex._amp import casting, masters
-from apex._amp.containers import cast_all
+from apex._amp import casting, masters, wrappers
+from apex._amp.containers import call_with_casts, cast_all
 from apex._amp.options import HALF_DTYPES
 from apex._core import compat, modes
 from apex._core.compat import training
@@ -102,22 +102,29 @@ class Forward:
         return self.inner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.inputs is not None:
-            if not modes.is_traced() and not self.under_ddp:
-                self._look_for_ddp()
-            args, kwargs = cast_all((args, kwargs), self.inputs, _warn if self.on_gpu else None)
+        if not modes.is_traced():
+            self._look_for_ddp()
+        if self.inputs is None:
+            result = self._run(*args, **kwargs)
+        else:
+            visit = _warn if self.on_gpu else None
+            result = call_with_casts(self._run, args, kwargs, self.inputs, visit)
+        return result if self.outputs is None else cast_all(result, self.outputs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         handle = casting.active
         if self.o1 and handle is not None and not casting.thread.suspended:
             # Autocast is a property of a thread, and this may be any thread.
             with torch.autocast(handle.device_type, handle.dtype, cache_enabled=False):
-                result = self.inner(*args, **kwargs)
-        else:
-            result = self.inner(*args, **kwargs)
-        return result if self.outputs is None else cast_all(result, self.outputs)
+                return self.inner(*args, **kwargs)
+        return self.inner(*args, **kwargs)
 
     def _look_for_ddp(self) -> None:
         ddp = compat.running_ddp()
-        if ddp is not None and ddp.process_group is dist.group.WORLD:
+        if ddp is None:
+            return
+        wrappers.pytorch_wrappers.add(ddp)
+        if self.inputs is not None and not self.under_ddp and ddp.process_group is dist.group.WORLD:
             self.under_ddp = True
             for param in ddp.parameters():
                 setattr(param, masters.REPLICATED, True)

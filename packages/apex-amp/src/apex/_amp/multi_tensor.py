@@ -1,4 +1,4 @@
-"""Operations on many gradients or weights at once. None of them waits for the device."""
+"""Operations on many gradients or weights at once. Only `were_cleared` waits for the device."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.compat import optimizers, training
+
+# The elements that `follow` takes at a time, which bounds its temporary memory.
+CHUNK = 2**24
 
 
 def _batches(*lists: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
@@ -54,9 +57,84 @@ def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
-def any_nonzero(tensors: Sequence[Tensor]) -> Tensor:
+@torch.no_grad()
+def magnitudes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The sum of the absolute values of each."""
+    values = list(map(_values, tensors))
+    found: dict[int, Tensor] = {}
+    for (batch,) in _batches(values):
+        found.update(zip(map(id, batch), training.norms_of(batch, 1)))
+    return [found[id(value)] for value in values]
+
+
+def stacked(numbers: Sequence[Tensor]) -> Tensor:
+    """One vector of tensors without dimensions, of which there is at least one."""
+    device = numbers[0].device
+    return torch.stack([each if each.device == device else each.to(device) for each in numbers])
+
+
+def any_nonzero(tensors: Sequence[Any]) -> Tensor:
     """A flag for each tensor, of which there is at least one."""
-    return torch.stack([_values(tensor).any().to(tensors[0].device) for tensor in tensors])
+    return stacked(magnitudes(list(map(_local, tensors)))) != 0
+
+
+def sign_zeros(grads: Sequence[Tensor]) -> None:
+    """Make the first element of each -0 if it is 0, and leave the versions as they are.
+
+    Clearing then shows even in a gradient of zeros: it gives +0, and clipping or reducing does not.
+    """
+    for (batch,) in _batches(list(map(_first, grads))):
+        training.multiply_all(batch, -1.0)
+        training.add_all(batch, 0.0)
+        training.multiply_all(batch, -1.0)
+
+
+def were_cleared(grads: Sequence[Any]) -> list[bool]:
+    if not grads:
+        return []
+    signed = stacked([_first(grad).signbit().any() for grad in grads])
+    flags: list[bool] = (~(any_nonzero(grads) | signed)).tolist()
+    return flags
+
+
+def _first(grad: Tensor) -> Tensor:
+    values = _values(_local(grad.data))
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return values.as_strided((min(values.numel(), 1),), (1,))
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if compat.is_dtensor(tensor) else tensor
+
+
+@torch.no_grad()
+def differ(halves: Sequence[Tensor], masters: Sequence[Tensor]) -> Tensor:
+    """A flag for each master that does not round to its 16-bit weight, or is not finite."""
+    rounded = [torch.empty_like(half) for half in halves]
+    copy(rounded, masters)
+    for batch in _batches(rounded, halves):
+        training.add_all(*batch, alpha=-1)
+    return stacked(magnitudes(rounded)) != 0
+
+
+@torch.no_grad()
+def follow(halves: Sequence[Tensor], masters: Sequence[Tensor], spared: Sequence[Tensor]) -> None:
+    """Copy to each master the elements that it does not round to, unless its flag is set."""
+    for batch in _batches(halves, spared, masters):
+        start = size = 0
+        for end, half in enumerate(batch[0], 1):
+            size += half.numel()
+            if size >= CHUNK or end == len(batch[0]):
+                _follow_chunk(*[part[start:end] for part in batch])
+                start, size = end, 0
+
+
+def _follow_chunk(halves: list[Tensor], spared: list[Tensor], masters: list[Tensor]) -> None:
+    new, old = optimizers.flatten(halves), optimizers.flatten(masters)
+    sizes = [half.numel() for half in halves]
+    keep = torch.cat([flag.to(new.device).expand(size) for flag, size in zip(spared, sizes)])
+    pieces = old.where(keep | (old.to(new.dtype) == new), new.float()).split(sizes)
+    copy(masters, [piece.view(master.shape) for piece, master in zip(pieces, masters)])
 
 
 @torch.no_grad()

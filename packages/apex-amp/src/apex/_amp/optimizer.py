@@ -40,7 +40,9 @@ def refuse_sharded(optimizer: Any) -> None:
         )
 
 
-def adapt(optimizer: Any, master_weights: bool, precise: Mapping[Tensor, Tensor]) -> None:
+def adapt(
+    optimizer: Any, master_weights: bool, scales: bool, precise: Mapping[Tensor, Tensor]
+) -> None:
     """`precise` has the values that parameters had before the model was cast."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     own = {param: precise[param] for param in params if param in precise and param.requires_grad}
@@ -48,7 +50,9 @@ def adapt(optimizer: Any, master_weights: bool, precise: Mapping[Tensor, Tensor]
     weights = MasterWeights(optimizer, own) if master_weights else None
     optimizer._amp_stash = stash = Stash(optimizer, weights)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.lazy_init
-    optimizer._prepare_amp_backward = stash.set_aside
+    if master_weights or scales:
+        stash.strays.watch(params)
+    optimizer._prepare_amp_backward = stash.prepare_by_hand
     optimizer._post_amp_backward = stash.unscale
     _replace(optimizer, "step", _step)
     if weights is None:
@@ -82,11 +86,9 @@ def _replace(optimizer: Any, name: str, replacement: Callable[..., Any]) -> None
 def _step(stash: Stash, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
     weights = stash.weights
-    stash.lazy_init()
-    if weights is not None:
-        weights.before_step()
     loss = None
     if closure is not None:  # Its gradients decide whether there is a step at all.
+        stash.lazy_init()
         with torch.enable_grad():
             loss = closure()
         if args and args[0] is closure:
@@ -98,6 +100,7 @@ def _step(stash: Stash, step: Callable[..., Any], *args: Any, **kwargs: Any) -> 
             "step() found gradients that are still scaled: it must come after a scale_loss block "
             "has ended, and the last such block must not have delay_unscale=True"
         )
+    stash.before_step()
     overflow = stash.take_overflow()
     if overflow is not None:
         _report(overflow, "Skipping this step")

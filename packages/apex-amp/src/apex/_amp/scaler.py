@@ -7,6 +7,7 @@ accumulation and several losses still cost one wait a step.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Iterable
 
 import torch
@@ -29,20 +30,46 @@ class Check:
         self.overflow: bool | None = None
 
 
+class Deferred:
+    """The flag of a pass whose gradients stay on their rank for now.
+
+    If it moved the scale at once, ranks would go on to reduce gradients of different scales.
+    """
+
+    def __init__(self, scaler: LossScaler) -> None:
+        self.scaler, self.flag = scaler, scaler._overflow_buf.reshape(1) != 0
+        self._check: Check | None = None
+
+    def check(self) -> Check:
+        if self._check is None:
+            self._check = self.scaler._check_only(self.flag)
+        return self._check
+
+
 _unread: list[Check] = []
 
 
-def read_checks() -> None:
-    """Bring every scaler up to date, with one wait for the device."""
-    if not _unread:
-        return
+def read_checks(*others: Tensor | None) -> list[list[bool] | None]:
+    """Bring every scaler up to date, with one wait for the device.
+
+    Returns the flags in each of `others`, or None where reading them would take another wait.
+    """
     checks = _unread[:]
-    flags = [check.flag.to(checks[0].flag.device) for check in checks]
-    found = (flags[0] if len(flags) == 1 else torch.cat(flags)).tolist()
+    flags = [check.flag for check in checks]
+    readable = [t is not None and (bool(checks) or t.device.type == "cpu") for t in others]
+    flags += [t.reshape(-1) for t, read in zip(others, readable) if read and t is not None]
+    if not flags:
+        return [None] * len(others)
+    flags = [flag.to(flags[0].device) for flag in flags]
+    found = iter((flags[0] if len(flags) == 1 else torch.cat(flags)).tolist())
     del _unread[: len(checks)]
     for check, flag in zip(checks, found):
         check.overflow = bool(flag)
         check.scaler._advance(check.overflow)
+    return [
+        list(itertools.islice(found, t.numel())) if read and t is not None else None
+        for t, read in zip(others, readable)
+    ]
 
 
 class LossScaler:
@@ -172,6 +199,11 @@ class LossScaler:
         _unread.append(check)
         self._unapplied.append(check.flag)
         return check
+
+    def _check_only(self, flag: Tensor) -> Check:
+        self.clear_overflow_state()
+        self._note([flag])
+        return self._check()
 
     def _advance(self, overflow: bool) -> None:
         self._ahead, self._unapplied = None, []

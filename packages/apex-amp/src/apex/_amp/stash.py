@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from apex._amp import multi_tensor
+from apex._amp import multi_tensor, wrappers
+from apex._amp.held import Held
 from apex._amp.masters import MasterWeights
 from apex._amp.options import HALF_DTYPES
-from apex._amp.scaler import Check, LossScaler, read_checks
-from apex._core.compat.tensors import is_view
+from apex._amp.scaler import Check, Deferred, LossScaler, read_checks
+from apex._amp.state import world_size
+from apex._amp.strays import Strays
+from apex._core import compat
+from apex._core.compat import training
+
+# The stashes of the `scale_loss` blocks that have not ended.
+in_blocks: list[Stash] = []
 
 
 class Stash:
@@ -23,7 +29,13 @@ class Stash:
         # True from `set_aside` to `unscale`, which `delay_unscale` stretches over several blocks.
         self.params_have_scaled_gradients = False
         self.scale: float | Tensor | None = None
-        self._held: list[tuple[Tensor, Tensor]] = []
+        self.strays = Strays(self._is_stray)
+        # Whether the unscaled gradients wait for a later pass to reduce them across ranks.
+        self.unreduced = False
+        self.deferred: list[Deferred] = []
+        self._last_pass_unreduced: bool | None = None
+        self._by_hand = self._searched = False
+        self._held = Held((), {})
         self._unmastered: list[Tensor] = []
         self._checks: list[Check] = []
 
@@ -32,81 +44,127 @@ class Stash:
         if self.weights is not None:
             self.weights.refresh()
 
+    def prepare(self) -> None:
+        """As a block begins."""
+        self.lazy_init()
+        self.strays.watch(self._plain() + ([] if self.weights is None else self.weights.halves))
+        if self.weights is not None:
+            self.weights.agree_across_ranks()
+        if not self._searched:
+            self._searched = True
+            wrappers.search()
+
+    def prepare_by_hand(self) -> None:
+        """For a client that scales the loss itself, and then calls `unscale`."""
+        self.prepare()
+        self.set_aside()
+        self._by_hand = True
+
     def set_aside(self, claimed: set[int] | None = None) -> None:
         """Put away the gradients held so far, so that only new ones are unscaled.
 
         `claimed` has the ids of the parameters that another optimizer sees to, and gains ours.
         """
         if self.params_have_scaled_gradients:
+            self._held.drop_discarded()
             return
-        self.lazy_init()
-        params = self._params() if self.weights is None else self.weights.plain
+        params, half_of = self._plain(), {}
         if claimed is not None:
             params = [param for param in params if id(param) not in claimed]
             claimed.update(map(id, params))
         self._unmastered = params
         if self.weights is not None:
-            self.weights.agree_across_ranks()
             self.weights.follow_cleared_grads()
-            multi_tensor.zero_grads(self.weights.halves, set_to_none=True)
-            params = params + self.weights.masters
-        self._held, views = [], []
-        for param in params:
-            grad = param.grad
-            if grad is None:
-                continue
-            if is_view(grad):  # Of a flat buffer, which backward will write to again.
-                views.append(param)
-                grad = grad.detach().clone()
-            else:
-                param.grad = None
-            self._held.append((param, grad))
-        multi_tensor.zero_grads(views, set_to_none=False)
+            # A stray gradient stays in sight, so that it is either cleared or refused.
+            halves = [half for half in self.weights.halves if id(half) not in self.strays.found]
+            multi_tensor.zero_grads(halves, set_to_none=True)
+            params, half_of = params + self.weights.masters, self.weights.half_of
+        self._held = Held(params, half_of)
         self.params_have_scaled_gradients = True
+
+    def begin_pass(self, handed_over: set[int]) -> None:
+        """From within a backward pass, after `set_aside`."""
+        assert self.scale is not None
+        self._last_pass_unreduced = wrappers.leave_unreduced(self.strays.watched)
+        if self.unreduced and not self._last_pass_unreduced:
+            self._held.hand_over(self.scale, handed_over)
+        if self._held:  # Twice, to come after the wrappers that finish their reduction then.
+            mark = self._held.mark
+            training.after_this_backward(lambda: training.after_this_backward(mark))
 
     def unscale(self, scaler: LossScaler) -> None:
         """Leave each gradient as what was held, plus what is new divided by the scale."""
         if not self.params_have_scaled_gradients:
             self.lazy_init()
-            self._unmastered = self._params() if self.weights is None else self.weights.plain
+            self._unmastered = self._plain()
+            self.strays.forget()  # The client has scaled them.
+        self._held.drop_discarded()
         params = self._unmastered
         if self.weights is not None:
             self.weights.take_grads()
             params = params + self.weights.masters
         scale = scaler._current_scale() if self.scale is None else self.scale
-        scaler._note(multi_tensor.unscale_grads(params, scale))
-        targets, terms = [], []
-        for param, held in self._held:
-            new = param.grad
-            if new is None:
-                param.grad = held
-            elif new.is_sparse or held.is_sparse:  # A dense term must come first.
-                param.grad = held + new if new.is_sparse else new + held
-            else:
-                targets.append(new)
-                terms.append(held)
-        multi_tensor.add(targets, terms)
+        flags = multi_tensor.unscale_grads(params, scale)
+        scaler._note(flags)
+        # Until FSDP2 reduces gradients, it keeps them to itself.
+        withheld = not flags and world_size() > 1 and any(map(compat.is_dtensor, params))
+        if self._last_pass_unreduced is not None:
+            self.unreduced = self._last_pass_unreduced or withheld
+        self._held.add_back()
         self._end_backward()
 
-    @torch.no_grad()
     def put_back(self) -> None:
         """Undo `set_aside`, and drop whatever a failed backward left."""
-        held = dict(self._held)
-        masters = [] if self.weights is None else self.weights.masters + self.weights.halves
-        for param in self._unmastered + masters:
-            if param in held and param.grad is not None and is_view(param.grad):
-                param.grad.copy_(held[param])
-            else:
-                param.grad = held.get(param)
-        self._end_backward()
+        if self.params_have_scaled_gradients:
+            self._held.drop_discarded()
+            masters = [] if self.weights is None else self.weights.masters + self.weights.halves
+            self._held.put_back(self._unmastered + masters)
+            self._end_backward()
+        self.scale = None
 
     def _end_backward(self) -> None:
-        self.forget()
+        self._stop_scaling()
         if self.weights is not None:
             self.weights.note_grads()
 
+    def _stop_scaling(self) -> None:
+        self._held, self.scale, self._last_pass_unreduced = Held((), {}), None, None
+        self.params_have_scaled_gradients = self._by_hand = self.strays.expected = False
+
     def forget(self) -> None:
-        self._held, self.scale, self.params_have_scaled_gradients = [], None, False
+        """The gradients are about to be cleared."""
+        by_hand = self._by_hand
+        self._stop_scaling()
+        self.strays.forget()
+        self.unreduced, self.deferred, self._by_hand = False, [], by_hand
+
+    def _is_stray(self, param: Tensor) -> bool:
+        scaling = [stash for stash in in_blocks if stash.params_have_scaled_gradients]
+        if self._by_hand or self in scaling:
+            return False
+        if self in in_blocks or self.params_have_scaled_gradients:
+            return True
+        if self.weights is not None and param.dtype in HALF_DTYPES:
+            return True
+        return bool(scaling) and not any(id(param) in stash.strays.watched for stash in scaling)
+
+    def before_step(self) -> None:
+        """Refuse stray gradients, and bring the masters up to date. It shares the step's wait."""
+        self.lazy_init()
+        self.settle()
+        stray = self.strays.uncleared()
+        differing = None if self.weights is None else self.weights.before_step()
+        found, changed = read_checks(stray, differing)
+        if stray is not None and (found or [stray.item()])[0]:
+            raise RuntimeError(
+                "step() found gradients that did not come from the scaled loss of this optimizer: "
+                "call backward on what `with amp.scale_loss(loss, optimizers)` yields, inside the "
+                "block, and name there each optimizer that it reaches. Or call zero_grad after "
+                "a backward pass that is not meant for this optimizer"
+            )
+        self.strays.forget()
+        if self.weights is not None:
+            self.weights.follow_values(changed)
 
     def expect(self, check: Check) -> None:
         """Skip the next step if `check` turns out to be an overflow."""
@@ -114,20 +172,27 @@ class Stash:
 
     def take_overflow(self) -> Check | None:
         """The last overflow since this was last asked."""
+        self.settle()
         read_checks()
         checks, self._checks = self._checks, []
         return next((check for check in reversed(checks) if check.overflow), None)
+
+    def settle(self) -> None:
+        """No pass will reduce the gradients now, so this rank's own overflows count."""
+        deferred, self.deferred = self.deferred, []
+        for each in deferred:
+            self.expect(each.check())
 
     @property
     def already_patched(self) -> bool:
         """Whether the next step will be skipped."""
         read_checks()
-        return any(check.overflow for check in self._checks)
+        return any(check.overflow for check in self._checks) or any(d.flag for d in self.deferred)
 
     @already_patched.setter
     def already_patched(self, value: bool) -> None:
         if not value:
-            self._checks = []
+            self._checks, self.deferred = [], []
         elif not self.already_patched:
             raise ValueError("already_patched can only be set to False, which cancels a skip")
 
@@ -148,6 +213,9 @@ class Stash:
             raise AttributeError(f"this optimizer's _amp_stash has no attribute {name!r}")
         self.lazy_init()
         return getattr(weights, _MASTER_LISTS[name])
+
+    def _plain(self) -> list[Tensor]:
+        return self._params() if self.weights is None else self.weights.plain
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]

@@ -143,7 +143,8 @@ class FP16_Optimizer:
         if closure is None and self.overflow:
             self._report("Skipping this step")
             return None
-        self._weights.follow_model()
+        differing = self._weights.differing()
+        self._weights.follow_values(None if differing is None else differing.tolist())
         if closure is None:
             result = self.optimizer.step()
         else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._amp import multi_tensor
-from apex._amp.containers import cast_all
+from apex._amp.containers import call_with_casts
 from apex._amp.model import convert_module as convert_module
 from apex._amp.model import convert_modules
 from apex._core.compat import training
@@ -31,7 +31,7 @@ class FP16Model(nn.Module):
         self.network = convert_network(network, torch.float16)
 
     def forward(self, *inputs: Any) -> Any:
-        return self.network(*cast_all(inputs, torch.float16))
+        return call_with_casts(self.network, inputs, {}, torch.float16)
 
 
 def _is_affine_batch_norm(module: nn.Module) -> bool:

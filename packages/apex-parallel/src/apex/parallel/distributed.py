@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any, Iterable, Iterator
 
 import torch
@@ -16,6 +17,13 @@ from apex._parallel.collectives import Reduction, flat_dist_call, flatten, unfla
 from apex._parallel.gradients import GradientReducer
 
 __all__ = ["DistributedDataParallel", "Reducer", "flat_dist_call", "flatten", "unflatten"]
+
+_disabled: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+def _not_reducing() -> list[nn.Module]:
+    """apex.amp asks this, so that what it unscales meanwhile is reduced later."""
+    return list(_disabled)
 
 
 class DistributedDataParallel(nn.Module):
@@ -92,10 +100,12 @@ class DistributedDataParallel(nn.Module):
     def disable_allreduce(self) -> None:
         """Leave the gradients of the backward passes that follow on their own rank."""
         self._gradients.enabled = False
+        _disabled.add(self)
 
     def enable_allreduce(self) -> None:
         """Reduce again. The next pass includes what was accumulated meanwhile."""
         self._gradients.enabled = True
+        _disabled.discard(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         compat.outside_compiler(self._prepare)()
@@ -121,6 +131,8 @@ class DistributedDataParallel(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if not self._gradients.enabled:
+            _disabled.add(self)
         self._gradients.watch(self.module)
 
 

@@ -49,6 +49,14 @@ def accumulators(params: Iterable[Tensor]) -> list[Any]:
     return nodes
 
 
+def after_accumulating(param: Tensor, callback: Callable[..., None]) -> Any:
+    """Have `callback` run whenever backward writes `param.grad`, while the result is held."""
+    if TORCH_VERSION >= (2, 1):
+        return param.register_post_accumulate_grad_hook(callback)  # type: ignore[no-untyped-call]
+    (node,) = accumulators([param])
+    return node, node.register_hook(callback)
+
+
 def after_this_backward(callback: Callable[[], Any]) -> None:
     """From within a backward pass, have `callback` run when it ends."""
     _queue_callback(callback)

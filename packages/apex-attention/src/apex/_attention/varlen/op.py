@@ -55,12 +55,28 @@ def varlen_attention(
     `varlen_attention_is_fused` tells whether a call runs as one kernel. If not, it reads the bounds
     on the host. Second derivatives raise where PyTorch's fused attention has none.
     """
-    if compat.is_compiling():
-        return compat.outside_compiler(varlen_attention)(  # type: ignore[no-any-return]
-            q, k, v, bounds, longest, key_bounds=key_bounds, longest_key=longest_key, causal=causal,
-            window=window, sinks=sinks, dropout=dropout, scale=scale, softcap=softcap,
-            check_bounds=check_bounds,
-        )  # fmt: skip
+    return compat.outside_compiler(_attend)(  # type: ignore[no-any-return]
+        q, k, v, bounds, longest, key_bounds, longest_key, causal, window, sinks, dropout, scale,
+        softcap, check_bounds,
+    )  # fmt: skip
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor,
+    longest: int,
+    key_bounds: Tensor | None,
+    longest_key: int | None,
+    causal: bool,
+    window: Sequence[int | None] | None,
+    sinks: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    softcap: float | None,
+    check_bounds: bool,
+) -> Tensor:
     cast = modes.autocast_dtype(q)
     if cast is not None and not q.dtype is k.dtype is v.dtype is cast:
         q, k, v = [x.to(cast) if _is_autocast(x) else x for x in (q, k, v)]

@@ -47,6 +47,11 @@ def is_checkpointing() -> bool:
     return state.in_backward() or state.has_saved_tensor_hooks()
 
 
+def is_recomputing() -> bool:
+    """Whether autograd records an eager forward inside a backward, as checkpointing makes it."""
+    return not state.is_compiling() and state.in_backward() and torch.is_grad_enabled()
+
+
 def is_plain_eager(values: Sequence[Any]) -> bool:
     """Whether PyTorch would compute with these tensors' memory, unseen by any mode."""
     return obstacle(values) is None and not state.in_dispatch_mode()

@@ -18,6 +18,7 @@ from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
 from apex._dense.block.calls import under_autocast
 from apex._dense.checks import FLOATS
+from apex._dense.steps import postponed
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -99,8 +100,7 @@ def fused_dense_function(
         if not _plainly_fits(x, weight, bias, int(transposed)):
             op.dense.checked(options, (x, weight, bias))
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)
-    y: Tensor = op.dense(options, x, weight, bias)
-    return y
+    return postponed.call(op.dense, options, x, weight, bias)
 
 
 def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
@@ -145,8 +145,7 @@ def fused_dense_gelu_dense_function(
         recompute=bool(recompute),
         transposed=bool(transposed),
     )
-    y: Tensor = op.dense_gelu_dense(options, x, weight1, bias1, weight2, bias2)
-    return y
+    return postponed.call(op.dense_gelu_dense, options, x, weight1, bias1, weight2, bias2)
 
 
 # Apex's names for these since September 2022.

@@ -10,6 +10,7 @@ from torch.nn import functional
 from apex._dense.activations import NONE, gate_code
 from apex._dense.block import op
 from apex._dense.block.calls import adapted_layers, as_number, under_autocast
+from apex._dense.steps import postponed
 
 __all__ = ["lora_gated_mlp", "lora_linear"]
 
@@ -35,8 +36,7 @@ def lora_linear(
     x, casting = under_autocast(input)
     dropped = functional.dropout(x, dropout) if dropout else None
     options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(as_number(scale),))
-    y: Tensor = op.lora(options, x, weight, bias, lora_a, lora_b, dropped)
-    return y
+    return postponed.call(op.lora, options, x, weight, bias, lora_a, lora_b, dropped)
 
 
 def lora_gated_mlp(
@@ -62,5 +62,4 @@ def lora_gated_mlp(
         recompute=bool(recompute),
         scales=scales,
     )
-    y: Tensor = op.lora(options, x, *parameters)
-    return y
+    return postponed.call(op.lora, options, x, *parameters)

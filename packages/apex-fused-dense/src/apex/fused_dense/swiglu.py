@@ -11,6 +11,7 @@ from apex._dense.block import op
 from apex._dense.block.calls import under_autocast
 from apex._dense.checks import check_like
 from apex._dense.gate import op as gate_op
+from apex._dense.steps import postponed
 
 __all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_mlp", "silu_gate"]
 
@@ -55,8 +56,9 @@ def gated_mlp(
     x, casting = under_autocast(input)
     options = op.Options((gate_code(activation),), casting, gated=True, recompute=bool(recompute))
     up = () if up_weight is None and up_bias is None else (up_weight, up_bias)
-    y: Tensor = op.swiglu(options, x, gate_weight, gate_bias, *up, down_weight, down_bias)
-    return y
+    return postponed.call(
+        op.swiglu, options, x, gate_weight, gate_bias, *up, down_weight, down_bias
+    )
 
 
 def fused_swiglu_function(

@@ -13,6 +13,7 @@ from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op
 from apex._dense.block.calls import by_kind, mlp_call, under_autocast
+from apex._dense.steps import postponed
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 
@@ -41,8 +42,7 @@ def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     """
     x, casting = under_autocast(args[0] if args else None)
     options, inputs = mlp_call(bias, activation, args, casting)
-    y: Tensor = op.mlp(options, x, *inputs[1:])
-    return y
+    return postponed.call(op.mlp, options, x, *inputs[1:])
 
 
 class MLP(nn.Module):

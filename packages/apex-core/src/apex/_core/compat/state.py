@@ -26,7 +26,8 @@ _PAUSE_MODES = Private("torch.utils._python_dispatch:_disable_current_modes", si
 _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level")
 
 tracing_state: Callable[[], object] = Private("torch._C:_get_tracing_state").function()
-_graph_task = Private("torch._C:_current_graph_task_id", since=(2, 0)).function()
+_GRAPH_TASK = Private("torch._C:_current_graph_task_id", since=(2, 0))
+_graph_task = _GRAPH_TASK.function()
 _set_tracing_state = Private("torch._C:_set_tracing_state").function()
 
 
@@ -100,8 +101,8 @@ def in_early_dispatch_mode() -> bool:
 
 
 def in_backward() -> bool:
-    """Needs PyTorch 2.0."""
-    return bool(_graph_task() != -1)
+    """Always False before PyTorch 2.0."""
+    return _GRAPH_TASK.expected and bool(_graph_task() != -1)
 
 
 def has_saved_tensor_hooks() -> bool:

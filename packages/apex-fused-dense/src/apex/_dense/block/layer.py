@@ -39,13 +39,20 @@ class Linear:
         adapted = self.adapter is not None and self.adapter.a.due is not None
         return adapted or self.weight.stored.due is not None
 
-    def forward(self, steps: Any, x: Any) -> Any:
-        z, adapter = self.weight.forward(steps, x, self.bias.value), self.adapter
-        if adapter is None:
-            return z
-        low = steps.linear(adapter.source(x), adapter.a.value)
-        self.low = None if adapter.b.due is None else low
-        return steps.linear(low, adapter.b.value, scale=adapter.scale, onto=z)
+    def forward(self, steps: Any, x: Any, last: bool = False) -> Any:
+        """`last`: the result is the block's."""
+        adapter, low = self.adapter, None
+        if adapter is not None:
+            low = steps.linear(adapter.source(x), adapter.a.value)
+            self.low = None if adapter.b.due is None else low
+
+        def product() -> Any:
+            if adapter is None:
+                return self.weight.forward(steps, x, self.bias.value)
+            z = self.weight.forward(steps, x, self.bias.value)
+            return steps.linear(low, adapter.b.value, scale=adapter.scale, onto=z)
+
+        return steps.last(product, x, self.weight.rows()) if last else product()
 
     def input_gradient(self, steps: Any, dz: Any, onto: Any = None) -> Any:
         dx, adapter = self.weight.input_gradient(steps, dz, onto), self.adapter

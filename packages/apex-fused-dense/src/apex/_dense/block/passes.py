@@ -83,7 +83,7 @@ def _chain(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
         reached = layer.passes_on or layer.trained
         keep = reached and activation in GELUS
         if activation == NONE:
-            x = layer.forward(steps, x)
+            x = layer.forward(steps, x, last=layer is layers[-1])
         else:
             weight, bias = layer.weight.matrix(steps), layer.bias.value
             x, layer.z = steps.linear_activation(x, weight, bias, activation, keep=keep)
@@ -134,7 +134,7 @@ def _gated(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
         layer.z = z if down.passes_on else None
     if down.reads_input() and not (options.recompute and down.passes_on):
         inner[0].h = h
-    return down.forward(steps, h)
+    return down.forward(steps, h, last=True)
 
 
 def _gated_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dy: Any) -> Any:

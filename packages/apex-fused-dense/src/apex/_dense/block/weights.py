@@ -24,6 +24,9 @@ class Weight:
         shape = (cols, rows) if self.transposed else (rows, cols)
         return require("weight", self.stored.value, shape, dtypes)[int(self.transposed)]
 
+    def rows(self) -> Any:
+        return self.stored.value.shape[int(self.transposed)]
+
     def matrix(self, steps: Any) -> Any:
         """The values as [out, in], for a product with an epilogue."""
         return self.stored.value.t() if self.transposed else self.stored.value

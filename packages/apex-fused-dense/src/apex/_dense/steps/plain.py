@@ -6,16 +6,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from apex._core import compat
+from apex._core import compat, modes
 from apex._core.tensors import compute_type
 from apex._dense.activations import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
 from apex._dense.steps.plans import cast_room
+from apex._dense.steps.postponed import waiting
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -76,6 +77,16 @@ def linear(
     y = functional.linear(x, weight, bias)
     y = y if scale == 1 else y * scale
     return y if onto is None else onto + y
+
+
+def last(product: Callable[[], Tensor], x: Tensor, cols: int) -> Tensor:
+    """`product()`, which has the rows of x, and which nothing that is saved depends on."""
+    # Inside a Function, autograd does not record.
+    if modes.is_traced() or torch.is_grad_enabled() or waiting.products is None:
+        return product()
+    y = x.new_empty((*x.shape[:-1], cols))
+    waiting.products.append(lambda: y.copy_(product()))
+    return y
 
 
 def outer(dz: Tensor, x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:

@@ -118,6 +118,10 @@ class Planned:
         self._product(x, weight.t(), y, bias=bias, scale=scale, add=onto is not None)
         return y
 
+    def last(self, product: Callable[[], Array], x: Array, cols: int) -> Array:
+        self._program.begin_last()
+        return product()
+
     def outer(self, dz: Array, x: Array, dtype: torch.dtype, scale: float = 1.0) -> Array:
         """An fp32 result leaves the product unrounded."""
         shape = (dz.cols, x.cols)

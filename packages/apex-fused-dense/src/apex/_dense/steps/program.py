@@ -7,7 +7,7 @@ nothing, and allocates only its results and one buffer for everything else.
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from operator import itemgetter, or_
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from apex._core.compat.tensors import allocator
 from apex._dense.products.cublaslt import NoAlgorithm
+from apex._dense.steps.postponed import waiting
 
 _ALIGNMENT = 256
 _address = Tensor.data_ptr
@@ -87,6 +88,7 @@ class Program:
                 self.inputs[place] = Array(place, tuple(tensor.shape), tensor.dtype, (row, 1))
         self._arrays = list(self.inputs)
         self._written: list[_Step] = []
+        self._last: int | None = None
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Array:
         array = Array(len(self._arrays), tuple(shape), dtype, (math.prod(shape[-1:]), 1))
@@ -102,6 +104,10 @@ class Program:
     ) -> None:
         """`run` will get the address of each array, or else its matrix, and then `rest`."""
         self._written.append(_Step(run, arrays, rest, on_tensors))
+
+    def begin_last(self) -> None:
+        """The steps from here on make the first result alone, and so may be postponed."""
+        self._last = len(self._written)
 
     def finish(self, results: Sequence[Array | None], instead: Callable[..., Any]) -> None:
         """`instead` serves a call if cuBLASLt refuses a product that it had offered."""
@@ -162,15 +168,29 @@ class Program:
             bases.append(_address(tensor))
         addresses = [bases[slot] + offset for slot, offset in self._places]
         addresses.append(0)
+        results: list[Any] = [None if slot is None else tensors[slot] for slot in self._returned]
+        steps, later = self._steps, None if self._last is None else waiting.products
+        if not self._launch(steps if later is None else steps[: self._last], tensors, addresses):
+            return self._instead(*given)  # type: ignore[no-any-return]
+        if later is not None:
+            later.append(partial(self._launch_last, given, results[0], tensors, addresses))
+        return results
+
+    def _launch(self, steps: Sequence[Any], tensors: list[Tensor], addresses: list[int]) -> bool:
+        """False if cuBLASLt refuses one of the steps."""
         try:
-            for run, pick, rest, on_tensors in self._steps:
+            for run, pick, rest, on_tensors in steps:
                 if on_tensors:
                     run(*[self._matrix(array, tensors) for array in pick], *rest)
                 else:
                     run(*pick(addresses), *rest)
         except NoAlgorithm:
-            return self._instead(*given)  # type: ignore[no-any-return]
-        return [None if slot is None else tensors[slot] for slot in self._returned]
+            return False
+        return True
+
+    def _launch_last(self, given: Sequence[Any], y: Tensor, *memory: Any) -> None:
+        if not self._launch(self._steps[self._last :], *memory):
+            y.copy_(self._instead(*given)[0])
 
     def _readable(self, place: int, tensor: Tensor) -> Tensor:
         strides = self._strides[place]

@@ -48,7 +48,7 @@ def matrices(bench: Bench, rows: int, cols: int, device: str, count: int = 1) ->
 def resnet(bench: Bench) -> None:
     """Tracing, searching and masking, on freshly initialised weights."""
     model = importlib.import_module("torchvision.models").resnet50().cuda()
-    ASP.init_model_for_pruning(model, verbosity=0)
+    ASP.init_model_for_pruning(model, verbosity=0, allow_permutation=True)
     weights = [p for p in model.parameters() if p.dim() > 1 and p.shape[1] % 16 == 0]
     total = sum(p.abs().sum().item() for p in weights)
     plain = sum(sum_after_2_to_4(p.movedim(1, -1)) for p in weights)

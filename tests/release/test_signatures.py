@@ -16,6 +16,11 @@ RECORDED = {
     for module, entries in json.loads(path.read_text()).items()
 }
 
+# What has changed on purpose, as the old text and the new. The changelog has each upgrade step.
+BREAKS = {
+    "apex.contrib.sparsity.ASP.init_model_for_pruning": ("permutation=True", "permutation=None"),
+}
+
 
 def now(module, name, old):
     if module == "torch.ops.apex":
@@ -37,7 +42,8 @@ def test_released_names_keep_their_signatures(module, entries):
         exported = getattr(importlib.import_module(module), "__all__", None)
         assert exported is None or {name.split(".")[0] for name in entries} <= set(exported)
     broken = []
-    for name, old in entries.items():
+    for name, released in entries.items():
+        old = released.replace(*BREAKS.get(f"{module}.{name}", ("", "")))
         try:
             new = now(module, name, old)
         except AttributeError as error:

@@ -42,7 +42,7 @@ def test_a_pruned_model_trains_and_nothing_global_changes(real_device, tmp_path,
         return states, random.getstate(), cudnn.benchmark, cudnn.deterministic
 
     before = world()
-    ASP().prune_trained_model(model, optimizer)
+    ASP().prune_trained_model(model, optimizer, allow_permutation=True)
     assert world() == before and not list(tmp_path.iterdir())
     assert Permutation.get_permutation_stats() == (
         ["2.weight"],
@@ -109,6 +109,50 @@ def test_which_weights_are_pruned(dtype):
     owners = [key.partition(".__")[0] for key in masks(model)]
     assert owners == ["sub", "volume", "attention", "attention.out_proj", "custom"]
     assert len(whitelist) == 3 and ASP.is_sparsity_enabled()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_channels_keep_their_order_unless_asked(asked):
+    model = mlp()
+    before = copy.deepcopy(model)
+    if asked:
+        ASP.set_permutation_saving_params(allow_permutation=True)
+    ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+    same = torch.equal(model[0].weight, before[0].weight * getattr(model[0], "__weight_mma_mask"))
+    assert same == torch.equal(model[0].bias, before[0].bias) == (not asked)
+
+
+def language_model(tie):
+    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 16), nn.Linear(16, 32))
+    model[2].weight = tie(model[0].weight)
+    return model
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.data)])
+def test_a_tied_embedding_stays_dense(tie):
+    model = language_model(tie)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    ASP.prune_trained_model(model, optimizer)
+    model(torch.arange(32)).square().mean().backward()
+    optimizer.step()
+    assert model[0].weight.all() and model[1].weight.count_nonzero() == 128
+    assert ASP.is_sparsity_enabled()
+
+
+def test_a_tied_head_that_was_pruned_on_request_resumes():
+    model = language_model(lambda weight: weight)
+    ASP.init_model_for_pruning(model, allowed_layer_names=["1", "2"])
+    ASP.compute_sparse_masks()
+    saved = model.state_dict()
+    ASP.reset()
+    model = language_model(lambda weight: weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    ASP.init_model_for_pruning(model)
+    ASP.init_optimizer_for_pruning(optimizer)
+    model.load_state_dict(saved)
+    model(torch.arange(32)).square().mean().backward()
+    optimizer.step()
+    assert model[2].weight.count_nonzero() == 256
 
 
 def test_misuse_changes_nothing():

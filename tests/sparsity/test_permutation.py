@@ -76,7 +76,16 @@ def pool(y):
     return F.adaptive_avg_pool2d(y, 1)
 
 
+def along_a_line(to_line, back=lambda z, y: z.view(y.shape)):
+    return between(lambda n, y: back(n.extra[0](to_line(y)), y) + y, nn.Conv1d(C, C, 1))
+
+
 CROSSED = {
+    "Conv1d": along_a_line(lambda y: y.view(y.shape[0], y.shape[1], y.shape[2] * y.shape[3])),
+    "Conv1d by numbers": along_a_line(
+        lambda y: y.reshape((y.size(0), C, -1)), lambda z, y: z.view(y.size(0), C, C, C)
+    ),
+    "Conv1d after a flatten": along_a_line(lambda y: y.flatten(2)),
     "batch norm": between(nn.Sequential(nn.BatchNorm2d(C), nn.ReLU(), nn.MaxPool2d(2))),
     "synchronised norm": between(nn.SyncBatchNorm(C)),
     "instance norm": between(nn.InstanceNorm2d(C, affine=True)),
@@ -103,6 +112,17 @@ CROSSED = {
     ),
 }
 FROZEN = {
+    "Conv1d on another batch": along_a_line(lambda y: y.view(y.size(0) * 2, C, -1)),
+    "Conv1d on any batch": along_a_line(lambda y: y.view(-1, C, C)),
+    "view with other channels": lambda: Net(
+        conv(), lambda n, y: y.view(y.size(0), 2 * C, -1, C), conv(2 * C)
+    ),
+    "view with another tensor's batch": lambda: Net(
+        nn.Identity(),
+        lambda n, x: n.extra[0](x).view(x.repeat(2, 1, 1, 1).size(0), C, -1, C),
+        conv(),
+        conv(),
+    ),
     "roll": between(lambda n, y: y.roll(1, 1)),
     "transpose": between(lambda n, y: y.transpose(1, 2)),
     "reshape": between(lambda n, y: y.view(-1, C, 8, 32)[:, :, :4].reshape(-1, C, 8, 16)),
@@ -131,7 +151,9 @@ FROZEN = {
 
 def permute(model, optimizer=None):
     """Full masks leave only the permutation. Returns the names that were permuted by column."""
-    ASP.init_model_for_pruning(model, lambda weight: torch.ones_like(weight), verbosity=0)
+    ASP.init_model_for_pruning(
+        model, lambda weight: torch.ones_like(weight), verbosity=0, allow_permutation=True
+    )
     if optimizer is not None:
         ASP.init_optimizer_for_pruning(optimizer)
     ASP.compute_sparse_masks()
@@ -160,6 +182,17 @@ def test_the_function_is_unchanged(name):
     permuted = check(model, 2, *[C] * (rank - 1))
     assert ("last.weight" in permuted) == (name in CROSSED)
     assert "first.weight" not in permuted
+
+
+def test_statistics_have_each_name_once():
+    """Programs list the parameters of every module, which repeats those of the inner ones."""
+    model = nn.Sequential(nn.Sequential(linear(), nn.ReLU(), linear()))
+    rows = [(at, m, *item) for at, m in model.named_modules() for item in m.named_parameters()]
+    sparse = [(*row, torch.ones(C, C), None) for row in rows if row[3].dim() == 2]
+    Permutation.set_permutation_params_from_asp(model, sparse, rows, 0)
+    assert Permutation.permute_model(model)
+    expected = ["0.2.weight"], ["0.0.weight", "0.0.bias"], ["0.0.weight"]
+    assert Permutation.get_permutation_stats() == expected
 
 
 def test_an_argument_that_is_left_out():
@@ -269,7 +302,9 @@ def test_a_layer_that_was_pruned_earlier_keeps_its_order():
     ASP.init_model_for_pruning(model, verbosity=0, allowed_layer_names=["first"])
     ASP.compute_sparse_masks()
     ASP.reset()
-    ASP.init_model_for_pruning(model, verbosity=0, allowed_layer_names=["last"])
+    ASP.init_model_for_pruning(
+        model, verbosity=0, allowed_layer_names=["last"], allow_permutation=True
+    )
     ASP.compute_sparse_masks()
     assert torch.equal(model.first.weight != 0, getattr(model.first, "__weight_mma_mask"))
 
@@ -286,7 +321,7 @@ def test_torchvision(name):
 def test_an_untraceable_model_is_pruned_with_a_warning():
     model = Net(linear(), lambda n, y: y if y.sum() > 0 else -y, linear())
     with pytest.warns(UserWarning, match="cannot trace"):
-        ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+        ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1), True)
     assert model.last.weight.count_nonzero() == C * C // 2
 
 
@@ -348,7 +383,7 @@ def prune_on_a_rank():
     ASP.reset()
     model = nn.parallel.DistributedDataParallel(nn.Sequential(linear(), nn.ReLU(), linear()))
     Permutation.set_identical_seed(dist.get_rank())
-    ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1))
+    ASP.prune_trained_model(model, torch.optim.SGD(model.parameters(), 0.1), True)
     assert_same_on_all_ranks(model.parameters())
     return Permutation.get_permutation_stats()[0]
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import math
 import operator
-from bisect import bisect_left, bisect_right
 from typing import Any, Iterable, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from apex._core import compat
 from apex._sparsity import operations as known
+from apex._sparsity.sharing import unshared
 from apex._sparsity.tracing import stock_class, target_of
+
+_VIEWS = ("view", "reshape")
 
 
 class Space:
@@ -71,7 +72,7 @@ def spaces(
         if module in walk.opaque:
             pinned += [*module.parameters(), *module.buffers()]
     named = {*model.parameters(), *model.buffers()}
-    free = named & _unshared([*named, *pinned])
+    free = named & unshared([*named, *pinned])
     for (tensor, _), space in walk.slots.items():
         if tensor not in free:
             space.fix()
@@ -79,20 +80,6 @@ def spaces(
     for slot, space in walk.slots.items():
         members.setdefault(space.root(), []).append(slot)
     return [(space.block, slots) for space, slots in members.items() if space.block > 1]
-
-
-def _unshared(tensors: list[Tensor]) -> set[Tensor]:
-    """Those that are listed once, and whose memory no other one overlaps."""
-    dense = [tensor for tensor in tensors if compat.has_storage(tensor) and tensor.numel()]
-    spans = [(tensor.data_ptr(), _last_address(tensor)) for tensor in dense]
-    firsts, lasts = sorted(span[0] for span in spans), sorted(span[1] for span in spans)
-    counts = [bisect_right(firsts, last) - bisect_left(lasts, first) for first, last in spans]
-    return {tensor for tensor, count in zip(dense, counts) if count == 1}
-
-
-def _last_address(tensor: Tensor) -> int:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr() + reach * tensor.element_size()
 
 
 def _own(module: nn.Module) -> list[Tensor]:
@@ -109,20 +96,30 @@ def _asks_for_shape(node: fx.Node) -> bool:
     return node.op == "call_method" and node.target in ("size", "dim")
 
 
-def _is_batch_size(size: Any, tensor: Any) -> bool:
-    """Whether `size` is `tensor.size(0)`, `tensor.size()[0]` or `tensor.shape[0]`."""
-    if not isinstance(size, fx.Node):
-        return False
-    if size.target is operator.getitem and size.args[1] == 0:
-        whole: Any = size.args[0]
-        return _asks_for_shape(whole) and whole.args in ((tensor,), (tensor, "shape"))
-    return size.target == "size" and size.args == (tensor, 0)
+def _shape_of(shape: Any) -> Any:
+    """The t of `t.shape` or `t.size()`, or None."""
+    if isinstance(shape, fx.Node) and _asks_for_shape(shape) and not shape.kwargs:
+        rest = shape.args[1:]
+        if rest == ("shape",) or (shape.target == "size" and not rest):
+            return shape.args[0]
+    return None
+
+
+def _size_of(size: Any, dim: int) -> Any:
+    """The t of `t.size(dim)`, `t.size()[dim]` or `t.shape[dim]`, or None."""
+    if not isinstance(size, fx.Node) or size.args[1:] != (dim,):
+        return None
+    if size.target is operator.getitem:
+        return _shape_of(size.args[0])
+    return size.args[0] if size.target == "size" else None
 
 
 class _Walk:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.values: dict[Any, Value] = {}
+        # For a node, the earliest one that is known to have the same batch size.
+        self.batches: dict[Any, fx.Node] = {}
         self.slots: dict[tuple[Tensor, int], Space] = {}
         self.understood: set[nn.Module] = set()
         self.opaque: set[nn.Module] = set()
@@ -153,6 +150,10 @@ class _Walk:
             for given in inputs:
                 given.space.fix()
         self.values[node] = value or Value(Space(1))
+        sources = node.all_input_nodes[: 1 if target in _VIEWS else None]
+        batches = {self.batches[source] for source in sources}
+        kept = value is not None and value.axis < -1 and len(batches) == 1
+        self.batches[node] = batches.pop() if kept else node
 
     def _hold(self, space: Space, dim: int, *tensors: Tensor | None) -> None:
         for tensor in tensors:
@@ -233,8 +234,8 @@ class _Walk:
             along_channels = dim == x.axis or (dim == 1 and x.channels_are_second)
             if along_channels and all(part.axis == x.axis for part in parts):
                 return _joined(parts, sum(part.width for part in parts))
-        if node.op == "call_method" and target in ("view", "reshape") and node.args[2:] == (-1,):
-            return _flattened(x, 1, -1) if _is_batch_size(node.args[1], node.args[0]) else None
+        if node.op == "call_method" and target in _VIEWS:
+            return self._view(node, x)
         if len(inputs) != 1:
             return None
         if known.POOLS.get(target) == x.axis or (target in known.RESIZES and x.axis < -1):
@@ -249,6 +250,30 @@ class _Walk:
                 return x if keeps else _flattened(x, 1, -1)
         return None
 
+    def _view(self, node: fx.Node, x: Value) -> Value | None:
+        """A flatten, or a new shape for the positions alone, as between `Conv2d` and `Conv1d`."""
+        source, *sizes = node.args
+        if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)):
+            sizes = list(sizes[0])
+        if sizes[1:] == [-1]:
+            return _flattened(x, 1, -1) if _size_of(sizes[0], 0) is source else None
+
+        def is_as_wide(other: Any) -> bool:
+            value = self.values.get(other)
+            return value is not None and value.axis < -1 and value.width == x.width
+
+        if x.axis >= -1 or not sizes:
+            return None
+        if len(sizes) == 1:
+            like = _shape_of(sizes[0])
+            axis = self.values[like].axis if is_as_wide(like) else 0
+        else:
+            like = _size_of(sizes[0], 0)
+            fits = sizes[1] == x.width or is_as_wide(_size_of(sizes[1], 1))
+            axis = 1 - len(sizes) if fits else 0
+        same_batch = self.batches.get(like) is self.batches[source]
+        return x._replace(axis=axis) if axis < -1 and same_batch else None
+
 
 def _joined(values: list[Value], width: int) -> Value:
     for value in values:
@@ -257,4 +282,6 @@ def _joined(values: list[Value], width: int) -> Value:
 
 
 def _flattened(x: Value, start: Any, end: Any) -> Value | None:
+    if (start, end) == (2, -1) and x.axis < -1:
+        return x._replace(axis=-2)
     return x._replace(axis=-1, is_matrix=True) if (start, end) == (1, -1) else None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from apex._sparsity import sharing
 from apex.contrib.sparsity.permutation_lib import Permutation
 from apex.contrib.sparsity.sparse_masklib import create_mask, pattern_named
 
@@ -63,9 +64,11 @@ class ASP:
     _model: Any = None
     _optimizer: Any = None
     _targets: Sequence[_Target] = ()
+    # The targets and the tied weights, whose masks stay full unless a checkpoint brings others.
+    _masked: Sequence[_Target] = ()
     _calculator: Any = None
     _verbosity = 0
-    _permute = True
+    _permute = False
     _graph_folder: str | None = None
 
     @classmethod
@@ -79,17 +82,20 @@ class ASP:
         disallowed_layer_names: Collection[str] = (),
         allow_recompute_mask: bool = False,
         custom_layer_dict: Mapping[type, Sequence[str]] = types.MappingProxyType({}),
-        allow_permutation: bool = True,
+        allow_permutation: bool | None = None,
     ) -> None:
         """Give each weight to prune a full mask, as the buffer `__<name>_mma_mask` of its module.
 
         A weight is skipped if it is frozen or computed from other parameters, or unless 8 divides
-        its outputs and 16 its inputs.
+        its outputs and 16 its inputs. One that is tied to a layer that is not chosen, as a head is
+        to an embedding, stays dense unless `allowed_layer_names` has its layer.
 
         Args:
             mask_calculator: A pattern of `create_mask`, or a function from a weight to its mask.
             allow_recompute_mask: Store the pruned values, in `__<name>_mma_pruned_p`.
             custom_layer_dict: More types of module, with the names of their parameters to prune.
+            allow_permutation: Reorder channels before masking. It is off, unless this or
+                `set_permutation_saving_params` turns it on.
         """
         _require(cls._model is None, "ASP already has a model; call ASP.reset() before another")
         if isinstance(mask_calculator, str):
@@ -109,13 +115,15 @@ class ASP:
             for name in next(table[base] for base in type(module).__mro__ if base in table)
             if is_parametrized(module, name) or getattr(module, name, None) is not None
         ]
-        targets = list(filter(_can_be_pruned, candidates))
+        masked = list(filter(_can_be_pruned, candidates))
+        tied = sharing.tied(model, {(target.module, target.name) for target in masked})
+        targets = [t for t in masked if allowed_layer_names is not None or t.weight not in tied]
         if not targets:
             warnings.warn("ASP found no weight to prune among the chosen layers", stacklevel=2)
         for target in candidates:
             path, module, name = target
             chosen = target in targets
-            if chosen:
+            if target in masked:
                 weight = target.weight
                 mask = torch.ones_like(weight, dtype=torch.bool)
                 module.register_buffer(f"__{name}_mma_mask", mask)
@@ -125,7 +133,9 @@ class ASP:
             if verbosity >= (3 if chosen else 1):
                 print(f"[ASP] {'Will prune' if chosen else 'Skipping'} {path}.{name}.")
         cls._model, cls._targets, cls._calculator = model, targets, mask_calculator
-        cls._verbosity, cls._permute = verbosity, allow_permutation
+        cls._masked, cls._verbosity = masked, verbosity
+        if allow_permutation is not None:
+            cls._permute = allow_permutation
 
     @classmethod
     def already_init_asp_model(cls) -> bool:
@@ -136,7 +146,8 @@ class ASP:
         """Make `optimizer.step` mask the gradients before it runs, and the weights after."""
         _require(cls._optimizer is None, "ASP already has an optimizer")
         _require(cls._model is not None, "call ASP.init_model_for_pruning first")
-        original, targets = optimizer.step, cls._targets
+        original, targets = optimizer.step, cls._masked
+        sharded = getattr(optimizer, "_reduces_gradients", False)
 
         # Schedulers and GradScaler look at the attributes and the signature of `step`.
         @functools.wraps(getattr(original, "__func__", original))
@@ -144,7 +155,8 @@ class ASP:
             pairs = [(target.weight, target.mask) for target in targets]
             with torch.no_grad():
                 for weight, mask in pairs:
-                    if weight.grad is not None:
+                    # A sharded optimizer may have taken the gradient, and left a stand-in.
+                    if weight.grad is not None and (type(weight.grad) is Tensor or not sharded):
                         weight.grad.mul_(mask)
             result = original(*args, **kwargs)
             with torch.no_grad():
@@ -185,7 +197,7 @@ class ASP:
     @classmethod
     def restore_pruned_weights(cls) -> None:
         """Add the stored values back, and make the masks full."""
-        pruned = [target for target in cls._targets if not target.mask.all()]
+        pruned = [target for target in cls._masked if not target.mask.all()]
         _require(
             all(target.store is not None for target in pruned),
             "the pruned values were not stored; initialise with allow_recompute_mask=True",
@@ -204,10 +216,14 @@ class ASP:
         return any(pruned)
 
     @classmethod
-    def prune_trained_model(cls, model: nn.Module, optimizer: Any) -> None:
+    def prune_trained_model(
+        cls, model: nn.Module, optimizer: Any, allow_permutation: bool | None = None
+    ) -> None:
         """Initialise the model and the optimizer, and compute the masks."""
         whitelist = [nn.Linear, nn.Conv2d, nn.MultiheadAttention]
-        cls.init_model_for_pruning(model, verbosity=2, whitelist=whitelist)
+        cls.init_model_for_pruning(
+            model, verbosity=2, whitelist=whitelist, allow_permutation=allow_permutation
+        )
         cls.init_optimizer_for_pruning(optimizer)
         cls.compute_sparse_masks()
 
@@ -218,6 +234,7 @@ class ASP:
         save_permutation_graph: bool = False,
         permutation_output_dir: str = ".",
     ) -> None:
+        """Turn permutation on or off, before `init_model_for_pruning` or after it."""
         cls._permute = allow_permutation
         cls._graph_folder = permutation_output_dir if save_permutation_graph else None
 
@@ -225,7 +242,8 @@ class ASP:
     def reset(cls) -> None:
         """Make way for another model. The last keeps its masks, and its optimizer applies them."""
         cls._model = cls._optimizer = cls._graph_folder = None
-        cls._targets = ()
+        cls._targets = cls._masked = ()
+        cls._permute = False
         Permutation.set_permutation_params_from_asp(None, (), (), 0)
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -54,12 +54,12 @@ class Permutation:
         moved = permuting.permute(model, pruned, optimizer, cls._seed, graph_file)
         slots = {(id(tensor), dim) for tensor, dim in moved or ()}
         cls._stats = (
-            [f"{row[0]}.{row[2]}" for row in cls._named if (id(row[3]), 1) in slots],
-            [f"{row[0]}.{row[2]}" for row in cls._named if (id(row[3]), 0) in slots],
-            [f"{row[0]}.{row[2]}" for row in cls._pruned if (id(row[3]), 1) not in slots],
+            _names(row for row in cls._named if (id(row[3]), 1) in slots),
+            _names(row for row in cls._named if (id(row[3]), 0) in slots),
+            _names(row for row in cls._pruned if (id(row[3]), 1) not in slots),
         )
         if cls._verbosity >= 2:
-            count = len(cls._pruned)
+            count = len(_names(cls._pruned))
             print(f"[ASP] Permuted {count - len(cls._stats[2])} of {count} weights before pruning.")
         return moved is not None
 
@@ -67,3 +67,8 @@ class Permutation:
     def get_permutation_stats(cls) -> tuple[list[str], list[str], list[str]]:
         """The tensors permuted by column, those permuted by row, and the sparse ones left alone."""
         return cls._stats
+
+
+def _names(rows: Iterable[Sequence[Any]]) -> list[str]:
+    """Each once, though a caller may list a tensor under every module that contains it."""
+    return list(dict.fromkeys(f"{row[0]}.{row[2]}".lstrip(".") for row in rows))

@@ -5,6 +5,7 @@ import copy
 import io
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -273,17 +274,38 @@ def test_broadcast_buffers(two_ranks):
     two_ranks(on_buffers)
 
 
-def on_sparse(delay):
-    model = DistributedDataParallel(nn.Embedding(3, 1, sparse=True), delay_allreduce=delay)
-    for _ in range(2):
-        model.zero_grad()
-        model(torch.tensor([dist.get_rank(), 2])).sum().backward()
-        assert model.module.weight.grad.to_dense().flatten().tolist() == [0.5, 0.5, 1.0]
+def on_sparse(device, options):
+    """Ranks have different numbers of rows. The backend must see no sparse tensor, as NCCL must."""
+    rank, size, all_reduce = dist.get_rank(), dist.get_world_size(), dist.all_reduce
+
+    def dense_only(tensor, *args, **kwargs):
+        assert not tensor.is_sparse
+        return all_reduce(tensor, *args, **kwargs)
+
+    table = nn.Embedding(4, 2, sparse=True).to(device)
+    model = DistributedDataParallel(table, **options)
+    with mock.patch.object(dist, "all_reduce", dense_only):
+        for _ in range(2):
+            model.zero_grad()
+            model(torch.tensor([0, 2, 2][rank:], device=device)).sum().backward()
+            assert table.weight.grad.is_sparse
+            assert table.weight.grad.to_dense().tolist() == [[v] * 2 for v in (1 / size, 0, 2, 0)]
+        tensor = torch.tensor([0.0, 4.0 * rank, 2.0], device=device).to_sparse()
+        Reducer([tensor]).reduce()
+    assert tensor.to_dense().tolist() == [0, 2 * (size - 1), 2]
 
 
-@both_modes
-def test_sparse_gradients(two_ranks, delay):
-    two_ranks(on_sparse, delay)
+SPARSE_OPTIONS = [{}, {"delay_allreduce": True, "gradient_predivide_factor": 2.0}]
+
+
+@pytest.mark.parametrize("options", SPARSE_OPTIONS, ids=["overlapped", "delayed"])
+def test_sparse_gradients(two_ranks, real_device, options):
+    two_ranks(on_sparse, real_device, options)
+
+
+@pytest.mark.parametrize("options", SPARSE_OPTIONS, ids=["overlapped", "delayed"])
+def test_sparse_gradients_on_nccl(nccl_rank, cuda, options):
+    nccl_rank(on_sparse, cuda, options)
 
 
 def on_sparse_unused():

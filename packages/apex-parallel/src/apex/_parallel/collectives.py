@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._core import compat
-from apex._core.compat import optimizers
+from apex._core.compat import optimizers, training
 
 # apex.amp reads this attribute of a parameter, and then gives every rank the same master weights.
 _REPLICATED = "_apex_replicated"
@@ -45,11 +45,33 @@ def flat_dist_call(
     for indices in batches(listed):
         batch = [listed[index] for index in indices]
         flat = batch[0] if batch[0].is_sparse else flatten(batch)
-        call(flat, *(extra_args or ()))
+        if flat.is_sparse and call is dist.all_reduce and not extra_args:
+            flat.copy_(_sparse_sum(flat))
+        else:
+            call(flat, *(extra_args or ()))
         if call is dist.all_reduce:
             flat.div_(dist.get_world_size())
         if not flat.is_sparse:
             copy_out(flat, batch)
+
+
+def _sparse_sum(tensor: Tensor) -> Tensor:
+    """The sum over ranks. NCCL reduces no sparse tensor, so each rank gathers the others' rows."""
+    tensor = tensor.coalesce()
+    indices, values = tensor.indices().t(), tensor.values()
+    counts = torch.cat(_gathered(indices.new_full((1,), len(values)))).tolist()
+    parts = []
+    for rows in (indices, values):
+        padded = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts.append(torch.cat([part[:count] for part, count in zip(_gathered(padded), counts)]))
+    return training.sparse_tensor(parts[0].t(), parts[1], tensor.shape).coalesce()
+
+
+def _gathered(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return parts
 
 
 def copy_out(flat: Tensor, tensors: list[Tensor]) -> None:
@@ -110,13 +132,18 @@ class Reduction:
             sent.div_(self.predivide)
         divisor = dist.get_world_size() / self.predivide if self.average else 1
 
-        def finish(done: torch.futures.Future[list[Tensor]]) -> Tensor:
-            total = done.value()[0]  # Raises if the collective failed.
+        def finish(total: Tensor) -> Tensor:
             if divisor != 1:
                 total.div_(divisor)
             return buffer.copy_(total) if widen or buffer.is_sparse else buffer
 
-        return dist.all_reduce(sent, async_op=True).get_future().then(finish)
+        if buffer.is_sparse:
+            future: torch.futures.Future[Tensor] = torch.futures.Future()
+            future.set_result(finish(_sparse_sum(sent)))
+            return future
+        # `value` raises if the collective failed.
+        work = dist.all_reduce(sent, async_op=True)
+        return work.get_future().then(lambda done: finish(done.value()[0]))
 
     @torch.no_grad()
     def apply(self, params: list[Tensor], keep_buffers: bool = False) -> list[Tensor]:

@@ -30,6 +30,12 @@ _queue_callback = Private("torch.autograd:Variable._execution_engine.queue_callb
 _current_node = Private("torch._C:_current_autograd_node", since=(2, 0)).function()
 
 
+def sparse_tensor(indices: Tensor, values: Tensor, shape: Any) -> Tensor:
+    """Of indices that are known to be valid. New PyTorch warns unless it is told so."""
+    options: dict[str, Any] = {"check_invariants": False} if TORCH_VERSION >= (2, 0) else {}
+    return torch.sparse_coo_tensor(indices, values, shape, **options)
+
+
 def hook_state_dict(module: Any, saving: Callable[..., Any], loading: Callable[..., Any]) -> None:
     """Once. It goes through the base class: scripted modules run hooks, but hide the methods."""
     if saving not in module._state_dict_hooks.values():

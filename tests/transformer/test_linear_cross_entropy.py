@@ -272,6 +272,37 @@ def test_a_label_out_of_range_is_refused(host_device, label, function):
         function(x, weight, labels)
 
 
+@needs_fp16_products
+@pytest.mark.parametrize("wide_products", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_fp16_keeps_what_the_loss_scale_saves(
+    device, wide_products, reduction, weighted, monkeypatch
+):
+    def addmm(total, left, right, *, out_dtype=None, **keywords):
+        factors = [factor.to(out_dtype or factor.dtype) for factor in (left, right)]
+        return real_addmm(total, *factors, **keywords)
+
+    if not wide_products or device.type == "cpu":
+        real_addmm = torch.addmm
+        monkeypatch.setattr(compat, "has_matmul_out_dtype", lambda tensor: wide_products)
+        monkeypatch.setattr(torch, "addmm", addmm)
+    (x, weight, bias), _ = layer(device, (8,), classes=24)
+    x.data.mul_(0.125), bias.data.zero_()[12:].fill_(-18)  # Probabilities near 1e-9.
+    labels = torch.arange(8, device=device)
+    options = {"reduction": reduction, "class_weight": bias.detach() * 0 + 8 if weighted else None}
+    scale = 2.0**15 if reduction == "mean" else 2.0**9 if weighted else 2.0**12
+    dy = torch.full((8,) if reduction == "none" else (), scale, device=device)
+    tensors = [x, weight, bias]
+    wanted = results(unfused, [exact(t).requires_grad_() for t in tensors], labels, dy, **options)
+    with torch.autocast(device.type, F16):
+        plain = results(unfused, tensors, labels, dy, **options)
+        ours = results(fused_linear_cross_entropy, tensors, labels, dy, chunk_size=5, **options)
+    for at, rows in ((1, slice(None)), (2, slice(12)), (2, slice(12, None)), (3, slice(12, None))):
+        errors = [(found[at][rows] - wanted[at][rows]).norm() for found in (ours, plain)]
+        assert errors[0] <= 2 * errors[1] < 0.5 * wanted[at][rows].norm()
+
+
 def test_default_chunks_are_equal_and_bounded():
     assert plans.chunk_rows(16384, 2 * 50304) == 4096
     for rows, row_bytes in itertools.product((1, 4097, 16384, 100001), (2, 64000, 2**19)):

@@ -3,6 +3,10 @@
 A reduced loss gets its gradients in forward, while each chunk's logits exist, and backward only
 scales them. With `reduction="none"` each token's scale is unknown until backward, which therefore
 computes the logits again.
+
+In fp16, small gradients survive only by the loss scale, which forward does not know either. So
+forward lifts them to the top of fp16's range, and keeps their products in fp32. Where PyTorch has
+no such products, backward computes the logits again.
 """
 
 from __future__ import annotations
@@ -18,6 +22,9 @@ from apex._core.tensors import compute_type
 from apex._transformer.cross_entropy.launch import reduce
 from apex._transformer.linear_cross_entropy import plans
 from apex._transformer.linear_cross_entropy.steps import IN_PLACE, SCALE
+
+_NO_NEEDS = (None, None, None)
+_LIFT = 2.0**15  # No logit's gradient exceeds the greatest class weight.
 
 
 def _cast_and_pad(tensor: Tensor, length: int, dtype: torch.dtype) -> Tensor:
@@ -37,9 +44,17 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
     elif compat.has_matmul_out_dtype(total):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
-        # A sum over thousands of tokens needs headroom in fp16.
-        product = left.new_empty(total.shape).addmm_(left, right, beta=0, alpha=1 / 64)
-        (total.zero_() if first else total).add_(product, alpha=64)
+        (total.zero_() if first else total).add_(left @ right)
+
+
+def defers(options: Any, weight: Tensor) -> bool:
+    """Whether a reduced loss leaves its gradients to backward."""
+    return options.dtype is torch.float16 and not compat.has_matmul_out_dtype(weight)
+
+
+def dx_dtype(options: Any, weight: Tensor) -> Any:
+    lifted = options.dtype is torch.float16 and options.reduction != "none"
+    return torch.float32 if lifted and not defers(options, weight) else options.dtype
 
 
 def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tuple[Any, ...]:
@@ -57,7 +72,7 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
     step = options.chunk_size or plans.chunk_rows(rows, padded * weight.element_size())
 
     out = x.new_empty(2 if any(needs) else 4, rows, dtype=wide)
-    dx = x.new_empty(x.shape, dtype=dtype) if needs[0] else None
+    dx = x.new_empty(x.shape, dtype=dx_dtype(options, weight)) if needs[0] else None
     dweight = x.new_empty(weight.shape, dtype=options.accumulator) if needs[1] else None
     dbias = x.new_zeros(padded, dtype=wide) if needs[2] else None
     scratch = weight.new_empty(min(step, rows), padded)
@@ -72,8 +87,10 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
         scales = None if dlosses is None else dlosses[chunk]
         IN_PLACE(logits[:, :classes], labels[chunk], weights, scales, out[:, chunk], options)
         # `logits` now holds their gradient, and its padding is still zero.
-        if dx is not None:
+        if dx is not None and dx.dtype is dtype:
             torch.mm(logits, weight, out=dx[chunk])
+        elif dx is not None:
+            _add_product(dx[chunk], logits, weight, first=True)
         if dweight is not None:
             _add_product(dweight, logits.t(), tokens, first=start == 0)
         if dbias is not None:
@@ -97,17 +114,26 @@ def factor_of(options: Any, divisor: Tensor) -> Tensor:
 
 def _reduced(options: Any, needs: Sequence[Any], *inputs: Any) -> tuple[Any, ...]:
     """The loss, the factor that its gradients still lack, and those gradients."""
-    labels, weights, early = inputs[3], inputs[4], None
-    # With the factor applied now, the usual backward has nothing to scale. fp16 would underflow.
-    large = needs[1] and inputs[1].numel() >= plans.EARLY_FACTOR_ELEMENTS
-    if large and weights is None and options.dtype is not torch.float16:
+    _, weight, _, labels, weights = inputs
+    now = _NO_NEEDS if defers(options, weight) else needs
+    early = lift = None
+    if options.dtype is torch.float16 and any(now):
+        most = weight.new_ones(()) if weights is None else weights.abs().amax()
+        early = lift = _LIFT / most.float().clamp(min=1e-30)
+    elif now[1] and weight.numel() >= plans.EARLY_FACTOR_ELEMENTS and weights is None:
+        # With the factor applied now, the usual backward has nothing to scale.
         count = (labels.long() != options.ignore_index).sum(dtype=compute_type(options.dtype))
-        early = factor_of(options, count).repeat(len(labels))
-    out, *gradients = sweep(options, needs, early, *inputs)
+        early = factor_of(options, count)
+    dlosses = None if early is None else early.repeat(len(labels))
+    out, *gradients = sweep(options, now, dlosses, *inputs)
     loss, divisor = reduce(out[0], out[1], options.reduction)
     if not any(needs):
-        return loss, None, *gradients
-    return loss, factor_of(options, divisor) if early is None else loss.new_ones(()), *gradients
+        factor = None
+    elif lift is not None:
+        factor = factor_of(options, divisor) / lift
+    else:
+        factor = factor_of(options, divisor) if early is None else loss.new_ones(())
+    return loss, factor, *gradients
 
 
 class Forward:
@@ -118,7 +144,7 @@ class Forward:
         if self.options.reduction != "none":
             loss, *extras = _reduced(self.options, self.needs, *inputs)
             return loss, None, *extras
-        out = sweep(self.options, (None, None, None), None, *inputs)[0]
+        out = sweep(self.options, _NO_NEEDS, None, *inputs)[0]
         return out[0].clone(), out[2:].clone() if self.options.metrics else None, *[None] * 4
 
 
@@ -127,9 +153,14 @@ class Backward(Forward):
         options, needs = self.options, self.needs
         dloss, inputs, (factor, *gradients) = tensors[0], tensors[1:6], tensors[6:]
         if options.reduction == "none":
-            found = sweep(options, needs, dloss * options.scale, *inputs)[1:]
-            return [*[need and g.to(need) for g, need in zip(found, needs)], None, None]
+            return self._again(dloss * options.scale, inputs)
         if factor is None:  # An earlier backward has used up the gradients.
             _, factor, *gradients = _reduced(options, needs, *inputs)
         scale = dloss * factor
+        if defers(options, inputs[1]):
+            return self._again(scale.expand(len(inputs[0])), inputs)
         return [*[need and SCALE(g, scale, need) for g, need in zip(gradients, needs)], None, None]
+
+    def _again(self, dlosses: Tensor, inputs: Sequence[Any]) -> Sequence[Any]:
+        found = sweep(self.options, self.needs, dlosses, *inputs)[1:]
+        return [*[need and g.to(need) for g, need in zip(found, self.needs)], None, None]

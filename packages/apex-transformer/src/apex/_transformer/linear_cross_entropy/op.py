@@ -98,10 +98,14 @@ def extras(options: Any, needs: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
         return None, None, None, None
     logits = _logits(options, x, weight, bias)
     divisor = plain.parts(logits, labels, weights, options.ignore_index)[4].sum()
+    if launch.defers(options, weight):
+        return launch.factor_of(options, divisor), None, None, None
     dlogits = steps.gradient(options, logits, labels, weights)
     return (
         launch.factor_of(options, divisor),
-        (dlogits @ weight.to(logits.dtype)).to(options.dtype) if needs[0] else None,
+        (dlogits @ weight.to(logits.dtype)).to(launch.dx_dtype(options, weight))
+        if needs[0]
+        else None,
         (dlogits.t() @ x.to(logits.dtype)).to(options.accumulator) if needs[1] else None,
         dlogits.sum(0) if needs[2] else None,
     )

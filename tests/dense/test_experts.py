@@ -6,6 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from apex._core import compat, launches
+from apex._core.gpu import get_gpu
+from apex._dense.experts import plans
 from apex.fused_dense import fused_experts
 from tests.support.numerics import LAYOUTS
 
@@ -91,6 +94,27 @@ def test_idle_experts_and_those_of_other_ranks(device, choices, dtype, needs_pro
     inputs = problem(device, 2500 if choices == [0, 3] else 21, 2, 4, 8, 8, dtype)
     inputs[1] = torch.tensor(choices, device=device)[inputs[1] % len(choices)]
     torch.full((2**16,), float("nan"), device=device)  # The next allocations may get this memory.
+    check(inputs)
+
+
+def test_a_grouped_product_that_leaves_idle_experts_unwritten(kernel_device, monkeypatch):
+    def grouped_mm(left, right, ends):
+        parts = list(map(slice, [0, *ends.tolist()], ends.tolist()))
+        if right.dim() == 3:
+            return torch.cat([left[part] @ matrix for part, matrix in zip(parts, right)])
+        found = torch.stack([left[:, part] @ right[part] for part in parts])
+        found[[part.start == part.stop for part in parts]] = float("nan")
+        return found
+
+    inputs = problem(kernel_device, 21, 2, 5, 8, 24)
+    inputs[1] = 1 + 2 * (inputs[1] % 2)
+    check(inputs)  # The other kernels are loaded for the GPU as it is.
+    launches.forget()
+    gpu = get_gpu(inputs[0].get_device())
+    gpu.load(plans.clear())
+    monkeypatch.setattr(gpu, "arch", 100)
+    monkeypatch.setattr(compat, "has_grouped_mm", lambda weights, arch: True)
+    monkeypatch.setattr(compat, "grouped_mm", grouped_mm)
     check(inputs)
 
 

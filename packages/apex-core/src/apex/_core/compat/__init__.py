@@ -177,7 +177,7 @@ def has_grouped_mm(weights: Tensor, arch: int) -> bool:
     """Whether `grouped_mm` has a kernel for a stack of matrices like this one, on such a GPU."""
     count, rows, cols = weights.shape
     fits = weights.dtype is torch.bfloat16 and count < 1024 and rows % 8 == cols % 8 == 0
-    return fits and TORCH_VERSION >= (2, 9) and arch // 10 in (9, 10)
+    return fits and weights.is_cuda and TORCH_VERSION >= (2, 9) and arch // 10 in (9, 10)
 
 
 _NEVER = (99, 0)

@@ -42,8 +42,11 @@ class _Launch:
         self.gate_blocks = ceil_div(self.pairs, plans.PAIRS_PER_BLOCK)
         self._blocks = ceil_div(x.numel(), plans.THREADS * plans.vector(dtype, self.width))
         self._sizes = x.numel(), self.width, self.choices
-        grouped = x.is_cuda and compat.has_grouped_mm(down, self.gpu.arch)
-        self.Products = products.Grouped if grouped else products.OneByOne
+        self.Products: Any = products.OneByOne
+        if compat.has_grouped_mm(down, self.gpu.arch):
+            # On compute capability 10, PyTorch may leave the result of an empty sum unwritten.
+            clear = _load(self.gpu, plans.clear) if backward and self.gpu.arch >= 100 else None
+            self.Products = functools.partial(products.Grouped, clear=clear)
 
     def spread(self, tokens: Tensor, places: Tensor) -> Tensor:
         tokens, rows = addressable(tokens), tokens.new_empty(self.pairs, self.width)

@@ -10,6 +10,7 @@ from apex._core.variant import ITEM_SIZES, Variant
 THREADS = 256
 PAIRS_PER_BLOCK = THREADS // 32  # In the gate's kernels.
 MAX_PAIRS = 2**30
+CLEAR_BLOCKS = 32  # For each expert.
 
 
 def _source(name: str) -> Path:
@@ -22,6 +23,10 @@ def vector(dtype: str, cols: int) -> int:
 
 def route(index: str) -> Variant:
     return Variant.of(_source("route"), "PPP i", threads=512, INDEX=index)
+
+
+def clear() -> Variant:
+    return Variant.of(_source("clear"), "PP q", threads=THREADS)
 
 
 def move(name: str, dtype: str, cols: int) -> Variant:

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.gpu import Kernel
+from apex._dense.experts.plans import CLEAR_BLOCKS
 
 
 class Grouped:
-    """One launch for all experts."""
+    """One launch for all experts. `clear` zeroes the gradients of those without rows."""
 
-    def __init__(self, ends: Tensor) -> None:
-        self.ends = ends
+    def __init__(self, ends: Tensor, clear: Kernel | None = None) -> None:
+        self.ends, self.clear = ends, clear
 
     def apply(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Each row times its expert's matrix."""
@@ -20,7 +22,13 @@ class Grouped:
 
     def weight_gradient(self, grads: Tensor, rows: Tensor) -> Tensor:
         """For each expert, `grads.T @ rows` over its rows."""
-        return compat.grouped_mm(grads.t(), rows, self.ends)
+        results = compat.grouped_mm(grads.t(), rows, self.ends)
+        if self.clear is not None:
+            results = results.contiguous()
+            vectors = results.stride(0) * results.element_size() // 16
+            pointers = results.data_ptr(), self.ends.data_ptr()
+            self.clear.launch(CLEAR_BLOCKS, *pointers, vectors, blocks_y=len(results))
+        return results
 
 
 class OneByOne:

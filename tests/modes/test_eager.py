@@ -84,6 +84,18 @@ def test_other_layouts_after_a_contiguous_call(name, layout, kernel_device):
         case.compare(procedure, step)
 
 
+@pytest.mark.parametrize("layout", ["misaligned", "strided"])
+def test_a_hook_may_return_saved_tensors_in_another_layout(name, layout, kernel_device):
+    def procedure(function, leaves):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, LAYOUTS[layout]):
+            return step(function, leaves)
+
+    for case in cases(name, kernel_device):
+        case.warm_up()
+        case.compare(procedure, step)
+        case.compare(procedure, step)
+
+
 def negated_lazily(tensor):
     return torch._neg_view(-tensor)
 

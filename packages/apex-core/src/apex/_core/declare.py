@@ -47,6 +47,7 @@ class Operator:
     `backward`      `(options, needs, *grads, *saved)`, likewise. There is a gradient for each
                     result that is not a constant; of several, some may be None. Its
                     `run(*grads, *saved)` returns each input's gradient, or None if not needed.
+                    The outputs among `saved` begin on a 16-byte boundary.
     `saves`         `(options, inputs, outputs) -> saved`. By default, the inputs and the extras.
     `reference_backward`  `(options, needs, *grads, *saved) -> gradients`, in differentiable
                     PyTorch. Needed only if `saved` does not begin with the inputs, or if
@@ -228,6 +229,9 @@ class Operator:
                     report_fallback(self.name + "_backward" * backward, error)
             else:
                 run = launches.without_autocast(run, first) if self.products else run
+                if backward and due:  # Inputs may lie anywhere, and every launch expects that.
+                    start = len(self.differentiable(self.results)) + len(needs) * (not self.saves)
+                    run = launches.aligning(run, start, tensors)
                 launch = Launch(options, needs, run)
                 if due:
                     launches.add(owner, key, tensors, launch)

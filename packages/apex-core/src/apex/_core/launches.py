@@ -67,6 +67,30 @@ def forget() -> None:
     _known.clear()
 
 
+def aligning(run: Callable[..., Any], start: int, tensors: Sequence[Any]) -> Callable[..., Any]:
+    """`run`, for tensors like these, of which those from `start` on begin on a 16-byte boundary.
+
+    Forward made them so, but a hook on saved tensors may hand them back anywhere.
+    """
+    places = [at for at in range(start, len(tensors)) if tensors[at] is not None]
+
+    def run_aligned(*given: Any) -> Any:
+        for at in places:
+            if given[at].data_ptr() & 15:
+                given = (*given[:at], _moved(given[at]), *given[at + 1 :])
+        return run(*given)
+
+    return run_aligned if places else run
+
+
+def _moved(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which a launch has been planned for."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
+    return memory.clone().as_strided(shape, strides)
+
+
 def without_autocast(run: Callable[..., Any], tensor: torch.Tensor) -> Callable[..., Any]:
     """`run`, for calls in the present mode, with autocast off on the device of `tensor`."""
     if modes.autocast_dtype(tensor) is None:

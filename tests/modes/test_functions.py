@@ -5,6 +5,8 @@ import torch
 
 from apex._core import compat
 from apex._core.functions import PublicFunction, differentiate, record
+from apex.contrib.bottleneck.halo_exchangers import HaloExchangerNoComm, HaloPadder
+from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.normalization.fused_layer_norm import FusedLayerNormAffineFunction
 from tests.modes.cases import OPERATORS, assert_close, cases, like, step
 
@@ -76,3 +78,43 @@ def test_a_function_that_dynamo_inlines_keeps_its_gradient(real_device):
         return (FusedLayerNormAffineFunction.apply(x, weight + 1, bias, (8,), 1e-5) * dy).sum()
 
     assert_close([compiled(lambda x: torch.func.grad(loss)(x))(x)], exact[1:2])
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *values):
+        return self.function(*values)
+
+
+@needs_dynamo
+@pytest.mark.parametrize("name", NAMES)
+def test_export_keeps_the_gradient_or_refuses(name):
+    case = cases(name, torch.device("cpu"))[0]
+    model, leaves = Calls(function_of(case)), tuple(case.leaves())
+    with pytest.raises(RuntimeError, match="would drop the gradient"):
+        torch.export.export(model, leaves, strict=True)
+    exported = torch.export.export(model, leaves, strict=False).module()
+    case.compare(lambda _, leaves: step(exported, leaves), step)
+
+
+@needs_dynamo
+def test_strict_export_of_a_function_for_inference():
+    model = Calls(lambda x, labels: SoftmaxCrossEntropyLoss.apply(x, labels))
+    inputs = (torch.randn(3, 5, requires_grad=True), torch.tensor([1, 2, 4]))
+    with pytest.raises(RuntimeError, match=r"export under torch\.no_grad"):
+        torch.export.export(model, inputs, strict=True)
+    with torch.no_grad():
+        exported = torch.export.export(model, inputs, strict=True).module()
+    torch.testing.assert_close(exported(*inputs), model(*inputs))
+
+
+@needs_dynamo
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_backward_across_ranks_is_not_exported(strict):
+    padder = HaloPadder(HaloExchangerNoComm([0], 0))
+    images = torch.randn(1, 2, 3, 3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="would drop the gradient of halos"):
+        torch.export.export(Calls(lambda y: padder(y, 1, False, True)), (images,), strict=strict)

@@ -6,9 +6,28 @@ from typing import Any, Sequence
 
 import torch
 
-from apex._core import compat, launches
+from apex._core import compat, launches, modes
 from apex._core.compat import state
 from apex._core.launches import Launch
+
+_EXPORT_REMEDY = " To train, pass strict=False, or use the module or the plain function."
+
+
+@state.constant_for_dynamo
+def refuse_export(what: str, remedy: str = "") -> None:
+    """Dynamo runs this as it is, and so does not hide the words."""
+    raise RuntimeError(
+        f"torch.export would drop the gradient of {what}. For inference, export under "
+        f"torch.no_grad().{remedy}"
+    )
+
+
+def apply_across_ranks(function: Any, what: str, *args: Any) -> Any:
+    """`function.apply(*args)`, for a backward that communicates, which no exported graph holds."""
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if modes.is_exporting() and modes.is_differentiated(tensors):
+        refuse_export(what)
+    return function.apply(*args)
 
 
 def _describe(tensors: Sequence[Any]) -> list[Any]:
@@ -112,6 +131,8 @@ def _needs(ctx: Any, operator: Any, inputs: Sequence[Any]) -> Any:
 
 def differentiate(ctx: Any, operator: Any, *grads: Any) -> Sequence[Any]:
     """The gradient of each of the operator's inputs, from what `record` kept."""
+    if modes.is_exporting():  # Strict export looks at backward if a gradient is due, and drops it.
+        refuse_export(f"the autograd Function of {operator.name}", _EXPORT_REMEDY)
     options, needs = ctx.apex_call
     gradients = operator.backward(operator.Options(*options), needs, (*grads, *ctx.saved_tensors))
     return tuple(gradients)

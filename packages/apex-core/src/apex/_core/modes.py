@@ -121,6 +121,11 @@ def compiles_custom_operators(given: Sequence[Any]) -> bool:
     return all(plain) or not torch.compiler.is_dynamo_compiling()
 
 
+def is_exporting() -> bool:
+    """Whether torch.export follows this call. Before PyTorch 2.4 that cannot be told."""
+    return HAS_CUSTOM_OP and state.is_compiling() and state.is_exporting()
+
+
 def sees_custom_operators(given: Sequence[Any]) -> bool:
     """Whether a compiler or a dispatch mode follows this call, and takes operators of ours."""
     if not HAS_CUSTOM_OP:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._core.batch_norm import batch_norm, consecutive_ranks
+from apex._core.functions import apply_across_ranks
 
 
 def process_group(size: int) -> Any:
@@ -58,5 +59,5 @@ def normalize(layer: Any, x: Tensor, size: int) -> Tensor:
     """Of [N, C, H, W]. As in Apex, batches are not counted, unless `momentum=None` needs that."""
     group, weight, bias = process_group(size) if layer.training else None, layer.weight, layer.bias
     if group is not None and weight is not None:
-        weight, bias = _MeanGradients.apply(group, weight, bias)
+        weight, bias = apply_across_ranks(_MeanGradients, "a group batch norm", group, weight, bias)
     return batch_norm(layer, x, weight, bias, group, counts=layer.momentum is None)

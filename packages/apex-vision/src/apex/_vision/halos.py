@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from apex._core.functions import apply_across_ranks
+
 
 def split_dimension(explicit_nhwc: bool, H_split: bool) -> int:
     return (2 if H_split else 3) - bool(explicit_nhwc)
@@ -23,11 +25,14 @@ def edges(y: Tensor, dim: int, width: int, margin: int = 0) -> tuple[Tensor, Ten
     return y.narrow(dim, margin, width), y.narrow(dim, y.shape[dim] - margin - width, width)
 
 
-class AttachHalos(torch.autograd.Function):
-    """`apply(y, exchanger, dim, width)` is y between its neighbours' edges.
+def attach_halos(y: Tensor, exchanger: Any, dim: int, width: int) -> Tensor:
+    """y between its neighbours' edges."""
+    padded: Tensor = apply_across_ranks(AttachHalos, "halos", y, exchanger, dim, width)
+    return padded
 
-    Backward sends the gradient of each halo back to the rank that owns those rows.
-    """
+
+class AttachHalos(torch.autograd.Function):
+    """Backward sends the gradient of each halo back to the rank that owns those rows."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, exchanger: Any, dim: int, width: int) -> Tensor:

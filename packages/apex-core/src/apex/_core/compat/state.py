@@ -46,7 +46,7 @@ in_function_transform: Callable[[], bool] = (
 )
 
 
-def _constant_for_dynamo(function: Any) -> Any:
+def constant_for_dynamo(function: Any) -> Any:
     """Dynamo runs a function with this mark, and keeps the result, where it would else trace it.
 
     The public decorator that sets the mark imports Dynamo, which takes seconds.
@@ -55,13 +55,13 @@ def _constant_for_dynamo(function: Any) -> Any:
     return function
 
 
-@_constant_for_dynamo
+@constant_for_dynamo
 def compiles_a_transform() -> bool:
     """`in_function_transform`, in a form that every Dynamo can call."""
     return in_function_transform()
 
 
-@_constant_for_dynamo
+@constant_for_dynamo
 def _export_is_running(in_dynamo: bool) -> bool:
     if _EXPORT_FLAG.expected and _EXPORT_FLAG.get():
         return True

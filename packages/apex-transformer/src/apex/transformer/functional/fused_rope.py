@@ -53,7 +53,8 @@ def fused_apply_rotary_pos_emb_cached(
 def fused_apply_rotary_pos_emb_thd(t: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
     """Rotate packed sequences t[tokens, heads, channels], which start at `cu_seqlens`.
 
-    Tokens from `cu_seqlens[-1]` on are copied. A position past the end of `freqs` gives NaN.
+    Tokens from `cu_seqlens[-1]` on are copied. `cu_seqlens` that falls, or that exceeds the
+    tokens or the positions of `freqs`, is an error.
     """
     return _rotate(None, packed(t, cu_seqlens, freqs))
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from apex._core import lacking
+from apex._core.functions import apply_across_ranks
 from apex.transformer import parallel_state
 from apex.transformer.utils import divide
 
@@ -62,7 +63,8 @@ class _Mapping(torch.autograd.Function):
 
 def _apply(x: Tensor, there: _Move, back: _Move, dim: int) -> Tensor:
     alone = parallel_state.get_tensor_model_parallel_world_size() == 1
-    return x if alone else _Mapping.apply(x, there, back, dim)
+    what = "a tensor-parallel mapping"
+    return x if alone else apply_across_ranks(_Mapping, what, x, there, back, dim)
 
 
 def _same(x: Tensor, dim: int) -> Tensor:

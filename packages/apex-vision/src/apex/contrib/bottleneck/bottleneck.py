@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from apex._core.tensors import compute_type
 from apex._vision.convolution import convolve, scaled
-from apex._vision.halos import AttachHalos
+from apex._vision.halos import attach_halos
 
 __all__ = ["Bottleneck", "FrozenBatchNorm2d", "SpatialBottleneck"]
 
@@ -115,7 +115,7 @@ class Bottleneck(nn.Module):
         if exchanger is None:
             y = self._layer(1, y)
         else:
-            y = self._layer(1, AttachHalos.apply(y, exchanger, 2, 1), padding=(0, 1))
+            y = self._layer(1, attach_halos(y, exchanger, 2, 1), padding=(0, 1))
         y = self._layer(2, y, shortcut)
         return y.permute(0, 2, 3, 1) if self.explicit_nhwc else y
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apex._vision.halos import AttachHalos, split_dimension
+from apex._vision.halos import attach_halos, split_dimension
 
 __all__ = [
     "HaloExchanger",
@@ -121,8 +121,7 @@ class HaloPadder:
 
     def __call__(self, y: Tensor, half_halo: int, explicit_nhwc: bool, H_split: bool) -> Tensor:
         dim = split_dimension(explicit_nhwc, H_split)
-        padded: Tensor = AttachHalos.apply(y, self.halo_ex, dim, half_halo)
-        return padded
+        return attach_halos(y, self.halo_ex, dim, half_halo)
 
     def wait(self) -> None:
         """There is nothing to wait for, since the call has queued all on the current stream."""

@@ -221,3 +221,8 @@ def test_functions(device, function):
     ]:
         with pytest.raises(AssertionError):
             function(*arguments)
+
+
+def test_apexs_tests_can_look_up_the_least_multiprocessors():
+    least = GroupNorm.GN_V2_SUPPORTED_LOWER_BOUND_SM_COUNT
+    assert least.get((10, 0)) == 148 and least.get((9, 0)) is None

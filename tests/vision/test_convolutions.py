@@ -72,6 +72,27 @@ def test_formula_in_any_layout(real_device, name, dtype, layout, padding, stride
         assert_near(*pair)
 
 
+@pytest.mark.skipif(TORCH_VERSION < (2, 2), reason="needs fp16 convolutions on the CPU")
+def test_a_frozen_scale_is_as_exact_as_pytorchs_steps(real_device):
+    def steps(x, w, scale, bias, padding, stride):
+        return (functional.conv2d(x, w, None, stride, padding) * scale + bias).relu()
+
+    shapes = (2, 224, 7, 7), (16, 224, 4, 4), (1, 16, 1, 1), (1, 16, 1, 1), (2, 16, 6, 6)
+    *tensors, dy = [torch.randn(shape, device=real_device).half() for shape in shapes]
+
+    def results(function, dtype):
+        given = [t.to(dtype).contiguous(memory_format=torch.channels_last) for t in tensors]
+        leaves = [t.requires_grad_() for t in given[:2]]
+        return outcome(function(*given, 1, 1), leaves, dy)
+
+    ours = results(conv_bias_relu.ConvFrozenScaleBiasReLU, torch.float16)
+    plain, exact = results(steps, torch.float16), results(steps, torch.float64)
+    for found, peer, wanted in zip(ours, plain, exact):
+        # Relative to each element, since a ReLU is decided where they are small.
+        errors = [((t - wanted).abs() / (1 + wanted.abs())).mean() for t in (found, peer)]
+        assert errors[0] <= 1.1 * errors[1]
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_low_level_module(real_device, name):
     tensors, dy, exact = problem(name, real_device, torch.bfloat16, 1, 2)

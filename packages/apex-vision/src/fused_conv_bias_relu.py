@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from apex._core.checks import check_like
-from apex._vision.convolution import channels_last, gradients, result_shape, scaled, through_relu
+from apex._vision.convolution import (
+    channels_last,
+    gradients,
+    per_channel,
+    result_shape,
+    through_relu,
+)
 from apex.contrib import conv_bias_relu
 
 __all__ = [
@@ -54,34 +60,42 @@ def forward_cscale_cbias_relu(inputs: Sequence[Tensor], padding: int, stride: in
 def backward(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
     """[x, weight, y, dy] gives [dx, dweight, dbias]. The last is fp32, of [1, K, 1, 1]."""
     x, weight, y, dy = inputs
-    return _gradients(x, weight, y, dy, padding, stride, biased=True)
+    return _gradients(x, weight, y, dy, padding, stride)
 
 
 @torch.no_grad()
 def backward_no_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
     """[x, weight, dy] gives the same."""
     x, weight, dy = inputs
-    return _gradients(x, weight, None, dy, padding, stride, biased=True)
+    return _gradients(x, weight, None, dy, padding, stride)
 
 
 @torch.no_grad()
 def backward_cscale_cbias_relu(inputs: Sequence[Tensor], padding: int, stride: int) -> list[Tensor]:
     """[x, weight, scale, y, dy] gives [dx, dweight]."""
     x, weight, scale, y, dy = inputs
-    dx, dweight = _gradients(x, scaled(weight, scale), y, dy, padding, stride, biased=False)
-    return [dx, scaled(dweight, scale)]
+    scale = per_channel("scale", scale, weight)
+    return _gradients(x, weight, y, dy, padding, stride, scale)
 
 
 def _gradients(
-    x: Tensor, weight: Tensor, y: Tensor | None, dy: Tensor, padding: int, stride: int, biased: bool
+    x: Tensor,
+    weight: Tensor,
+    y: Tensor | None,
+    dy: Tensor,
+    padding: int,
+    stride: int,
+    scale: Tensor | None = None,
 ) -> list[Tensor]:
-    """`y` is the result of the ReLU, if there is one."""
+    """`y` is the result of the ReLU, if there is one. With a frozen `scale`, there is no dbias."""
+    biased = scale is None
     x, weight = x.to(dy.dtype), weight.to(dy.dtype)
     shape = result_shape(x, weight, (padding, padding), stride)
     check_like("dy", dy, shape, x)
     if y is not None:
         check_like("y", y, shape, x)
         dy = through_relu(dy, y).to(dy.dtype)
+    dy = dy if scale is None else dy * scale.to(dy.dtype).view(-1, 1, 1)
     x, weight, dy = [channels_last(tensor) for tensor in (x, weight, dy)]
     dx, dweight, dbias = gradients(
         x, weight, dy, (stride,) * 2, (padding,) * 2, (True, True, biased)

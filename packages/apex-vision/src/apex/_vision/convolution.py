@@ -106,7 +106,7 @@ _convolution_relu = Operation("conv_bias_relu", _fused, _plain)
 def convolve(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     padding: tuple[int, int],
     stride: int,
     *,
@@ -114,16 +114,21 @@ def convolve(
     z: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`relu(conv2d(x, weight) + bias + z) * mask` as `channels_last`. Both extras need `relu`."""
+    """`relu(conv2d(x, weight) + bias + z) * mask` as `channels_last`.
+
+    With `relu` there must be a bias, and without it neither `z` nor `mask`.
+    """
     check_floating("x", x, "N", "C", "H", "W")
-    bias, dtype = per_channel("bias", bias, weight), modes.autocast_dtype(x)
+    bias = None if bias is None else per_channel("bias", bias, weight)
+    dtype = modes.autocast_dtype(x)
     if dtype is not None and x.dtype is not torch.float64:
         x, weight = x.to(dtype), weight.to(dtype)
     shape = result_shape(x, weight, padding, stride)
     x, weight = channels_last(x), channels_last(weight)
     # With one channel or one pixel, the inputs do not tell PyTorch which layout the result is due.
     if not relu:
-        return channels_last(functional.conv2d(x, weight, bias.to(x.dtype), stride, padding))
+        bias = None if bias is None else bias.to(x.dtype)
+        return channels_last(functional.conv2d(x, weight, bias, stride, padding))
     for name, tensor in (("the shortcut", z), ("mask", mask)):
         if tensor is not None and (tensor.shape != shape or tensor.device != x.device):
             refuse(name, f"of the result's shape {shape} on {x.device}", tensor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +73,8 @@ class GroupNorm(nn.Module):
         for x in (torch.float32, torch.float16, torch.bfloat16)
         for weight in (torch.float32, torch.float16, torch.bfloat16)
     )
+    # The least multiprocessors, by compute capability, on which Apex takes its second kernels.
+    GN_V2_SUPPORTED_LOWER_BOUND_SM_COUNT: ClassVar[dict[tuple[int, int], int]] = {(10, 0): 148}
 
     weight: Tensor | None
     bias: Tensor | None

@@ -6,9 +6,10 @@ x is [N, C, H, W] in any layout, and the weight is [K, C, R, S]. A bias or scale
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from apex._vision.convolution import convolve, scaled
+from apex._vision.convolution import channels_last, convolve, per_channel
 
 __all__ = ["ConvBias", "ConvBiasMaskReLU", "ConvBiasReLU", "ConvFrozenScaleBiasReLU"]
 
@@ -34,4 +35,8 @@ def ConvFrozenScaleBiasReLU(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, padding: int, stride: int
 ) -> Tensor:
     """`relu(conv2d(x, weight) * scale + bias)`. Neither `scale` nor `bias` gets a gradient."""
-    return convolve(x, scaled(weight, scale.detach()), bias.detach(), (padding, padding), stride)
+    scale, bias = per_channel("scale", scale, weight), per_channel("bias", bias, weight)
+    # A scale in the weights would round them again, which shows where a long sum comes to little.
+    y = convolve(x, weight, None, (padding, padding), stride, relu=False)
+    scale, bias = [values.detach().to(y.dtype).view(-1, 1, 1) for values in (scale, bias)]
+    return channels_last(torch.addcmul(bias, y, scale).relu_())

@@ -27,6 +27,6 @@ INLINE void refuse(const char* name, i64 value, i64 low, i64 high) { emulator::r
 
 INLINE bool in_range(const char* name, i64 value, i64 low, i64 high) {
   const bool inside = low <= value && value <= high;
-  if (__builtin_expect(!inside, 0)) refuse(name, value, low, high);
+  if (!inside) refuse(name, value, low, high);
   return inside;
 }

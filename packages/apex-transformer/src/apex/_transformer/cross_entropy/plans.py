@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     def variant(self, source: Path, parameters: str, threads: int, **rest: int) -> Variant:
         """Of a kernel that includes cross_entropy.cuh."""
         flags = {"SMOOTHED": self.smoothed, "WEIGHTED": self.smoothed and self.weighted}
-        constants = {**flags, "CAPPED": self.capped, "ENTROPY": False, **rest}
+        constants = {**flags, "CAPPED": self.capped, "ENTROPY": False, "SQUARES": False, **rest}
         return Variant.of(source, parameters, threads=threads, T=self.dtype, **constants)
 
 

@@ -6,7 +6,8 @@
 // where hit = (1 - s) * w[y], spread = s / cols and mass = hit + spread * sum(w).
 // L is kept as a maximum and a logarithm, since their sum would round the logarithm away.
 // SMOOTHED says that s > 0, and WEIGHTED that there are class weights too. With CAPPED, x is
-// cap * tanh(logit / cap). With ENTROPY, the statistics also give that of the row's softmax.
+// cap * tanh(logit / cap). With ENTROPY, the statistics also give that of the row's softmax, and
+// with SQUARES the sum of its squares and the mean of x.
 
 #include "refuse.cuh"
 #include "row_reduce.cuh"
@@ -42,11 +43,13 @@ struct Target {
 struct Statistics {
   float maximum = LOWEST, exponentials = 0.0f, weighted = 0.0f;
   float moment = 0.0f;  // The sum of d * exp(d), where d = x - maximum.
+  float squares = 0.0f, total = 0.0f;  // Those of exp(2 * d) and of x.
 
   INLINE void raise(float candidate) {
     candidate = fmaxf(candidate, maximum);
     const float factor = exp_below(maximum, candidate);
     if constexpr (ENTROPY) moment = factor * moment + factor * exponentials * fmaxf(maximum - candidate, LOWEST);
+    if constexpr (SQUARES) squares *= factor * factor;
     exponentials *= factor;
     maximum = candidate;
   }
@@ -55,6 +58,7 @@ struct Statistics {
     const float exponential = exp_below(x, maximum);
     exponentials += exponential;
     if constexpr (ENTROPY) moment += exponential * fmaxf(x - maximum, LOWEST);
+    if constexpr (SQUARES) squares += exponential * exponential, total += x;
     if constexpr (SMOOTHED) weighted += x * target.weight(col);
   }
 
@@ -90,10 +94,15 @@ struct Statistics {
     const Floats<2> sums = reducer.sum(Floats<2>{{exponentials, weighted}});
     exponentials = sums[0], weighted = sums[1];
     if constexpr (ENTROPY) moment = reducer.sum(moment);
+    if constexpr (SQUARES) {
+      const Floats<2> more = reducer.sum(Floats<2>{{squares, total}});
+      squares = more[0], total = more[1];
+    }
   }
 
   INLINE float log_sum() const { return logf(exponentials); }
   INLINE float entropy() const { return log_sum() - moment / exponentials; }
+  INLINE float log_sum_of_squares() const { return logf(squares / (exponentials * exponentials)); }
 
   INLINE float loss(float labelled, const Target& target) const {
     if (target.ignored) return 0.0f;

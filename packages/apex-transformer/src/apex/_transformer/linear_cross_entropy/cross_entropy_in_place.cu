@@ -5,8 +5,9 @@
 // Mapping   One block for each row. A thread touches only its own vectors, in either memory.
 // Requires  Elements of a row are adjacent. Without `dlosses`, each loss has the gradient 1.
 //
-// The rows of `out` get the losses and the shares. With ENTROPY there is no gradient, and two more
-// rows get the entropies, and 1 where no class is likelier than the label.
+// The rows of `out` get the losses and the shares. With ENTROPY, two more get the entropies, and 1
+// where no class is likelier than the label. With SQUARES too, two more get the mean logit and the
+// log of the summed squares of the probabilities. Without GRADIENT, the logits are only read.
 
 #include "../include/cross_entropy.cuh"
 
@@ -55,8 +56,14 @@ KERNEL_FOR(1024 / THREADS) cross_entropy_in_place(
       out[2 * out_stride + row] = target.ignored ? 0.0f : seen.entropy();
       out[3 * out_stride + row] = target.col >= 0 && labelled >= seen.maximum;
     }
-    return;
   }
+  if constexpr (SQUARES) {
+    if (lane == 0) {
+      out[4 * out_stride + row] = seen.total / cols;
+      out[5 * out_stride + row] = target.ignored ? 0.0f : seen.log_sum_of_squares();
+    }
+  }
+  if constexpr (!GRADIENT) return;
 
   const Gradient gradient(target, seen.maximum, seen.log_sum(), dloss);
   overwrite(x, body, span, stashed, span.vectors, gradient);

@@ -21,7 +21,7 @@ from apex._core import compat
 from apex._core.tensors import compute_type
 from apex._transformer.cross_entropy.launch import reduce
 from apex._transformer.linear_cross_entropy import plans
-from apex._transformer.linear_cross_entropy.steps import IN_PLACE, SCALE
+from apex._transformer.linear_cross_entropy.steps import IN_PLACE, SCALE, out_rows
 
 _NO_NEEDS = (None, None, None)
 _LIFT = 2.0**15  # No logit's gradient exceeds the greatest class weight.
@@ -71,7 +71,7 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
     bias = None if bias is None else _cast_and_pad(bias, padded, dtype)
     step = options.chunk_size or plans.chunk_rows(rows, padded * weight.element_size())
 
-    out = x.new_empty(2 if any(needs) else 4, rows, dtype=wide)
+    out = x.new_empty(out_rows(options, any(needs)), rows, dtype=wide)
     dx = x.new_empty(x.shape, dtype=dx_dtype(options, weight)) if needs[0] else None
     dweight = x.new_empty(weight.shape, dtype=options.accumulator) if needs[1] else None
     dbias = x.new_zeros(padded, dtype=wide) if needs[2] else None
@@ -85,7 +85,9 @@ def sweep(options: Any, needs: Sequence[Any], dlosses: Any, *inputs: Any) -> tup
         else:
             torch.addmm(bias, tokens, weight.t(), beta=scale, alpha=scale, out=logits)
         scales = None if dlosses is None else dlosses[chunk]
-        IN_PLACE(logits[:, :classes], labels[chunk], weights, scales, out[:, chunk], options)
+        IN_PLACE(
+            logits[:, :classes], labels[chunk], weights, scales, out[:, chunk], options, any(needs)
+        )
         # `logits` now holds their gradient, and its padding is still zero.
         if dx is not None and dx.dtype is dtype:
             torch.mm(logits, weight, out=dx[chunk])
@@ -112,8 +114,14 @@ def factor_of(options: Any, divisor: Tensor) -> Tensor:
     return factor if options.scale == 1 else factor * options.scale
 
 
+def _figures(options: Any, out: Tensor) -> Tensor | None:
+    if options.figures > 2:
+        return torch.cat((out[2:], out[:1]))
+    return out[2:].clone() if options.figures else None
+
+
 def _reduced(options: Any, needs: Sequence[Any], *inputs: Any) -> tuple[Any, ...]:
-    """The loss, the factor that its gradients still lack, and those gradients."""
+    """The loss, its figures, the factor that its gradients still lack, and those gradients."""
     _, weight, _, labels, weights = inputs
     now = _NO_NEEDS if defers(options, weight) else needs
     early = lift = None
@@ -133,7 +141,7 @@ def _reduced(options: Any, needs: Sequence[Any], *inputs: Any) -> tuple[Any, ...
         factor = factor_of(options, divisor) / lift
     else:
         factor = factor_of(options, divisor) if early is None else loss.new_ones(())
-    return loss, factor, *gradients
+    return loss, _figures(options, out), factor, *gradients
 
 
 class Forward:
@@ -142,20 +150,22 @@ class Forward:
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         if self.options.reduction != "none":
-            loss, *extras = _reduced(self.options, self.needs, *inputs)
-            return loss, None, *extras
+            return _reduced(self.options, self.needs, *inputs)
         out = sweep(self.options, _NO_NEEDS, None, *inputs)[0]
-        return out[0].clone(), out[2:].clone() if self.options.metrics else None, *[None] * 4
+        return out[0].clone(), _figures(self.options, out), *[None] * 4
 
 
-class Backward(Forward):
+class Backward:
+    def __init__(self, options: Any, needs: Sequence[Any], *tensors: Any) -> None:
+        self.options, self.needs = options._replace(figures=0), needs
+
     def run(self, *tensors: Any) -> Sequence[Any]:
         options, needs = self.options, self.needs
         dloss, inputs, (factor, *gradients) = tensors[0], tensors[1:6], tensors[6:]
         if options.reduction == "none":
             return self._again(dloss * options.scale, inputs)
         if factor is None:  # An earlier backward has used up the gradients.
-            _, factor, *gradients = _reduced(options, needs, *inputs)
+            _, _, factor, *gradients = _reduced(options, needs, *inputs)
         scale = dloss * factor
         if defers(options, inputs[1]):
             return self._again(scale.expand(len(inputs[0])), inputs)

@@ -26,7 +26,7 @@ class Options(NamedTuple):
     chunk_size: int = 0  # 0 leaves the choice to the plan.
     scale: float = 1.0
     softcap: float = 0.0  # 0 is no cap.
-    metrics: bool = False  # With `reduction="none"`, also return `steps.metrics`.
+    figures: int = 0  # Also return so many rows of `steps.figures`: 0, 2 or 5.
 
 
 def check_options(
@@ -70,12 +70,12 @@ def check(options: Options, x: Tensor, weight: Tensor, *others: Any) -> Options:
     plain.check_labels("target", labels, x.shape[:1], x)
     if weights is not None:
         check_like("class_weight", weights, (classes,), x)
-    ignore_index, smoothing, reduction, _, accumulator, chunk_size, scale, softcap, metrics = (
+    ignore_index, smoothing, reduction, _, accumulator, chunk_size, scale, softcap, figures = (
         options
     )
     narrow = weight.dtype is dtype is torch.bfloat16 and accumulator is None
     dtypes = dtype, dtype if narrow else compute_type(dtype)
-    return Options(ignore_index, smoothing, reduction, *dtypes, chunk_size, scale, softcap, metrics)
+    return Options(ignore_index, smoothing, reduction, *dtypes, chunk_size, scale, softcap, figures)
 
 
 def _logits(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -87,8 +87,8 @@ def _logits(options: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 def reference(options: Options, *inputs: Any) -> tuple[Tensor, Tensor | None]:
     logits, labels, weights = _logits(options, *inputs[:3]), inputs[3], inputs[4]
     reduced = plain.Options(options.ignore_index, options.smoothing, options.reduction)
-    metrics = steps.metrics(options, logits, labels) if options.metrics else None
-    return plain.reference(reduced, logits, labels, weights), metrics
+    loss = plain.reference(reduced, logits, labels, weights)
+    return loss, steps.figures(options, logits, labels, weights) if options.figures else None
 
 
 def extras(options: Any, needs: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
@@ -114,15 +114,16 @@ def extras(options: Any, needs: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
 def examples(sample: Any) -> Iterator[tuple[Any, ...]]:
     x, weight, labels = sample(6, 8), sample(13, 8, scale=0.5), sample.integers(13, 6)
     yield Options(3, 0.1, chunk_size=4, scale=0.5), x, weight, sample(13), labels, sample(13).abs()
-    yield Options(reduction="none", softcap=2.0, metrics=True), x, weight, None, labels, None
+    yield Options(reduction="none", softcap=2.0, figures=2), x, weight, None, labels, None
+    yield Options(reduction="sum", figures=5), x, weight, None, labels, None
 
 
 linear_cross_entropy = Operator(
     "linear_cross_entropy",
     Options,
     inputs="input weight bias target class_weight",
-    results="loss metrics",
-    constants="target class_weight metrics",
+    results="loss figures",
+    constants="target class_weight figures",
     check=check,
     reference=reference,
     extras=extras,

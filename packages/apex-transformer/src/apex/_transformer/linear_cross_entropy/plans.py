@@ -31,7 +31,8 @@ def chunk_rows(rows: int, row_bytes: int) -> int:
 
 
 @cached
-def in_place(problem: Problem, gradient: bool, max_shared_bytes: int) -> Variant:
+def in_place(problem: Problem, gradient: bool, max_shared_bytes: int, figures: int = 0) -> Variant:
+    """`figures` is that of `Options`."""
     vectors = problem.classes // vector_length(problem.dtype)
     # Two blocks on an SM take turns to wait, but a row that needs all its shared memory is better
     # off with that: on an H100, 128256 classes take 1.06 times the floor in place of 1.32.
@@ -47,8 +48,10 @@ def in_place(problem: Problem, gradient: bool, max_shared_bytes: int) -> Variant
         threads,
         shared_bytes=16 * threads * stash,
         STASH=stash,
-        BATCH=2 if problem.smoothed or problem.capped else 4,
-        ENTROPY=not gradient,
+        BATCH=2 if problem.smoothed or problem.capped or (gradient and figures) else 4,
+        GRADIENT=gradient,
+        ENTROPY=not gradient or figures > 0,
+        SQUARES=figures > 2,
     )
 
 

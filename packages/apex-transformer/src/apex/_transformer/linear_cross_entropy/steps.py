@@ -23,12 +23,20 @@ def capped(options: Any, logits: Tensor) -> Tensor:
     return options.softcap * (x / options.softcap).tanh() if options.softcap else x
 
 
-def metrics(options: Any, x: Tensor, labels: Tensor) -> Tensor:
-    """Of capped logits, each row's entropy, and 1 if no class is likelier than its label."""
+def figures(options: Any, x: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """Of capped logits, the first `options.figures` of five rows, with zeros for ignored tokens.
+
+    They are the entropy; 1 if no class is likelier than the label; the mean logit; the log of the
+    summed squares of the probabilities; and the loss.
+    """
     x, classes, ignored, _, _ = op.parts(x.detach(), labels, None, options.ignore_index)
-    entropies = torch.special.entr(x.softmax(1)).sum(1)
-    hits = x.gather(1, classes)[:, 0] == x.amax(1)
-    return torch.stack((entropies, hits.to(x.dtype))).masked_fill(ignored, 0)
+    probabilities, hits = x.softmax(1), x.gather(1, classes)[:, 0] == x.amax(1)
+    found = [torch.special.entr(probabilities).sum(1), hits.to(x.dtype)]
+    if options.figures > 2:
+        unreduced = op.Options(options.ignore_index, options.smoothing)
+        losses = op.reference(unreduced, x, labels, weights)
+        found += [x.mean(1), probabilities.square().sum(1).log(), losses]
+    return torch.stack(found).masked_fill(ignored, 0)
 
 
 def gradient(options: Any, x: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
@@ -42,16 +50,27 @@ def gradient(options: Any, x: Tensor, labels: Tensor, weights: Tensor | None) ->
     return dx.masked_fill(ignored[:, None], 0)
 
 
-def _in_place(
-    logits: Tensor, labels: Tensor, weights: Any, dlosses: Any, out: Tensor, options: Any
-) -> None:
-    """Write each row's loss and share to the first two rows of `out`.
+def out_rows(options: Any, overwrites: bool) -> int:
+    """A kernel that makes no gradient has time for the first two figures, wanted or not."""
+    return 2 + max(min(options.figures, 4), 0 if overwrites else 2)
 
-    If `out` has four, the others get the `metrics`. If not, the gradient overwrites `logits`.
+
+def _in_place(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Any,
+    dlosses: Any,
+    out: Tensor,
+    options: Any,
+    overwrites: bool,
+) -> None:
+    """Write each row's loss and share to the first two rows of `out`, which has `out_rows`.
+
+    The others get the `figures` but the loss. With `overwrites`, `logits` becomes its gradient.
     """
     gpu, smoothing = get_gpu(logits.get_device()), options.smoothing
     problem = problem_of(logits, weights, smoothing)._replace(capped=options.softcap > 0)
-    kernel = gpu.load(plans.in_place(problem, out.shape[0] == 2, gpu.max_shared_bytes))
+    kernel = gpu.load(plans.in_place(problem, overwrites, gpu.max_shared_bytes, options.figures))
     held = (*targets(labels, weights, smoothing), None if dlosses is None else dlosses.contiguous())
     kernel.launch(
         logits.shape[0], logits.data_ptr(), *map(pointer, held), out.data_ptr(), logits.stride(0),
@@ -60,18 +79,24 @@ def _in_place(
 
 
 def _in_place_reference(
-    logits: Tensor, labels: Tensor, weights: Any, dlosses: Any, out: Tensor, options: Any
+    logits: Tensor,
+    labels: Tensor,
+    weights: Any,
+    dlosses: Any,
+    out: Tensor,
+    options: Any,
+    overwrites: bool,
 ) -> None:
     x, unreduced = capped(options, logits), op.Options(options.ignore_index, options.smoothing)
     out[0] = op.reference(unreduced, x, labels, weights)
     out[1] = op.parts(x, labels, weights, options.ignore_index)[4]
-    if out.shape[0] == 2:
+    if options.figures:
+        out[2:] = figures(options, x, labels, weights)[:4]
+    if overwrites:
         dx = gradient(options, x, labels, weights)
         if dlosses is not None:
             dx = dx * dlosses.masked_fill(labels.long() == options.ignore_index, 0)[:, None]
         logits.copy_(dx)
-    elif options.metrics:
-        out[2:] = metrics(options, x, labels)
 
 
 def _scale(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 from apex.contrib.xentropy.cross_entropy import FusedCrossEntropyLoss, fused_cross_entropy
 from apex.contrib.xentropy.linear_cross_entropy import (
     FusedLinearCrossEntropyLoss,
+    TokenStatistics,
     fused_linear_cross_entropy,
     fused_linear_log_probs,
 )
@@ -12,6 +13,7 @@ __all__ = [
     "FusedCrossEntropyLoss",
     "FusedLinearCrossEntropyLoss",
     "SoftmaxCrossEntropyLoss",
+    "TokenStatistics",
     "fused_cross_entropy",
     "fused_linear_cross_entropy",
     "fused_linear_log_probs",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,13 +14,36 @@ from apex._transformer.cross_entropy.op import check_labels, widened
 from apex._transformer.linear_cross_entropy.op import Options, check_options, linear_cross_entropy
 from apex._transformer.linear_cross_entropy.plans import whole_tiles
 
-__all__ = ["FusedLinearCrossEntropyLoss", "fused_linear_cross_entropy", "fused_linear_log_probs"]
+__all__ = [
+    "FusedLinearCrossEntropyLoss",
+    "TokenStatistics",
+    "fused_linear_cross_entropy",
+    "fused_linear_log_probs",
+]
+
+
+class TokenStatistics(NamedTuple):
+    """Figures of each token, in the shape of the targets and without a gradient.
+
+    They are 0 or False where the target is ignored, and describe the logits as the softmax sees
+    them: after their scale, cap and temperature.
+    """
+
+    entropy: Tensor
+    top1: Tensor  # Whether no class is likelier than the target.
+    mean_logit: Tensor
+    log_sum_squared_probs: Tensor
+    loss: Tensor  # As `reduction="none"` gives it.
+
+
+def _statistics(figures: list[Tensor]) -> TokenStatistics:
+    return TokenStatistics(figures[0], figures[1] > 0, figures[2], figures[3], figures[4])
 
 
 def _run(
     options: Options, max_targets: int | None, input: Tensor, target: Tensor, *layer: Tensor | None
 ) -> list[Tensor]:
-    """The loss and any metrics. `layer` is the weight, the bias and the class weights."""
+    """The loss and any figures. `layer` is the weight, the bias and the class weights."""
     if input.dim() == 0:
         refuse("input", "of shape [..., width]", input)
     if max_targets is not None and (isinstance(max_targets, (bool, float)) or max_targets < 0):
@@ -37,13 +62,14 @@ def _run(
         # The order depends on the count, so that a compiler keeps its check.
         order = counts.byte().mul(count > 0).sort(descending=True, stable=True)[1][:kept]
         x, labels = x.index_select(0, order), labels[order]
-    loss, metrics = linear_cross_entropy(options, x, layer[0], layer[1], labels, layer[2])
-    if options.reduction != "none":
-        return [loss]
-    found = [loss] if metrics is None else [loss, *metrics.unbind()]
-    if order is not None:
-        found = [values.new_zeros(rows).index_copy(0, order, values) for values in found]
-    return [values.view(target.shape) for values in found]
+    loss, figures = linear_cross_entropy(options, x, layer[0], layer[1], labels, layer[2])
+
+    def by_token(values: Tensor) -> Tensor:
+        values = values if order is None else values.new_zeros(rows).index_copy(0, order, values)
+        return values.view(target.shape)
+
+    loss = by_token(loss) if options.reduction == "none" else loss
+    return [loss] if figures is None else [loss, *[by_token(row) for row in figures.unbind()]]
 
 
 def fused_linear_cross_entropy(
@@ -61,7 +87,8 @@ def fused_linear_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     max_targets: int | None = None,
-) -> Tensor:
+    return_statistics: bool = False,
+) -> Any:
     """`cross_entropy(linear(input, weight, bias), target)`, `chunk_size` tokens at a time.
 
     `input` is [..., width], `weight` [classes, width] and `target` [...]. The products run in the
@@ -74,6 +101,8 @@ def fused_linear_cross_entropy(
     The logits are multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
     `max_targets` promises that at most so many targets are not ignored, which spares the products
     of the others. If it is too low, the loss is right or there is an error.
+
+    With `return_statistics` the result is `(loss, TokenStatistics)`, from the same products.
     """
     check_options(label_smoothing, reduction, chunk_size, softcap)
     options = Options(
@@ -85,8 +114,10 @@ def fused_linear_cross_entropy(
         chunk_size or 0,
         float(logit_scale),
         float(softcap or 0),
+        5 if return_statistics else 0,
     )
-    return _run(options, max_targets, input, target, weight, bias, class_weight)[0]
+    loss, *figures = _run(options, max_targets, input, target, weight, bias, class_weight)
+    return (loss, _statistics(figures)) if return_statistics else loss
 
 
 def fused_linear_log_probs(
@@ -103,14 +134,18 @@ def fused_linear_log_probs(
     chunk_size: int | None = None,
     accumulate_in_fp32: bool = False,
     return_metrics: bool = False,
-) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    return_statistics: bool = False,
+) -> Any:
     """The differentiable log-probability of each target, or 0 where it is ignored.
 
     The arguments are those of `fused_linear_cross_entropy`, and `temperature` divides the logits
     after their scale and cap. Backward computes the logits again. `return_metrics` adds each
     token's entropy, and whether no class is likelier than its target. Those two have no gradient,
-    and are 0 and False where the target is ignored.
+    and are 0 and False where the target is ignored. `return_statistics` gives
+    `(log_probs, TokenStatistics)`, which has those two and more.
     """
+    if return_metrics and return_statistics:
+        raise ValueError("pass return_metrics or return_statistics, not both")
     check_options(0.0, "none", chunk_size, softcap)
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, got {temperature!r}")
@@ -123,10 +158,12 @@ def fused_linear_log_probs(
         chunk_size or 0,
         float(logit_scale / temperature),
         float((softcap or 0) / temperature),
-        bool(return_metrics),
+        5 if return_statistics else 2 if return_metrics else 0,
     )
-    losses, *metrics = _run(options, max_targets, input, target, weight, bias, None)
-    return (-losses, metrics[0], metrics[1] > 0) if metrics else -losses
+    losses, *figures = _run(options, max_targets, input, target, weight, bias, None)
+    if return_statistics:
+        return -losses, _statistics(figures)
+    return (-losses, figures[0], figures[1] > 0) if figures else -losses
 
 
 class FusedLinearCrossEntropyLoss(torch.nn.Module):
@@ -168,7 +205,8 @@ class FusedLinearCrossEntropyLoss(torch.nn.Module):
         bias: Tensor | None = None,
         *,
         max_targets: int | None = None,
-    ) -> Tensor:
+        return_statistics: bool = False,
+    ) -> Any:
         return fused_linear_cross_entropy(
             input,
             weight,
@@ -183,4 +221,5 @@ class FusedLinearCrossEntropyLoss(torch.nn.Module):
             logit_scale=self.logit_scale,
             softcap=self.softcap,
             max_targets=max_targets,
+            return_statistics=return_statistics,
         )

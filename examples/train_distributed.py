@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
+import sys
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -138,6 +139,12 @@ def main() -> None:
         train(args, device)
     finally:
         dist.destroy_process_group()
+    if device.type == "cpu":
+        # PyTorch's caches keep the mesh, and with it gloo's threads. One that frees its last
+        # tensors while Python shuts down aborts the process, so leave without shutting down.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

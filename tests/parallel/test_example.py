@@ -24,14 +24,14 @@ def on_example(device, *arguments):
     return example.train(example.parse_arguments(list(map(str, arguments))), device)
 
 
-def torchrun(processes, *arguments):
+def torchrun(processes, *arguments, before=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run(
-        [*command, EXAMPLES / "train_distributed.py", *map(str, arguments)],
+        [*command, *before, EXAMPLES / "train_distributed.py", *map(str, arguments)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK},
         capture_output=True,
         text=True,
@@ -68,3 +68,32 @@ def test_launched_by_torchrun(real_device, tmp_path, monkeypatch):
     assert f"fsdp on {processes} x {real_device.type}" in output
     assert float(re.search(r"step +3 +loss (\S+)", output)[1]) < 7.6
     assert (tmp_path / "step-3" / ".metadata").exists()
+
+
+# Runs the script that follows it. From the save on, gloo's workers yield to the main thread.
+WITH_LATE_WORKERS = """
+import os, runpy, sys
+from pathlib import Path
+import torch.distributed.checkpoint as dcp
+
+def save(*args, original=dcp.save, **kwargs):
+    core = {min(os.sched_getaffinity(0))}
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), core)
+        if "gloo_runloop" in (thread / "comm").read_text():
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    return original(*args, **kwargs)
+
+dcp.save = save
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_it_exits_cleanly_though_a_worker_thread_is_late(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "late.py").write_text(WITH_LATE_WORKERS)
+    output = torchrun(1, "--steps", 1, "--checkpoint", tmp_path, before=[tmp_path / "late.py"])
+    assert "saved in" in output

@@ -31,6 +31,11 @@ def read_text(path: Path | None, encoding: str = "utf-8-sig") -> str:
         raise CorpusError(
             f"cannot read {path} as text ({error}); if it is whole, name its encoding in --encoding"
         ) from None
+    if "\0" in text:  # UTF-16 and UTF-32 without a byte order mark can pass for UTF-8.
+        raise CorpusError(
+            f"{path} has NUL characters when read as {encoding}; if it is text, name its encoding "
+            "in --encoding, such as utf-16-le"
+        )
     if not text.strip():
         raise CorpusError(f"{path} is empty; name a file that holds text")
     return text

@@ -79,6 +79,16 @@ def test_another_encoding_must_be_named(train_gpt, tmp_path, capsys, encoding):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_without_a_mark_is_not_taken_for_utf8(train_gpt, tmp_path, capsys, encoding):
+    path, text = tmp_path / "input.txt", "plain words\n" * 300
+    path.write_bytes(text.encode(encoding))
+    assert importlib.import_module("corpus").read_text(path, encoding) == text
+    with pytest.raises(SystemExit):
+        train_gpt(path)
+    assert "--encoding" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_utf8_needs_no_option(train_gpt, tmp_path, encoding):
     path, text = tmp_path / "input.txt", '{"a":[1,2],"é":{"b":"ü"}},\n' * 300

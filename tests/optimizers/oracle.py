@@ -80,12 +80,12 @@ class Oracle:
             if p.grad is not None
         }
         self.norm = sum(float(g.square().sum()) for g in grads.values()) ** 0.5
-        for at, group in enumerate(groups):
-            self.t = self.counts[at] = self.counts.get(at, 0) + 1
+        for group in groups:
             for param in group["params"]:
                 if from_params or param not in self.weights:
                     self.weights[param] = param.detach().cpu().double().clone()
                 if param in grads:
+                    self.t = self.counts[param] = self.counts.get(param, 0) + 1
                     p, state = self.weights[param], self.state.setdefault(param, {})
                     p -= float(group["lr"]) * self.rule(group, p, grads[param], state)
 

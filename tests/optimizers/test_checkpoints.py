@@ -96,17 +96,6 @@ def test_sgd_continues_pytorch_s_run(device):
     torch.testing.assert_close(params, expected)
 
 
-def test_uneven_step_counts_are_reported():
-    params = make_params("cpu")
-    theirs, ours = torch.optim.AdamW(params), FusedAdam(params)
-    train(theirs, [0])
-    params[0].grad = None
-    theirs.step()
-    with pytest.warns(UserWarning, match="from 1 to 2 steps"):
-        ours.load_state_dict(theirs.state_dict())
-    assert ours.param_groups[0]["step"] == 2
-
-
 def test_no_bias_correction_cannot_be_handed_to_pytorch():
     with pytest.raises(ValueError, match="bias_correction"):
         FusedAdam(make_params("cpu"), bias_correction=False).torch_state_dict()

@@ -78,16 +78,17 @@ def compare(rank, ranks, device, folder):
         norms = [clip_grad_norm_(params, 0.5) for params in (shards, whole)]
         torch.testing.assert_close(*norms)
         torch.testing.assert_close(joined_up([p.grad for p in shards]), [p.grad for p in whole])
-        compare_muon(mesh, device)
+        compare_muon(mesh, device, False), compare_muon(mesh, device, True)
         if compat.TORCH_VERSION >= (2, 6):
             compare_fsdp(mesh, device, folder)
             gather_remainders(mesh, device)
 
 
-def compare_muon(mesh, device):
+def compare_muon(mesh, device, stacked):
     """Batches that do not divide among the ranks, of matrices that do not either."""
     kinds = [((5, 12), Shard(0))] * 3 + [((1, 8), Shard(0)), ((20, 7), Shard(1))]
     kinds += [((4, 4), Replicate()), ((3, 2, 2, 2), Shard(0))]
+    kinds += [((3, 5, 4), Shard(dim)) for dim in range(3)] + [((1, 4, 6), Shard(0))]
     whole = make_params(device, shapes=[shape for shape, _ in kinds])
 
     def split(tensors):
@@ -95,7 +96,10 @@ def compare_muon(mesh, device):
         return [distribute_tensor(t.detach().clone(), mesh, [place]) for t, (_, place) in pairs]
 
     shards = split(whole)
-    optimizers = [FusedMuon(params, lr=0.1, max_grad_norm=1.0) for params in (whole, shards)]
+    optimizers = [
+        FusedMuon([{"params": params, "stacked": stacked}], lr=0.1, max_grad_norm=1.0)
+        for params in (whole, shards)
+    ]
     for seed in range(2):
         give_grads(whole, seed)
         for param, grad in zip(shards, split([p.grad for p in whole])):

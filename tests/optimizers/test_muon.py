@@ -56,7 +56,7 @@ def exact_move(shapes, dtype, steps, nesterov=True, adjust_lr_fn=None, ns_steps=
 
 def errors(kind, params, expected, steps, **options):
     starts = [param.detach().double().clone() for param in params]
-    optimizer = kind(params, lr=0.02, **options)
+    optimizer = kind([{"params": params, "stacked": False}], lr=0.02, **options)
     train(optimizer, range(steps))
     wide = [p.detach() if p.element_size() > 2 else weight_of(optimizer, p) for p in params]
     return [error(now - start, move) for now, start, move in zip(wide, starts, expected)]
@@ -95,6 +95,32 @@ def test_16_bit_weights_follow_fp64(dtype, options, limit, device):
     assert (
         max(errors(FusedMuon, make_params(device, dtype, SHAPES), expected, 3, **options)) < limit
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 24), (2, 2, 24, 8)], ids=str)
+@pytest.mark.parametrize("at_once", [1, 2**20])
+def test_each_matrix_of_a_stack_gets_its_own_update(shape, at_once, device, monkeypatch):
+    monkeypatch.setattr(muon, "BATCH_ELEMENTS", at_once)
+    params = [torch.zeros(shape, device=device) for _ in range(2)]
+    give_grads(params, 0)
+    for param in params:  # One expert had hardly any tokens, and one had none.
+        param.grad.flatten(0, -3)[0] *= 1e-6
+        param.grad.flatten(0, -3)[1] = 0
+    FusedMuon([{"params": params, "stacked": True}], lr=1.0).step()
+    rate = max(1, shape[-2] / shape[-1]) ** 0.5
+    for param in params:
+        for found, grad in zip(param.flatten(0, -3).cpu(), param.grad.flatten(0, -3).cpu()):
+            expected = -rate * exactly_orthogonalized(grad)
+            torch.testing.assert_close(found.double(), expected, rtol=0, atol=tolerance(device))
+
+
+def test_a_checkpoint_does_not_decide_what_is_a_stack():
+    params = make_params("cpu", shapes=[(2, 4, 4)])
+    source, target = (FusedMuon([{"params": params, "stacked": it}]) for it in (False, True))
+    train(source, [0])
+    target.load_state_dict(source.state_dict())
+    assert target.param_groups[0]["stacked"]
+    assert "stacked" not in source.state_dict()["param_groups"][0], "older folders lack the key"
 
 
 def test_fp64_stays_fp64(real_device, request):
@@ -257,6 +283,7 @@ def test_an_adamw_group_loads_adamw_but_not_an_l2_penalty():
     ("shape", "options", "message"),
     [
         ((4,), {}, "use_muon=False"),
+        ((2, 4, 4), {}, "stacked=True for experts"),
         ((4, 4), {"ns_steps": 100}, "ns_steps"),
         ((4, 4), {"ns_coefficients": (1, 2)}, "three numbers"),
         ((4, 4), {"adjust_lr_fn": "rms"}, "adjust_lr_fn"),

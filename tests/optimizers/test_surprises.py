@@ -1,7 +1,6 @@
 """Input that could be misread: it has one defined result, or it raises."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -142,16 +141,6 @@ def test_a_caller_s_own_state_is_kept():
     assert optimizer.state[params[0]]["step_size"] == 0.5 and len(optimizer.state["history"]) == 3
 
 
-@pytest.fixture
-def distributed_checkpoint():
-    api = pytest.importorskip("torch.distributed.checkpoint.state_dict")
-    if not hasattr(api, "get_optimizer_state_dict") or torch.__version__ < "2.5":
-        pytest.skip("needs PyTorch 2.5")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*(torch.distributed is|TypedStorage)")
-        yield api
-
-
 def model_of(params):
     return torch.nn.ParameterList(params)
 
@@ -214,7 +203,7 @@ def test_pytorch_s_distributed_checkpoint_is_loaded_through_its_own_class(
         return optimizer
 
     model.zero_grad()
-    with pytest.warns(UserWarning, match="step count of 0"):
+    with pytest.raises(ValueError, match="no count of steps"):
         load(FusedAdam(model.parameters()), planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     ours = FusedAdam(model.parameters())
     ours.load_state_dict(load(torch.optim.AdamW(model.parameters())).state_dict())
@@ -297,7 +286,9 @@ def test_a_group_has_its_own_clipping_limit(shared, own, device):
     [
         ("FusedSGD", "max_grad_norm", 1.0),
         ("FusedAdam", "max_grad_norm", -1.0),
-        ("FusedAdam", "state_bits", 8),
+        ("FusedAdam", "state_bits", 4),
+        ("FusedLAMB", "state_bits", 16),
+        ("FusedAdam", "remainder_bits", 8),
         ("FusedAdam", "adam_w_mode", False),
         ("FusedLion", "master_weights", True),
         ("FusedLAMB", "use_nvlamb", True),

@@ -15,7 +15,7 @@ if compat.TORCH_VERSION < (2, 6):
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from apex import amp, optimizers
@@ -117,6 +117,44 @@ def test_fsdp_computing_in_bf16(two_ranks):
 
 def test_fsdp_computing_in_bf16_on_a_gpu(nccl_rank, cuda):
     nccl_rank(on_mixed_precision, cuda)
+
+
+OFFLOADED = {
+    "clipping": lambda params: optimizers.FusedAdam(params, max_grad_norm=MAX_NORM),
+    "8 bits": lambda params: optimizers.FusedAdam(params, state_bits=8, remainder_bits=16),
+    "lamb": optimizers.FusedLAMB,
+    "novograd": optimizers.FusedNovoGrad,
+    "muon": lambda params: optimizers.FusedMuon(params, max_grad_norm=MAX_NORM),
+}
+
+
+def on_offloaded(device, name):
+    """Shards lie on the CPU. The first rate is 0, as in a warm-up, and each step is reloaded."""
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 8, bias=False))
+    model = model.to(torch.bfloat16 if name == "8 bits" else torch.float32)
+    plain = [nn.Parameter(param.detach().clone()) for param in model.parameters()]
+    mesh = init_device_mesh(device.type, (1,))
+    policy = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    params = list(fully_shard(model.to(device), mesh=mesh, offload_policy=policy).parameters())
+    both = OFFLOADED[name](params), OFFLOADED[name](plain)
+    for rate in (0.0, 0.01, 0.01):
+        model.zero_grad()
+        model(torch.randn(4, 64).to(device, plain[0].dtype)).square().mean().backward()
+        for ours, theirs in zip(params, plain):
+            theirs.grad = ours.grad.to_local().clone()
+        for optimizer, some in zip(both, (params, plain)):
+            clip_grad_norm_(some, 1e6)
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+    assert {param.to_local().device for param in params} == {CPU}
+    torch.testing.assert_close([param.to_local() for param in params], plain)
+
+
+@pytest.mark.parametrize("name", OFFLOADED)
+def test_fsdp_with_shards_offloaded_to_the_cpu(real_device, request, name):
+    one_rank = request.getfixturevalue("nccl_rank" if real_device.type == "cuda" else "gloo_rank")
+    one_rank(on_offloaded, real_device, name)
 
 
 def on_ddp(device, name):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.compat.optimizers import zero_all
-from apex._optimizers import checkpoints, groups, rates, rules, storage
+from apex._optimizers import checkpoints, counts, groups, rates, rules, storage
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.gather import Gatherer, Part
@@ -19,7 +19,7 @@ from apex._optimizers.groups import Group as Group
 from apex._optimizers.layout import HALF_DTYPES
 from apex._optimizers.loss_scale import read_loss_scale
 from apex._optimizers.narrow import CODED_MOMENTS, REMAINDERS, SCALES
-from apex._optimizers.storage import MASTER
+from apex._optimizers.storage import MASTER, Bits
 
 Closure = Optional[Callable[[], Any]]
 Marks = Optional[List[Any]]
@@ -42,13 +42,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     _COUNTS_STEPS: ClassVar[bool] = True
     # Whether it heeds a group's `max_grad_norm`.
     _CLIPS: ClassVar[bool] = False
+    # Whether it has `state_bits` and `remainder_bits`.
+    _NARROWS: ClassVar[bool] = False
 
     # Tells state that was cleared from state that was never made.
     _had_state = False
     # Whether state has been loaded since the last step.
     _just_loaded = False
+    # Whether it has counted steps before it had any state.
+    _idled = False
+    # Whether some parameter may have missed steps of its group.
+    _uneven = False
     # A pickle may lack these.
-    state_bits = 32
+    state_bits: Bits = 32
     remainder_bits: int | None = None
     _rate_links: tuple[rates.Link, ...] = ()
 
@@ -62,7 +68,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         stochastic_rounding: bool,
         amsgrad: bool = False,
         capturable: bool = False,
-        state_bits: int = 32,
+        state_bits: Bits = 32,
         remainder_bits: int | None = None,
     ) -> None:
         if amsgrad:
@@ -71,7 +77,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "or use torch.optim.Adam"
             )
         storage.check_options(state_bits, remainder_bits, master_weights, stochastic_rounding)
-        self.state_bits = int(state_bits)
+        self.state_bits = state_bits
         self.remainder_bits = int(remainder_bits) if remainder_bits else None
         self.set_grad_none = set_grad_none
         self.master_weights = master_weights
@@ -129,7 +135,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         group = self.param_groups[-1]
         given = group["lr"]
         try:
-            groups.check_heeded(self, group, self._CLIPS)
+            groups.check_heeded(self, group, self._CLIPS, self._NARROWS)
             self._adopt(group)
         except Exception:
             self.param_groups.pop()
@@ -141,21 +147,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoint = super().state_dict()
         for group in checkpoint.get("param_groups", ()) if self._was_cleared() else ():
             self._restart(group)  # These are copies. The state may yet be put back.
-        checkpoints.export_remainders(checkpoint.get("state", {}))
+        checkpoints.export(checkpoint)
         return checkpoint
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a checkpoint, or raise `ValueError` and change nothing if it does not fit."""
-        checkpoints.load(self, state_dict)
+    def load_state_dict(self, state_dict: dict[str, Any], *, drop_masters: bool = False) -> None:
+        """Resume from a checkpoint, or raise `ValueError` and change nothing if it does not fit.
+
+        If it has masters or remainders and this optimizer has no such option, the option is turned
+        on, unless `drop_masters` says to leave them out.
+        """
+        checkpoints.load(self, state_dict, drop_masters)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._just_loaded = self._has_state()
         self._had_state = self._just_loaded or state.get("_had_state", False)
+        self._idled = state.get("_idled", False)
+        self._uneven = self._uneven or any(
+            isinstance(own, dict) and counts.MISSED in own for own in self.state.values()
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         shared = ("set_grad_none", "master_weights", "stochastic_rounding", "capturable")
-        private = ("_early_masters", "_rate_links", "_had_state")
+        private = ("_early_masters", "_rate_links", "_had_state", "_idled")
         names = (*shared, "state_bits", "remainder_bits", *private, *self._OPTIONS)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
 
@@ -172,6 +186,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         keys = self._option_keys(group)
         groups.check_types(group, keys)
         groups.check_values(group, keys)
+        if self._NARROWS and "state_bits" in group:
+            storage.check_bits(group["state_bits"])
 
     def _option_keys(self, group: Group) -> Container[str]:
         return self.defaults
@@ -179,9 +195,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _needs_count(self, group: Group) -> bool:
         return self._COUNTS_STEPS
 
+    def _debiases(self, group: Group) -> bool:
+        return bool(group.get("bias_correction")) and self._needs_count(group)
+
+    def _bits(self, group: Group) -> Bits:
+        return group.get("state_bits", self.state_bits) if self._NARROWS else 32
+
     def _counts(self, group: Group) -> bool:
         """Stochastic rounding draws its noise from the count."""
-        rounds = self.stochastic_rounding or self.state_bits < 32
+        rounds = self.stochastic_rounding or self._bits(group) != 32
         return rounds or self.capturable or self._needs_count(group)
 
     def _state_keys(self, group: Group) -> tuple[str, ...]:
@@ -189,8 +211,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _held_keys(self, group: Group, param: Tensor, state: Container[str]) -> tuple[str, ...]:
         """The keys of the tensors that a step needs for `param`, in the order of their lists."""
-        coded = self.state_bits == 8 and SCALES in state
-        keys = CODED_MOMENTS if coded else self._state_keys(group)
+        keys = CODED_MOMENTS if SCALES in state else self._state_keys(group)
         if self.master_weights and param.dtype in HALF_DTYPES:
             return (MASTER, *keys)
         if self.remainder_bits and param.dtype in HALF_DTYPES:
@@ -198,7 +219,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return keys
 
     def _takes_codes(self, group: Group, param: Tensor) -> bool:
-        adam = self.state_bits == 8 and self._state_keys(group) == storage.MOMENTS
+        adam = self._bits(group) == 8 and self._state_keys(group) == storage.MOMENTS
         return adam and storage.takes_codes(param)
 
     def _split(self, group: Group, params: Sequence[Tensor], states: Sequence[Any]) -> Marks:
@@ -206,7 +227,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         marks = None
         if self.master_weights or self.remainder_bits:
             marks = [p.dtype in HALF_DTYPES for p in params]
-        if self.state_bits != 8:
+        if self._bits(group) != 8:
             return marks
         return [2 * (SCALES in state) + half for state, half in zip(states, marks or repeat(0))]
 
@@ -232,6 +253,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _adopt(self, group: Group) -> None:
         """Bring a new or restored group into the form that `step` keeps it in."""
         groups.check_options(self, group)
+        storage.check_bits(self._bits(group))
         groups.check_values(group, self._option_keys(group))
         if self.capturable and group["params"]:
             self._check(group)
@@ -251,7 +273,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step(self, grad_scaler: Any) -> None:
         rates.follow(self._rate_links)
         if self._was_cleared():
-            self._had_state = False
+            self._had_state = self._idled = False
             for group in self.param_groups:
                 self._restart(group)
         gatherer, work = Gatherer(self), []
@@ -264,7 +286,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         capturing = on_gpu and torch.cuda.is_current_stream_capturing()
         if capturing:
             self._check_capture(bool(gatherer.created))
+        absentees = {} if gatherer.is_complete() else self._absentees(gatherer, work, capturing)
         # All input has been checked. From here on things change.
+        self._uneven = gatherer.uneven or bool(absentees)
+        self._idled = self._idled or not everything
         for param, entries in gatherer.created:
             self.state.setdefault(param, {}).update(entries)
             self._early_masters.pop(param, None)
@@ -280,8 +305,26 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return
         for seed, group, parts in work:
             step = self._count(group, shared.skip, capturing)
+            if seed in absentees:
+                counts.miss(*absentees[seed], step, shared.skip)
             rounding = seed if self.stochastic_rounding else None
             self._update(group, parts, shared.for_group(group["lr"], step, rounding))
+
+    def _absentees(
+        self, gatherer: Gatherer, work: Sequence[Any], capturing: bool
+    ) -> dict[int, Any]:
+        """For each group in which some miss this step, their states and those of the others."""
+        found = {}
+        captured = [step for _, step in self.__dict__.get("_captured", ())]
+        for at, group, parts in work:
+            absent, present = gatherer.absentees(group, parts)
+            if absent:
+                found[at] = absent, present
+            if capturing or any(step is group.get("step") for step in captured):
+                joined = any(group is other for other in gatherer.joined)
+                if joined or counts.needs_new_tensors(absent, present):
+                    raise counts.graph_error(self)
+        return found
 
     def _drop_spare_bits(self) -> None:
         """Loading kept masters and remainders in case the model would yet be loaded or cast."""
@@ -290,14 +333,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 storage.drop_spare_bits(self.state.get(param) or {}, param, self.master_weights)
 
-    def _missing_state(self, group: Group, param: Tensor, known: Group) -> dict[str, Tensor]:
+    def _missing_state(self, group: Group, param: Tensor, known: Group) -> dict[str, Any]:
         coded = storage.MOMENTS[0] not in known and self._takes_codes(group, param)
         keys = self._held_keys(group, param, [SCALES] if coded else known)
-        return {key: self._new_state(param, key) for key in keys if key not in known}
+        bits = self._bits(group)
+        return {key: self._new_state(param, key, bits) for key in keys if key not in known}
 
-    def _new_state(self, param: Tensor, key: str) -> Tensor:
+    def _new_state(self, param: Tensor, key: str, bits: Bits = 32) -> Tensor:
         if key != MASTER:
-            return storage.zeros(key, param, self.state_bits)
+            return storage.zeros(key, param, bits)
         early = self._early_masters.get(param)
         return storage.master(self.state.get(param) or {}, param) if early is None else early
 

@@ -14,7 +14,7 @@ from apex._optimizers.controls import CLIP_EPS, Controls
 class Clipping(FusedOptimizer):
     """The norm is that of all groups. A group's own `max_grad_norm` replaces the optimizer's."""
 
-    _CLIPS = True
+    _CLIPS = _NARROWS = True
     # Where captured graphs leave the norm. Eager steps then use it too, so it is never stale.
     _captured_norm: Tensor | None = None
 

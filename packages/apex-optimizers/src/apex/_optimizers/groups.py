@@ -52,7 +52,7 @@ def check_values(group: Group, keys: Container[str]) -> None:
             raise ValueError(f"a group's betas must be from 0 to 1, got {group['betas']}")
 
 
-def check_heeded(optimizer: Any, group: Group, clips: bool) -> None:
+def check_heeded(optimizer: Any, group: Group, clips: bool, narrows: bool = False) -> None:
     """Refuse an option in a new group that is not read from there."""
     name = type(optimizer).__name__
     if group.get("max_grad_norm") and not (clips or "max_grad_norm" in optimizer.defaults):
@@ -61,6 +61,8 @@ def check_heeded(optimizer: Any, group: Group, clips: bool) -> None:
             "call apex.contrib.clip_grad.clip_grad_norm_ before the step"
         )
     for key in _NOT_BY_GROUP:
+        if narrows and key == "state_bits":
+            continue
         own = getattr(optimizer, key, group.get(key))
         if key in group and key not in optimizer.defaults and (group[key] or 0) != (own or 0):
             raise ValueError(

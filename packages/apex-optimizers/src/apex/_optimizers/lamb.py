@@ -28,7 +28,7 @@ class Lamb(FusedOptimizer):
         controls = controls._replace(norm=controls.norm if limit > 0 else None, max_norm=limit)
         moments = Moments.of(group, bool(self.adam_w_mode))
         for part in parts:
-            rules.lamb(part.batch, controls, moments, bool(self.use_nvlamb))
+            rules.lamb(part.batch, part.counted(controls), moments, bool(self.use_nvlamb))
 
 
 def _limit(group: Group) -> float:

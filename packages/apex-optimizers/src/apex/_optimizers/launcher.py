@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections import deque
 from itertools import accumulate
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core.gpu import Kernel, get_gpu
+from apex._core.overlap import overlapping_spans
 from apex._core.tensors import ceil_div, pointer, type_name
 from apex._optimizers import plans
 from apex._optimizers.controls import Controls
 from apex._optimizers.job import Job
 
 _NO_BLOCK = 2**31 - 1
+_REMEMBERED = 8
 # Telling that something is no tensor is slow.
 _NUMBERS = {float, int, bool}
 _INTEGERS = {torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32"}
@@ -48,26 +51,21 @@ class _Launcher:
         plan, self.kernel, self.finish = _load(
             index, job.spec, bucket.dtypes, job.model, job.stochastic
         )
-        capacity, count = plan.capacity, len(bucket.sizes)
+        count = len(bucket.sizes)
         self.used = [role != "-" for role in job.spec.roles + job.model]
         self.pack_addresses = struct.Struct(f"{count}P").pack
         self.nowhere = bytes(8 * count)
-        bounds = [0, *accumulate(ceil_div(size, plan.tile) for size in bucket.sizes)]
-        self.blocks = bounds[-1]
-        self.tables = []
-        for start in range(0, count, capacity):
-            stop, first = min(start + capacity, count), bounds[start]
-            self.tables.append(
-                _Table(
-                    blocks=bounds[stop] - first,
-                    addresses=slice(8 * start, 8 * stop),
-                    padding=bytes(8 * (start + capacity - stop)),
-                    rest=_packed("q", bucket.sizes[start:stop], capacity)
-                    + _packed("i", [at - first for at in bounds[start:stop]], capacity, _NO_BLOCK)
-                    + _packed("i", bucket.indices[start:stop], capacity),
-                    partials_offset=4 * job.spec.norms * first,
-                )
-            )
+        self.bounds = bounds = [0, *accumulate(ceil_div(size, plan.tile) for size in bucket.sizes)]
+        self.blocks, self.capacity = bounds[-1], plan.capacity
+        self.tables = self._tables(job, ())
+        roles = job.spec.roles + job.model
+        # For each list that is written: its position, the bytes of its tensors, and the latest
+        # addresses at which those did not overlap.
+        self.written: list[tuple[int, list[int], deque[bytes]]] = [
+            (at, [t.numel() * t.element_size() for t in job.lists[at]], deque(maxlen=_REMEMBERED))
+            for at, role in enumerate(roles)
+            if role in "wu" and count > 1
+        ]
         self.finish_tables = []
         capacity = plans.FINISH_CAPACITY
         for start in range(0, count if self.finish else 0, capacity):
@@ -88,7 +86,7 @@ class _Launcher:
                 job.addresses[at] = self.pack_addresses(*map(Tensor.data_ptr, job.lists[at]))
             columns.append(job.addresses[at] if used else self.nowhere)
         launch: Any = self.kernel.launch
-        for blocks, addresses, padding, rest, offset in self.tables:
+        for blocks, addresses, padding, rest, offset in self._safe_tables(job, columns):
             table = padding.join([*[column[addresses] for column in columns], rest])
             launch(blocks, table, partials + offset, *tail)
         if self.finish is not None and job.norms is not None:
@@ -96,6 +94,34 @@ class _Launcher:
             outputs = (job.norms.data_ptr(), pointer(job.controls.flag), job.norms.shape[1])
             for blocks, table in self.finish_tables:
                 launch(blocks, table, partials, *outputs)
+
+    def _safe_tables(self, job: Job, columns: list[bytes]) -> list[_Table]:
+        """Tensors that are written and share memory go in different launches, so none race."""
+        cuts: list[int] = []
+        for at, sizes, apart in self.written:
+            if columns[at] not in apart:
+                found = overlapping_spans(memoryview(columns[at]).cast("P").tolist(), sizes)
+                cuts += found
+                if not found:
+                    apart.appendleft(columns[at])
+        return self._tables(job, cuts) if cuts else self.tables
+
+    def _tables(self, job: Job, cuts: Iterable[int]) -> list[_Table]:
+        """A launch starts at each of the `cuts`, and wherever the one before it is full."""
+        bucket, bounds, capacity = job.bucket, self.bounds, self.capacity
+        starts = sorted({*range(0, len(bucket.sizes), capacity), *cuts})
+        return [
+            _Table(
+                blocks=bounds[stop] - bounds[start],
+                addresses=slice(8 * start, 8 * stop),
+                padding=bytes(8 * (start + capacity - stop)),
+                rest=_packed("q", bucket.sizes[start:stop], capacity)
+                + _packed("i", [b - bounds[start] for b in bounds[start:stop]], capacity, _NO_BLOCK)
+                + _packed("i", bucket.indices[start:stop], capacity),
+                partials_offset=4 * job.spec.norms * bounds[start],
+            )
+            for start, stop in zip(starts, [*starts[1:], len(bucket.sizes)])
+        ]
 
 
 class _Scalars:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
 from apex._core.compat.optimizers import arrived, local
-from apex._optimizers import rules, storage
+from apex._optimizers import rules, shards, storage
 from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch
 from apex._optimizers.gather import Part
 from apex._optimizers.groups import Group
-from apex._optimizers.layout import memory_order
+from apex._optimizers.layout import memory_order, state_dtype
 from apex._optimizers.newton_schulz import SCALE, orthogonalize
 
 # The factor of the learning rate, given rows and columns, by `adjust_lr_fn`.
@@ -29,26 +30,34 @@ RATE_FACTORS = {
 BATCH_ELEMENTS = 2**26
 
 
-def step(part: Part, controls: Controls, group: Group, state_bits: int) -> None:
+def step(part: Part, controls: Controls, group: Group, state_bits: storage.Bits) -> None:
     batch, momentum = part.batch, float(group["momentum"])
     ahead = 1 - momentum if group["nesterov"] else 0.0
-    rule = rules.MUON_MOMENTUM if state_bits == 32 else rules.MUON_MOMENTUM_16
+    rule = rules.MUON_MOMENTUM_16 if rules.rounds_state(batch, state_bits) else rules.MUON_MOMENTUM
     norms = rule.norms(batch, controls, 1 - momentum, ahead)[0].unbind()
-    coefficients = list(map(float, group["ns_coefficients"]))
+    rule_of_group = list(map(float, group["ns_coefficients"])), group["ns_steps"]
+    eps, plain = float(group["eps"]), controls._replace(seed=None)
     for number, indices in enumerate(_batches(part.params)):
         grads, weights, buffers, *model = ([some[at] for at in indices] for some in batch.lists)
         param = part.params[indices[0]]
-        stack = weights[0].new_empty((len(indices), *weights[0].shape), dtype=_dtype(param))
-        order = _order(param)
+        stacked = bool(group.get("stacked")) and param.dim() > 2
+        dtype = state_dtype(param) if stacked else _dtype(param)
+        stack = weights[0].new_empty((len(indices), *weights[0].shape), dtype=dtype)
+        order = None if stacked else _order(param)
         own_norms = torch.stack([norms[at] for at in indices])
         directions = Batch([grads, buffers, _slices(stack, order)], ("grads", "state", "work"))
-        rules.MUON_DIRECTION(
-            directions, controls._replace(seed=None), own_norms, ahead, float(group["eps"]), SCALE
-        )
+        if stacked:  # The kernel knows only the norm of a whole weight, so it must not scale.
+            rules.MUON_DIRECTION(directions, plain, torch.ones_like(own_norms), ahead, 0.0, 1.0)
+            iterate = functools.partial(_iterate_on_stacks, eps, *rule_of_group)
+        else:
+            rules.MUON_DIRECTION(directions, plain, own_norms, ahead, eps, SCALE)
+            iterate = functools.partial(_iterate, *rule_of_group)
         del directions
-        stack = _orthogonalized(stack, param, coefficients, group["ns_steps"])
+        with torch.autocast(stack.device.type, enabled=False):
+            stack = _on_whole_matrices(iterate, stack, param, stacked)
 
-        factor = RATE_FACTORS[group["adjust_lr_fn"]](len(param), param.numel() // len(param))
+        sides = param.shape[-2:] if stacked else (len(param), param.numel() // len(param))
+        factor = RATE_FACTORS[group["adjust_lr_fn"]](*sides)
         # Noise goes by position in a batch, so each batch takes its own seed.
         seed = None if controls.seed is None else controls.seed + (number + 1 << 16)
         descent = Controls(
@@ -102,17 +111,34 @@ def _slices(stack: Tensor, order: list[int] | None) -> Sequence[Tensor]:
     return stack.unbind()
 
 
-def _orthogonalized(stack: Tensor, param: Any, coefficients: list[float], steps: int) -> Tensor:
+def _iterate(coefficients: list[float], steps: int, stack: Tensor) -> Tensor:
+    return orthogonalize(stack.flatten(2), coefficients, steps).view(stack.shape)
+
+
+def _iterate_on_stacks(eps: float, coefficients: list[float], steps: int, stack: Tensor) -> Tensor:
+    """Each matrix is scaled by its own norm, before it is narrowed."""
+    matrices = stack.flatten(0, -3)
+    size = max(1, BATCH_ELEMENTS // (stack.shape[-2] * stack.shape[-1]))
+    for some in matrices.split(size) if len(matrices) else ():
+        norms = torch.linalg.vector_norm(some, dim=(1, 2), keepdim=True).clamp_(min=eps)
+        scaled = some.mul_(SCALE / norms).to(_dtype(stack))
+        some.copy_(orthogonalize(scaled, coefficients, steps))
+    return stack
+
+
+def _on_whole_matrices(
+    iterate: Callable[[Tensor], Tensor], stack: Tensor, param: Any, stacked: bool
+) -> Tensor:
     """Ranks trade their shards of all the matrices for a share of whole ones, and back."""
     if not compat.is_dtensor(param):
-        with torch.autocast(stack.device.type, enabled=False):
-            return orthogonalize(stack.flatten(2), coefficients, steps).view(stack.shape)
+        return iterate(stack)
+    if stacked and all(getattr(place, "dim", 0) < param.dim() - 2 for place in param.placements):
+        return iterate(stack)  # Each rank has whole matrices already.
     mesh, shape = param.device_mesh, (len(stack), *param.shape)
     by_element = [_shifted(place) for place in param.placements]
     by_matrix = [p if p.is_replicate() else compat.dtensor_api().Shard(0) for p in by_element]
     whole = _traded(stack, mesh, shape, by_element, by_matrix)
-    whole = _orthogonalized(whole, whole, coefficients, steps)
-    return _traded(whole, mesh, shape, by_matrix, by_element)
+    return _traded(iterate(whole), mesh, shape, by_matrix, by_element)
 
 
 def _shifted(place: Any) -> Any:
@@ -126,5 +152,5 @@ def _shifted(place: Any) -> Any:
 def _traded(
     shard: Tensor, mesh: Any, shape: Sequence[int], old: list[Any], new: list[Any]
 ) -> Tensor:
-    tensor = storage.distributed(shard, mesh, old, shape)
-    return local(arrived(tensor.redistribute(mesh, new))).contiguous()
+    tensor = storage.distributed(shards.on_mesh(shard, mesh), mesh, old, shape)
+    return local(arrived(tensor.redistribute(mesh, new))).to(shard.device).contiguous()

@@ -12,6 +12,7 @@ from apex._optimizers.controls import Controls
 from apex._optimizers.engine import Batch, Rule
 from apex._optimizers.narrow import SCALES
 from apex._optimizers.statements import Moments
+from apex._optimizers.storage import Bits
 
 ADAM = Rule(plans.ADAM, statements.adam, shortcuts.adam)
 ADAM_UNSCALING = Rule(plans.ADAM_UNSCALING, statements.adam_unscaling)
@@ -46,11 +47,18 @@ def total_norm(batch: Batch, scale: float | Tensor = 1.0) -> Tensor:
     return torch.linalg.vector_norm(L2_NORMS.norms(batch, Controls(scale=scale)))
 
 
+def rounds_state(batch: Batch, state_bits: Bits) -> bool:
+    """Whether an optimizer's batch needs a rule that rounds bf16 state stochastically."""
+    if state_bits != "auto":
+        return state_bits != 32
+    return any(bucket.dtypes[2] is torch.bfloat16 for bucket in batch.layout.buckets)
+
+
 def adam(
-    batch: Batch, controls: Controls, moments: Moments, state_bits: int, unscale: bool
+    batch: Batch, controls: Controls, moments: Moments, state_bits: Bits, unscale: bool
 ) -> None:
     """Under a `state_bits` of 8, a batch without scales has bf16 moments."""
-    bits = 8 if SCALES in batch.names else max(state_bits, 16)
+    bits = 8 if SCALES in batch.names else 16 if rounds_state(batch, state_bits) else 32
     ADAMS[bits, unscale](batch, controls, *moments)
 
 

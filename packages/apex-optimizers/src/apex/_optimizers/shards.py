@@ -38,7 +38,9 @@ def local_lists(lists: Sequence[Sequence[Any]], names: Sequence[str]) -> list[li
 def placed_like(grad: Any, param: Any) -> Tensor:
     """Finish a pending reduction, such as tensor parallelism leaves in a replicated weight."""
     if compat.is_dtensor(grad) and compat.is_dtensor(param) and grad.placements != param.placements:
-        grad = arrived(grad.redistribute(param.device_mesh, param.placements))
+        mesh, device = param.device_mesh, grad.device
+        grad = arrived(on_mesh(grad, mesh).redistribute(mesh, param.placements))
+        grad = grad if grad.device == device else grad.to(device)
     return grad
 
 
@@ -65,13 +67,20 @@ def combine_norms(norms: Tensor, tensors: Sequence[Any], max_norm: bool) -> Tens
                 by_split.setdefault((tensor.device_mesh, dims), []).append(index)
     for (mesh, dims), indices in by_split.items():
         columns = index_tensor(indices, norms.device)
-        parts = norms.index_select(1, columns)
+        parts = on_mesh(norms.index_select(1, columns), mesh)
         parts = parts if max_norm else parts.square_()
         for dim in dims:
             operation = dist.ReduceOp.MAX if max_norm else dist.ReduceOp.SUM
             dist.all_reduce(parts, operation, mesh.get_group(dim))
-        norms.index_copy_(1, columns, parts if max_norm else parts.sqrt_())
+        norms.index_copy_(1, columns, (parts if max_norm else parts.sqrt_()).to(norms.device))
     return norms
+
+
+def on_mesh(tensor: Any, mesh: Any) -> Any:
+    """`tensor` where the mesh can send it. NCCL cannot reach shards that FSDP2 offloads."""
+    return (
+        tensor if tensor.device.type in (mesh.device_type, "meta") else tensor.to(mesh.device_type)
+    )
 
 
 def index_tensor(indices: Sequence[int], device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -20,12 +20,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 _LEAST_CODED = 4096
 _PIECE = 2**22
 
+# A value of `state_bits`.
+Bits = Union[int, str]
+
+
+def check_bits(state_bits: Any) -> None:
+    if state_bits not in (32, 16, 8, "auto"):
+        raise ValueError(f"state_bits must be 32, 16, 8 or 'auto', got {state_bits!r}")
+
 
 def check_options(
     state_bits: Any, remainder_bits: Any, master_weights: bool, stochastic_rounding: bool
 ) -> None:
-    if state_bits not in (32, 16, 8):
-        raise ValueError(f"state_bits must be 32, 16 or 8, got {state_bits!r}")
+    check_bits(state_bits)
     if remainder_bits not in (None, 0, 16, 8):
         raise ValueError(f"remainder_bits must be 16, 8 or None, got {remainder_bits!r}")
     if master_weights and (stochastic_rounding or remainder_bits):
@@ -40,9 +47,11 @@ def check_options(
         )
 
 
-def dtype_of(key: str, param: Tensor, state_bits: int) -> torch.dtype:
+def dtype_of(key: str, param: Tensor, state_bits: Bits) -> torch.dtype:
     if key == MASTER:
         return torch.float32
+    if state_bits == "auto":
+        state_bits = 16 if param.dtype is torch.bfloat16 else 32
     wide = state_bits == 32 or param.dtype is torch.float64
     return narrow.DTYPES.get(key) or (state_dtype(param) if wide else torch.bfloat16)
 
@@ -68,7 +77,7 @@ def takes_codes(param: Any) -> bool:
     return whole_groups and param.is_contiguous()
 
 
-def zeros(key: str, param: Tensor, state_bits: int) -> Tensor:
+def zeros(key: str, param: Tensor, state_bits: Bits) -> Tensor:
     if key != SCALES:
         return torch.zeros_like(param, dtype=dtype_of(key, param, state_bits))
     count = local(param).numel() // GROUP
@@ -121,6 +130,7 @@ def remainder(state: Mapping[str, Any], param: Tensor, key: str) -> dict[str, Te
 def drop_spare_bits(state: dict[str, Any], param: Tensor, master_weights: bool) -> None:
     """Leave a master or a remainder in `state` only if the step reads it."""
     if param.dtype not in HALF_DTYPES:
+        _take_in(state, param)
         state.pop(MASTER, None)
     elif not master_weights:
         return
@@ -128,6 +138,20 @@ def drop_spare_bits(state: dict[str, Any], param: Tensor, master_weights: bool) 
         state[MASTER] = master(state, param)
     for key in REMAINDERS.values():
         state.pop(key, None)
+
+
+def _take_in(state: Mapping[str, Any], param: Tensor) -> None:
+    """Give a weight that was widened from 16 bits the further bits that `state` has for it."""
+    weights = local(param).detach()
+    if MASTER in state:
+        exact = local(state[MASTER]).to(weights.device)
+        fits = (exact.bfloat16() == weights) | (exact.half() == weights)
+        weights.copy_(torch.where(fits, exact.to(weights.dtype), weights))
+        return
+    for key in state.keys() & REMAINDERS.values():
+        exact = narrow.join_weights(weights, local(state[key]).to(weights.device))
+        fits = (weights.bfloat16() == weights).all()
+        weights.copy_(torch.where(fits, exact.to(weights.dtype), weights))
 
 
 def shaped(flat: Tensor, param: Any, key: str) -> Tensor:
@@ -144,9 +168,11 @@ def shaped(flat: Tensor, param: Any, key: str) -> Tensor:
 def distributed(shard: Tensor, mesh: Any, placements: Any, shape: Any) -> Any:
     """The contiguous DTensor of `shape` of which this rank holds `shard`."""
     stride = torch.empty(shape, device="meta").stride()
-    return compat.dtensor_api().DTensor.from_local(
+    tensor = compat.dtensor_api().DTensor.from_local(
         shard, mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
     )
+    # PyTorch moves the shard to the mesh's device, from which FSDP2 may have offloaded it.
+    return tensor if tensor.device == shard.device else tensor.to(shard.device)
 
 
 def _converted(

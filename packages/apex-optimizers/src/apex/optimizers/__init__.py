@@ -1,7 +1,8 @@
 """Optimizers that read and write each parameter as few times as their rule allows.
 
 All take any floating dtype, device and layout, and keep their state in fp32 (fp64 for fp64
-parameters). The step count lives in the parameter group. All have these options:
+parameters). The step count lives in the parameter group, and bias correction leaves out the steps
+that a parameter has missed. All have these options:
 
 - `master_weights` keeps an fp32 copy of each fp16 and bf16 parameter in its state, as
   `"master_param"`. An element of the parameter that is changed from outside replaces its copy.

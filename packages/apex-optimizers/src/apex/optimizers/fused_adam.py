@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 import amp_C
-from apex._optimizers import rules, storage
+from apex._optimizers import notes, rules, storage
 from apex._optimizers.base import Closure, Group, Part
+from apex._optimizers.checkpoints import LOW_BITS
 from apex._optimizers.clipping import Clipping
 from apex._optimizers.controls import Controls
-from apex._optimizers.narrow import SCALES
+from apex._optimizers.layout import HALF_DTYPES
+from apex._optimizers.narrow import CODED_MOMENTS, SCALES
 from apex._optimizers.statements import Moments
 
 __all__ = ["FusedAdam"]
@@ -25,8 +27,9 @@ class FusedAdam(Clipping):
         v = beta2 * v + (1 - beta2) * g^2
         p = p - lr * ((m / c1) / (sqrt(v / c2) + eps) + weight_decay * p)
 
-    where c = 1 - beta^step under `bias_correction`, else 1. Without `adam_w_mode` the decay term is
-    added to g instead. Unlike in PyTorch's AdamW, `weight_decay` defaults to 0.
+    where c = 1 - beta^t under `bias_correction`, else 1, and t counts the steps in which p has had
+    a gradient. Without `adam_w_mode` the decay term is added to g instead. Unlike in PyTorch's
+    AdamW, `weight_decay` defaults to 0.
 
     `capturable` keeps each group's `lr` and `step` on the device, for CUDA graphs, and lets a
     `GradScaler` unscale and skip inside the step. `max_grad_norm` clips the gradients of all groups
@@ -34,6 +37,9 @@ class FusedAdam(Clipping):
     before clipping is then in `grad_norm`.
 
     `state_bits=16` holds m and v in bf16, and 8 in a byte each; both round stochastically.
+    "auto" is 16 for each weight that is bf16 when its state is made, and else 32. A group may have
+    its own `state_bits`.
+
     `remainder_bits`, 16 or 8, keeps so many more bits of each bf16 weight, in place of a master
     copy. `apex.optimizers` describes the other options.
     """
@@ -61,7 +67,7 @@ class FusedAdam(Clipping):
         *,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
-        state_bits: int = 32,
+        state_bits: int | str = 32,
         remainder_bits: int | None = None,
     ) -> None:
         self.adam_w_mode = int(bool(adam_w_mode))
@@ -106,27 +112,41 @@ class FusedAdam(Clipping):
             )
         return self._run(closure, grad_scaler)
 
-    def torch_state_dict(self) -> dict[str, Any]:
+    def torch_state_dict(self, *, drop_masters: bool = False) -> dict[str, Any]:
         """A checkpoint for `torch.optim.AdamW`, or without `adam_w_mode` for `torch.optim.Adam`.
 
-        It shares the moments, unless they have 8 bits, and leaves masters and remainders out.
+        It shares the moments, unless they have 8 bits. PyTorch has no masters or remainders. So
+        cast the model to fp32 first, and this call moves them into its weights, or else pass
+        `drop_masters` to leave them out.
         """
+        params = [param for group in self.param_groups for param in group["params"]]
+        exact = [p for p in params if not self.state.get(p, {}).keys().isdisjoint(LOW_BITS)]
+        if not drop_masters and any(param.dtype in HALF_DTYPES for param in exact):
+            raise ValueError(
+                "PyTorch's Adam has no master weights or remainders, without which 16-bit weights "
+                "lose small updates; call model.float() first, or pass drop_masters=True"
+            )
+        if not all(group["bias_correction"] for group in self.param_groups):
+            raise ValueError("PyTorch's Adam always corrects bias, got bias_correction=False")
+        for param in () if drop_masters else exact:
+            storage.drop_spare_bits(self.state[param], param, self.master_weights)
         checkpoint = super().state_dict()  # A subclass's own may be this method.
         state, groups = {}, []
         for saved, current in zip(checkpoint["param_groups"], self.param_groups):
             group: Group = dict(
                 saved, amsgrad=False, maximize=False, foreach=None, capturable=False
             )
-            if not group.pop("bias_correction"):
-                raise ValueError("PyTorch's Adam always corrects bias, got bias_correction=False")
+            note = notes.take(group)
+            del group["bias_correction"]
             group.update(lr=float(group["lr"]), decoupled_weight_decay=bool(self.adam_w_mode))
-            step = float(group.pop("step", 0))
-            for name, param in zip(group["params"], current["params"]):
+            step = int(group.pop("step", 0))
+            for name, param, missed in zip(group["params"], current["params"], note.missed):
                 own = checkpoint["state"].get(name)
                 if own:
-                    own = storage.decoded(own, param) if SCALES in own else own
-                    state[name] = {key: own[key] for key in self._STATE}
-                    state[name]["step"] = torch.tensor(step, dtype=torch.float32, device="cpu")
+                    own = {**own, **storage.decoded(own, param)} if SCALES in own else own
+                    state[name] = {k: own[k] for k in own if k not in (*LOW_BITS, *CODED_MOMENTS)}
+                    count = max(step - missed, 0)
+                    state[name]["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
             groups.append(group)
         return {"state": state, "param_groups": groups}
 
@@ -147,4 +167,4 @@ class FusedAdam(Clipping):
         if not moments.averaging:  # A key of LAMB's, in a shared group.
             moments = moments._replace(averaging=True)
         for part in parts:
-            rules.adam(part.batch, controls, moments, self.state_bits, unscale)
+            rules.adam(part.batch, part.counted(controls), moments, self._bits(group), unscale)

@@ -28,7 +28,12 @@ class FusedMuon(Clipping):
     `orthogonalize` is `ns_steps` steps of x = (a + b * A + c * A^2) x, where A = x x^T and a, b, c
     are `ns_coefficients`. By `adjust_lr_fn`, r is sqrt(max(1, rows / cols)) for None and
     "original", 0.2 * sqrt(max(rows, cols)) for "match_rms_adamw", and sqrt(rows / cols) for
-    "spectral_unclamped". A weight of more than two dimensions has a row for each output channel.
+    "spectral_unclamped".
+
+    In a group with `stacked=True`, the last two dimensions of a weight are matrices that each get
+    their own update, as those of experts should. With `stacked=False` a weight is one matrix with a
+    row for each output channel, as a convolution's is. That is the default, but a weight of three
+    dimensions could be either, so its group must say.
 
     A group with `use_muon=False` takes AdamW, with its own `betas` and `eps` or else those of
     `torch.optim.AdamW`. The options after `adjust_lr_fn` are `FusedAdam`'s, except that Muon's
@@ -55,7 +60,7 @@ class FusedMuon(Clipping):
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
-        state_bits: int = 32,
+        state_bits: int | str = 32,
         remainder_bits: int | None = None,
     ) -> None:
         for name, value in (("lr", lr), ("momentum", momentum), ("weight_decay", weight_decay)):
@@ -118,7 +123,14 @@ class FusedMuon(Clipping):
                 f"adjust_lr_fn must be one of {list(muon.RATE_FACTORS)}, got {adjust!r}"
             )
         for param in group["params"]:
-            if param.dim() < 2:
+            dims = param.dim()
+            if dims == 3 and group.get("stacked") is None:
+                raise ValueError(
+                    f"a weight of shape {tuple(param.shape)} may be a stack of matrices or a "
+                    "convolution's, so its group must say; give it stacked=True for experts, or "
+                    "stacked=False for a Conv1d"
+                )
+            if dims < 2:
                 raise ValueError(
                     f"Muon needs parameters of two or more dimensions, got one of shape "
                     f"{tuple(param.shape)}; put it in a group with use_muon=False"
@@ -141,9 +153,9 @@ class FusedMuon(Clipping):
             saved.setdefault("bias_correction", True)
 
     def _update(self, group: Group, parts: Sequence[Part], controls: Controls) -> None:
-        controls = self._clipped(group, controls)
+        controls, bits = self._clipped(group, controls), self._bits(group)
         for part in parts:
             if group["use_muon"]:
-                muon.step(part, controls, group, self.state_bits)
+                muon.step(part, controls, group, bits)
             else:
-                rules.adam(part.batch, controls, Moments.of(group, True), self.state_bits, False)
+                rules.adam(part.batch, part.counted(controls), Moments.of(group, True), bits, False)

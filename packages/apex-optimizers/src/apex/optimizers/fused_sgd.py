@@ -13,7 +13,7 @@ from apex._core.compat.optimizers import local
 from apex._optimizers import rules
 from apex._optimizers.base import FusedOptimizer, Group, Marks, Part
 from apex._optimizers.controls import Controls
-from apex._optimizers.storage import is_zero
+from apex._optimizers.storage import Bits, is_zero
 
 __all__ = ["FusedSGD"]
 
@@ -105,8 +105,8 @@ class FusedSGD(FusedOptimizer):
             if _is_unused(self.state.get(param, {}).get("momentum_buffer"), group)
         }
 
-    def _new_state(self, param: Tensor, key: str) -> Tensor:
-        new = super()._new_state(param, key)
+    def _new_state(self, param: Tensor, key: str, bits: Bits = 32) -> Tensor:
+        new = super()._new_state(param, key, bits)
         return new.neg_() if key == "momentum_buffer" else new
 
     def _prime(self, group: Group) -> None:

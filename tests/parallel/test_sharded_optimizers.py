@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from apex._core import compat
 from apex._core.compat import training as collectives
+from apex._core.compat.optimizers import collective_counter
 from apex._optimizers.distributed.grid import Grid
 from tests.parallel.ranks import assert_same_on_all_ranks
 from tests.sharded import format1, training
@@ -198,6 +199,7 @@ def _count_reductions():
     """Each layer's gradients arrive in a backward pass of their own."""
     layers = nn.ModuleList(nn.Linear(20, 20) for _ in range(4))
     optimizer, x = build("adam", layers.parameters()), torch.ones(2, 20, requires_grad=True)
+    training.train(optimizer, list(layers.parameters()), [0])  # The first step overlaps nothing.
     with mock.patch.object(Grid, "start_sum", autospec=True, side_effect=Grid.start_sum) as start:
         during = []
         x.register_hook(lambda _: during.append(start.call_count))
@@ -212,6 +214,89 @@ def _count_reductions():
 @pytest.mark.skipif(compat.TORCH_VERSION < (2, 0), reason="inner passes cannot be told apart")
 def test_reentrant_checkpointing_reduces_each_bucket_once(two_ranks):
     two_ranks(_count_reductions)
+
+
+class _Summed(torch.autograd.Function):
+    """Backward sums over the ranks, as a synchronised batch norm's does."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        grad = grad.clone()
+        dist.all_reduce(grad)
+        return grad
+
+
+def _uneven_loss(params, kind):
+    """Each rank has its own expert, and each parameter its own bucket."""
+    first, shared, expert = params[0], params[1], params[2 + dist.get_rank()]
+    if kind == "collective":
+        return (_Summed.apply(first * shared) * expert).sum()
+    x = first * 1
+    for _ in range(2):
+        x = checkpoint(lambda x: x * shared, x, use_reentrant=True)
+    return (x * expert).sum()
+
+
+def _reach_different_parameters(kind, shards):
+    params = training.make_params(CPU, shapes=[(512,)] * 4)
+    order = params if kind == "collective" else [params[0], params[2], params[1], params[3]]
+    optimizer, exact = build("adam", order, shards), training.Exact(params)
+    for _ in range(3):
+        twins = [nn.Parameter(param.detach().clone()) for param in params]
+        _uneven_loss(twins, kind).backward()
+        grads = [torch.zeros(512) if twin.grad is None else twin.grad / 2 for twin in twins]
+        for grad in grads:
+            dist.all_reduce(grad)
+        _uneven_loss(params, kind).backward()
+        optimizer.step()
+        exact.step(grads)
+    exact.check(params, atol=1e-5)
+
+
+@pytest.mark.skipif(compat.TORCH_VERSION < (2, 0), reason="inner passes cannot be told apart")
+@pytest.mark.parametrize("shards", [None, 1])
+@pytest.mark.parametrize("kind", ["collective", "shared weight"])
+def test_ranks_that_reach_different_parameters_pair_their_collectives(two_ranks, kind, shards):
+    two_ranks(_reach_different_parameters, kind, shards)
+
+
+def _begin_to_use_collectives():
+    params = training.make_params(CPU, shapes=[(512,)] * 2)
+    optimizer = build("adam", params)
+    training.train(optimizer, params, [0])
+    before = training.copies(params)
+    with pytest.raises(RuntimeError, match="overlap_grad_sync=False"):
+        (_Summed.apply(params[0]) * params[1]).sum().backward()
+    optimizer.zero_grad()
+    assert_same(params, before)
+
+
+def test_a_collective_that_backward_gains_later_raises(two_ranks):
+    two_ranks(_begin_to_use_collectives)
+
+
+def _discard(device, shards, options):
+    """Only the first rank reaches the parameter whose gradient all of them drop."""
+    params = training.make_params(device)
+    optimizer, exact = build("adam", params, shards, **options), training.Exact(params)
+    for seed in range(2):
+        grads, reached = training.gradients(params, seed), 2 + (dist.get_rank() == 0)
+        training.backward(params, grads, float("inf"))
+        nn.ParameterList(params).zero_grad()
+        training.backward(params[:reached], grads[:reached])
+        params[2].grad = None
+        optimizer.step()
+        exact.step([*grads[:2], grads[2] * 0])
+    exact.check(params)
+
+
+@pytest.mark.parametrize("options", [{}, BUFFERS, {"overlap_grad_sync": False}], ids=str)
+def test_all_ranks_discard_the_same_gradients(everywhere, options):
+    everywhere(_discard, options)
 
 
 def _write_to_the_buffer():
@@ -276,6 +361,10 @@ def _nccl_collectives():
     collectives.reduce_scatter(shard, flat, group=dist.group.WORLD, async_op=True).wait()
     collectives.all_gather(raw, raw[:], group=dist.group.WORLD)
     dist.group.WORLD.broadcast(raw, 0).wait()
+    count = collective_counter(dist.group.WORLD, flat.device)
+    before = count()
+    dist.all_reduce(flat)
+    assert count() == before + 1
     assert shard.tolist() == flat.tolist() == list(range(256))
 
 

@@ -153,7 +153,7 @@ def test_passes_add_up_and_gradients_leave_grad(contiguous):
     assert_same([param.grad for param in params], grads)
     with optimizer.no_sync(greedy_grad_copy=True):
         backward(params, grads)
-    assert all(param.grad is None for param in params)
+    assert all("DistributedFusedAdam holds" in repr(param.grad) for param in params)
     assert optimizer.grad_norm().item() == pytest.approx(2 * norm_of(grads))
     with optimizer.no_sync():
         backward(params, grads)
@@ -251,24 +251,20 @@ def test_scaled_gradients_are_clipped_only_on_purpose():
 
     backward(params, grads, scaler.get_scale())
     scaler.unscale_(optimizer)
-    optimizer.clip_grad_norm(1.0)
-    with pytest.raises(RuntimeError, match="unscale_grads"):
-        scaler.step(optimizer)
+    assert optimizer.clip_grad_norm(1.0).item() == pytest.approx(exact.step(grads, max_norm=1.0))
+    scaler.step(optimizer)
     exact.check(params)
 
 
-@pytest.mark.parametrize("norm_taken", [False, True])
-def test_half_an_unscaling_is_refused(norm_taken):
+def test_pytorch_s_unscaling_reaches_every_pass_and_dtype():
     params, scaler = make_params(CPU), scaler_on(CPU)
+    params[1].data = params[1].data.bfloat16()
     optimizer = adam(params)
     scaler.scale(params[0].sum()).backward()
     with optimizer.no_sync():
         scaler.scale(params[1].sum()).backward()
     scaler.unscale_(optimizer)
-    if norm_taken:
-        optimizer.grad_norm()
-    with pytest.raises(RuntimeError, match="unscale_grads"):
-        scaler.step(optimizer)
+    assert optimizer.grad_norm().item() == pytest.approx(605**0.5)
 
 
 def test_frozen_parameters_stay_and_unused_ones_decay():

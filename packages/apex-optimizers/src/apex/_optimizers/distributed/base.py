@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from apex._core import compat
+from apex._core.overlap import overlapping
 from apex._optimizers import groups, rules
 from apex._optimizers.controls import Controls
 from apex._optimizers.distributed import buckets, weights
 from apex._optimizers.distributed.buckets import Dtypes, Kind, Member, Slot, StateBucket
 from apex._optimizers.distributed.gradients import Gradients
 from apex._optimizers.distributed.grid import Grid
+from apex._optimizers.distributed.pauses import Pauses
 from apex._optimizers.engine import Batch
 from apex._optimizers.layout import FLOAT_DTYPES, memory_order
 
@@ -30,6 +32,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._members: dict[Tensor, Member] = {}
         self._slots: dict[Tensor, Slot] = {}
         self._param_buffers: dict[Dtypes, Tensor] = {}
+        self._pauses = Pauses()
         super().__init__(params, defaults)
         if not self._members:
             raise ValueError("params must hold at least one parameter, got only empty groups")
@@ -49,13 +52,29 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"group {group_id} must list each parameter once")
             for param_id, param in enumerate(params):
                 _check(param, f"parameter {param_id} of group {group_id}", next(self.parameters()))
+            self._check_apart()
         except Exception:
             self.param_groups.pop()
             raise
         self._members.update((p, Member(p, group_id, at)) for at, p in enumerate(params))
+        self._pauses.join(params, self._steps_taken())
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} belongs to its ranks; save its state_dict()")
+
+    def _steps_taken(self) -> Any:
+        """The count of all groups, which is 0 until the subclass has made its own."""
+        raise NotImplementedError
+
+    def _check_apart(self) -> None:
+        """Different ranks would update the two, and each would overwrite the other's result."""
+        params = list(self.parameters())
+        shapes = [tuple(params[at].shape) for at in overlapping(params)]
+        if shapes:
+            raise ValueError(
+                f"parameters must not share memory, got such ones of the shapes {shapes}; "
+                "to tie weights, use one Parameter in both places"
+            )
 
     def _check_group(self, group: dict[str, Any]) -> None:
         groups.check_types(group, self.defaults)

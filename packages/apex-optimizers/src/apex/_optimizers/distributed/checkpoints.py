@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Mapping
 import torch
 from torch import Tensor
 
+from apex._optimizers import notes
+from apex._optimizers.counts import MISSED
 from apex._optimizers.distributed import weights
 from apex._optimizers.distributed.buckets import Master, Slot
 
@@ -37,6 +39,9 @@ def save(optimizer: ShardedOptimizer, step: Any) -> dict[str, Any]:
         {**_options(group), "params": [numbers[param] for param in group["params"]]}
         for group in optimizer.param_groups
     ]
+    missed = optimizer._pauses.so_far(step)
+    for group in groups:
+        notes.write(group, [{MISSED: missed[number]} for number in group["params"]])
     return {"state": state, "param_groups": groups, "format": 2}
 
 
@@ -60,7 +65,9 @@ def load(optimizer: ShardedOptimizer, saved: Mapping[str, Any]) -> int:
     step = state.get("step")
     if step is None or not int(step) >= 0:
         raise ValueError(f"state_dict['state']['step'] must count the steps taken, got {step}")
-    for group, options in zip(optimizer.param_groups, saved["param_groups"]):
+    groups = list(map(dict, saved["param_groups"]))
+    missed = [steps for group in groups for steps in notes.take(group).missed]
+    for group, options in zip(optimizer.param_groups, groups):
         optimizer._check_group({**group, **_options(options)})
     for key, slot in pairs:
         slot.weights()  # Raises for a parameter that no longer fits its state.
@@ -78,12 +85,13 @@ def load(optimizer: ShardedOptimizer, saved: Mapping[str, Any]) -> int:
             slot.weights().copy_(weights.to_weights(kind, whole[0]))
         if slot.fragment.in_local_shard:
             weights.write(slot, [values[slot.in_param] for values in whole])
-    for group, options in zip(optimizer.param_groups, saved["param_groups"]):
+    for group, options in zip(optimizer.param_groups, groups):
         for name, value in _options(options).items():
             if name == "lr" and isinstance(group["lr"], Tensor):  # A CUDA graph may be reading it.
                 group["lr"].fill_(float(value))
             else:
                 group[name] = float(value) if name == "lr" else value
+    optimizer._pauses.restore(missed, step)
     return int(step)
 
 

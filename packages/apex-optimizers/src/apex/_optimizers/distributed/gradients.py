@@ -15,6 +15,7 @@ from torch import Tensor
 from apex._core.compat.tensors import version_of
 from apex._optimizers.distributed.buckets import Dtypes, Slot, StateBucket, buffer_sizes
 from apex._optimizers.distributed.grid import Grid
+from apex._optimizers.distributed.stand_ins import StandIn
 
 
 class Gradients:
@@ -68,7 +69,7 @@ class Gradients:
 
     def holds(self, slot: Slot, grad: Tensor) -> bool:
         """Whether `grad` is the slot's own place in a lasting buffer."""
-        if not self.contiguous or grad.is_sparse:
+        if not self.contiguous or isinstance(grad, StandIn) or grad.is_sparse:
             return False
         return grad.data_ptr() == self.view(slot).data_ptr()
 
@@ -82,6 +83,19 @@ class Gradients:
         else:
             self.view(slot).copy_(grad)
             self._filled.add(slot)
+
+    def discard(self, slots: Iterable[Slot]) -> None:
+        """Zero what these slots hold, reduced or not."""
+        self.wait()
+        for slot in slots:
+            if self.contiguous or slot in self._filled:
+                self.view(slot).zero_()
+            if self.buckets[slot.bucket_id] in self._shards:
+                self.piece(slot).zero_()
+
+    def has_started(self) -> bool:
+        """Whether the present backward pass has begun to reduce."""
+        return bool(self._next) or self._round_in_this_pass
 
     def advance(self, finished: Iterable[Tensor]) -> None:
         """Note that these parameters have their gradients, and start the buckets that may go."""

@@ -5,13 +5,14 @@ The model stays the truth: a weight that its master would not give was set from 
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core import compat
-from apex._optimizers import narrow
+from apex._optimizers import counts, narrow
+from apex._optimizers.controls import Controls
 from apex._optimizers.distributed.buckets import (
     Dtypes,
     Kind,
@@ -88,6 +89,14 @@ class Work(NamedTuple):
     slots: list[Slot]
     batch: Batch
     unpacked: bool
+    # How many of the optimizer's steps they have missed.
+    missed: int
+
+    def counted(self, controls: Controls) -> Controls:
+        """`controls`, with the step count of these parameters."""
+        if not self.missed:
+            return controls
+        return controls._replace(step=counts.own(controls.step, self.missed))
 
     def finish(self, skip: Tensor | None) -> None:
         """Store what the rule has computed, unless it has done so itself."""
@@ -96,19 +105,24 @@ class Work(NamedTuple):
             piece.copy_(weights if skip is None else torch.where(skip.bool(), piece, weights))
 
 
-def work(buckets: Iterable[StateBucket], gradient: Callable[[Slot], Tensor]) -> Iterator[Work]:
+def work(
+    buckets: Iterable[StateBucket], gradient: Callable[[Slot], Tensor], missed: Mapping[Tensor, int]
+) -> Iterator[Work]:
     """All that is trainable. State that no kernel reads is unpacked to fp32, a bucket at a time."""
-    lots: dict[tuple[int, Master | None, StateBucket | None], list[Slot]] = {}
+    lots: dict[tuple[int, Master | None, StateBucket | None, int], list[Slot]] = {}
     for bucket in buckets:
         route, apart = (bucket.kind.master, None) if _fits_kernel(bucket.kind) else (None, bucket)
         for slot in bucket.own_slots:
             if slot.param.requires_grad:
                 slot.piece()  # Raises for a parameter that no longer fits, before any is updated.
-                lots.setdefault((slot.group_id, route, apart), []).append(slot)
-    return (_work(slots, route, gradient) for (_, route, _), slots in lots.items())
+                behind = missed.get(slot.param, 0) if missed else 0
+                lots.setdefault((slot.group_id, route, apart, behind), []).append(slot)
+    return (_work(slots, route, gradient, behind) for (_, route, _, behind), slots in lots.items())
 
 
-def _work(slots: list[Slot], route: Master | None, gradient: Callable[[Slot], Tensor]) -> Work:
+def _work(
+    slots: list[Slot], route: Master | None, gradient: Callable[[Slot], Tensor], missed: int
+) -> Work:
     rows: list[list[Any]]
     last: list[str] = []
     if route is None:
@@ -121,7 +135,7 @@ def _work(slots: list[Slot], route: Master | None, gradient: Callable[[Slot], Te
         rows = [[slot.piece(), *slot.moments] for slot in slots]
     lists = [list(map(gradient, slots)), *map(list, zip(*rows))]
     batch = Batch(lists, [*_NAMES, *last], "u" if last else "", range(2, 4))
-    return Work(slots[0].group_id, slots, batch, route is None)
+    return Work(slots[0].group_id, slots, batch, route is None, missed)
 
 
 def share(bucket: StateBucket, grid: Grid, buffer: Tensor | None) -> None:

@@ -24,6 +24,8 @@ from apex._optimizers.distributed.base import ShardedOptimizer
 from apex._optimizers.distributed.gradients import Gradients
 from apex._optimizers.distributed.grid import Grid
 from apex._optimizers.distributed.hooks import GradientHook
+from apex._optimizers.distributed.overlap import Overlap
+from apex._optimizers.distributed.stand_ins import StandIn, StandIns
 from apex._optimizers.statements import Moments
 
 __all__ = ["DistributedFusedAdam"]
@@ -32,9 +34,10 @@ __all__ = ["DistributedFusedAdam"]
 class DistributedFusedAdam(ShardedOptimizer):
     """`FusedAdam` in place of a data-parallel wrapper: each rank holds and updates one shard.
 
-    Backward moves each gradient out of `.grad` into a bucket, and reduces the buckets. Clip with
-    `clip_grad_norm`, since PyTorch's function finds no gradients. `step` updates this rank's shard
-    and gathers the new weights. A trainable parameter without a gradient counts as having zeros.
+    Backward moves each gradient into a bucket, and reduces the buckets. Until the step, `.grad`
+    then holds a stand-in, which can be dropped or zeroed but raises if it is read, so clip with
+    `clip_grad_norm`. `step` updates this rank's shard and gathers the new weights. A trainable
+    parameter without a gradient counts as having zeros.
 
     State is split over `distributed_process_group` and repeated over `redundant_process_group`,
     which together make up `process_group`. `dtype` is that of masters and moments, gradients are
@@ -119,6 +122,13 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._stepped = self._in_backward = False
         # What has happened to the present gradients.
         self._moved = self._clipped = self._unscaled = self._norm_is_partial = False
+        self._hidden = False
+        # A subclass that takes gradients with a hook of its own, as NeMo's does, manages `.grad`
+        # and the moment of each reduction itself.
+        own = DistributedFusedAdam._make_post_backward_hook
+        self._takes_gradients = type(self)._make_post_backward_hook is own
+        self._stand_ins = StandIns(self._unscale_for_pytorch)
+        self._overlap = Overlap(grid, self.device)
         self._broadcast_params()
         self._hooks = []
         for group in self.param_groups:
@@ -186,7 +196,10 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     @contextlib.contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
-        """Within, backward sends nothing, and leaves gradients in `.grad` unless asked."""
+        """Within, backward sends nothing.
+
+        It leaves gradients in `.grad`, unless asked, or earlier ones are in the buckets already.
+        """
         before = self.greedy_grad_copy, self.overlap_grad_sync
         self.greedy_grad_copy, self.overlap_grad_sync = greedy_grad_copy, False
         try:
@@ -196,11 +209,8 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     def grad_sync(self) -> None:
         """Take in what is left in `.grad`, and finish all reductions."""
-        self._take_leftovers()
-        if self._stepped and self._gradients.written_directly():
-            self._expect_gradient()
-        if self._gradients.reduce():
-            self._grad_norm = None
+        self._sync()
+        self._show_stand_ins()
 
     def param_sync(self) -> None:
         """Does nothing: weights are current when `step` returns."""
@@ -280,6 +290,17 @@ class DistributedFusedAdam(ShardedOptimizer):
         state: Any = self.state
         state["step"] = state["step"].fill_(step) if self.capturable else step
 
+    def _steps_taken(self) -> Any:
+        state: Any = getattr(self, "state", {})
+        return state.get("step", 0)
+
+    def _sync(self) -> None:
+        self._take_leftovers()
+        if self._stepped and self._gradients.written_directly():
+            self._expect_gradient()
+        if self._gradients.reduce():
+            self._grad_norm = None
+
     @torch.no_grad()
     def _step(self, scaler: Any) -> bool:
         options.check_step(self, scaler)
@@ -288,10 +309,14 @@ class DistributedFusedAdam(ShardedOptimizer):
             for group in self.param_groups
         ]
         skip = self._unscale(scaler) if scaler is not None and scaler.is_enabled() else None
-        self.grad_sync()
+        self._sync()
+        if self._takes_gradients and self.overlap_grad_sync:
+            self._overlap.agree()
         if self.contiguous_param_buffer and not self._param_buffers:
             self.init_param_buffer()
-        work = weights.work(self._buckets, self._gradients.piece)
+        self._pauses.follow(self._steps_taken())
+        work = weights.work(self._buckets, self._gradients.piece, self._pauses.missed)
+        self._stand_ins.withdraw_all()
         self._stepped = True
         if skip is not None and not self.capturable:
             if skip.item():
@@ -302,14 +327,14 @@ class DistributedFusedAdam(ShardedOptimizer):
         for part in work:
             lr = self.param_groups[part.group_id]["lr"]
             controls = Controls(lr, state["step"], self._factor, skip=skip)
-            rules.ADAM(part.batch, controls, *moments[part.group_id])
+            rules.ADAM(part.batch, part.counted(controls), *moments[part.group_id])
             part.finish(skip)
         self._share_weights()
         return True
 
     def _unscale(self, scaler: Any) -> Tensor:
         """Unscale unless that has been done, and tell the scaler and the caller of an overflow."""
-        # PyTorch's `unscale_` sees only what is in `.grad`, and records a check only then.
+        # Where no stand-in was shown, PyTorch's `unscale_` has seen only what was in `.grad`.
         checks = training.recorded_overflows(scaler, self)
         by_pytorch = not self._unscaled and training.scaler_stage(scaler, self) != "READY"
         if by_pytorch and (self._moved if checks else self._clipped):
@@ -325,6 +350,11 @@ class DistributedFusedAdam(ShardedOptimizer):
             self._factor.div_(training.loss_scale(scaler).to(self.device).reshape(()))
         training.record_overflow(scaler, self, found)
         return found[self.device].int()
+
+    def _unscale_for_pytorch(self, found_inf: Tensor, inv_scale: Tensor) -> None:
+        """A scaler's `unscale_` has met stand-ins, as it does once for each dtype."""
+        found = self._overflow() if self._unscaled else self.unscale_grads(inv_scale)
+        found_inf.copy_(found[self.device])
 
     def _overflow(self) -> dict[torch.device, Tensor]:
         norm = self.grad_norm()
@@ -373,7 +403,32 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._gradients.clear(keep_buffers)
         self._factor.fill_(1.0)
         self._grad_norm = None
-        self._stepped = self._moved = self._clipped = self._unscaled = False
+        self._stand_ins.withdraw_all()
+        self._overlap.forget_pass()
+        self._stepped = self._moved = self._hidden = self._clipped = self._unscaled = False
+
+    def _show_stand_ins(self) -> None:
+        """For every parameter, reached or not, so that all ranks notice the same discards."""
+        if self._hidden and not self._stepped and len(self._stand_ins.shown) < len(self._members):
+            self._stand_ins.show(self._members)
+
+    def _make_room(self, param: Tensor) -> None:
+        """Backward is about to add to `param.grad`."""
+        if self._stand_ins.is_discarded(param):
+            self._follow_discards()
+        self._stand_ins.withdraw(param)
+
+    def _follow_discards(self) -> None:
+        """Forget the gradients whose stand-ins were dropped, zeroed or replaced."""
+        stand_ins = self._stand_ins
+        discarded = list(filter(stand_ins.is_discarded, stand_ins.shown.values()))
+        if discarded and len(discarded) == len(stand_ins.shown):
+            self._start_afresh()
+        elif discarded:
+            self._gradients.discard([self._slots[param] for param in discarded])
+            self._grad_norm = None
+            for param in discarded:
+                stand_ins.withdraw(param)
 
     def _expect_gradient(self) -> None:
         """Runs before any hook, NeMo's too. Layout thus never depends on the order of backward."""
@@ -389,33 +444,50 @@ class DistributedFusedAdam(ShardedOptimizer):
         return lambda *_: optimizer._on_gradient(param)
 
     def _on_gradient(self, param: Tensor) -> None:
-        if self.greedy_grad_copy:
+        self._takes_gradients = True  # A subclass's hook may call ours.
+        if self.greedy_grad_copy or self._hidden:
             self._grad_copy(param)
+            self._stand_ins.show([param])
             if self.overlap_grad_sync:
-                self._try_start_bucket_grad_sync([param])
+                self._overlap.look(param, self._gradients.has_started())
+                if self._overlap.allowed:
+                    self._try_start_bucket_grad_sync([param])
+                self._overlap.note_own_collectives()
             self._in_backward = self._moved = True
             training.after_outermost_backward(self._end_backward)
+        elif param.grad is not None and self._gradients.holds(self._slots[param], param.grad):
+            self._stand_ins.watch(param)
 
     def _end_backward(self) -> None:
         if self._in_backward:
             self._in_backward = False
             self._take_leftovers()
+            self._show_stand_ins()
             if self.overlap_grad_sync:
+                self._overlap.look(None, self._gradients.has_started())
+                self._overlap.forget_pass()
                 self._gradients.end_pass()
+                if not self._overlap.allowed:  # Finishing a reduction may be a collective too.
+                    self._gradients.wait()
 
     def _take_leftovers(self) -> None:
         self._init_all()
+        self._follow_discards()
         for param, slot in self._slots.items():
             grad = param.grad
-            if grad is not None and self._gradients.holds(slot, grad):
-                param.grad = None  # Only some ranks may have it, so it must not cause a round.
-            elif grad is not None:
+            if grad is None or isinstance(grad, StandIn):
+                continue
+            if self._gradients.holds(slot, grad):
+                # Only some ranks may have it, so it must not cause a round.
+                self._stand_ins.withdraw(param)
+                param.grad, self._hidden = None, self._takes_gradients
+            else:
                 self._grad_copy(param)
 
     def _grad_copy(self, param: Tensor) -> None:
         self._expect_gradient()
         self._gradients.add(self._slots[param], param.grad)
-        param.grad = None
+        param.grad, self._hidden = None, self._takes_gradients
 
     def _try_start_bucket_grad_sync(
         self, params: Iterable[Tensor] | None = None, ignore_last_bucket: bool = False

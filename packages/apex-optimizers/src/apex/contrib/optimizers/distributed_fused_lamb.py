@@ -11,6 +11,7 @@ from apex._core import compat
 from apex._core.compat import training
 from apex._optimizers import rules
 from apex._optimizers.controls import CLIP_EPS, Controls
+from apex._optimizers.counts import MISSED
 from apex._optimizers.distributed import checkpoints, weights
 from apex._optimizers.distributed.base import ShardedOptimizer
 from apex._optimizers.distributed.buckets import Kind, Master
@@ -141,7 +142,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
         rows = [weights.read(slot) for bucket in self._buckets for slot in bucket.own_slots]
         nothing = self._lr.new_empty(0, dtype=torch.float32)
         flats = [torch.cat([nothing, *(row[at] for row in rows)]) for at in range(3)]
-        state = {"step": self._step.clone(), **dict(zip(_SHARD_KEYS, flats))}
+        state: dict[str, Any] = {"step": self._step.clone(), **dict(zip(_SHARD_KEYS, flats))}
+        missed = self._pauses.so_far(self._step)
+        state.update({MISSED: missed} if any(missed) else {})
         return {**state, "shard": self._shard(), "layout": self._layout()}
 
     @torch.no_grad()
@@ -172,7 +175,11 @@ class DistributedFusedLAMB(ShardedOptimizer):
             if slot.param.requires_grad:
                 slot.piece().copy_(weights.to_weights(slot.kind, master))
         self._step.fill_(int(state_dict["step"]))
+        self._pauses.restore(state_dict.get(MISSED, ()), state_dict["step"])
         self._share_weights()
+
+    def _steps_taken(self) -> Any:
+        return getattr(self, "_step", 0)
 
     def _lazy_init_stage1(self) -> None:
         """Give every rank the weights of the first, once."""
@@ -255,7 +262,8 @@ class DistributedFusedLAMB(ShardedOptimizer):
         if not self._reduced or blind or self._unscaled_by(scaler):
             self._reduce(scaler)
         assert self._norm is not None
-        work = list(weights.work(self._buckets, self._gradients.piece))
+        self._pauses.follow(self._step)
+        work = list(weights.work(self._buckets, self._gradients.piece, self._pauses.missed))
         skip, inverse = self._overflow_buf, self._scale(scaler).reciprocal()
         if scaler is not None:
             training.record_overflow(scaler, self, {self.device: skip.float()})
@@ -273,14 +281,14 @@ class DistributedFusedLAMB(ShardedOptimizer):
         columns = [index_tensor([numbers[s.param] for s in w.slots], self.device) for w in work]
         for part, own in zip(work, columns):
             at = part.group_id
-            norms = rules.LAMB_MOMENTS.norms(part.batch, controls[at], *moments[at])
+            norms = rules.LAMB_MOMENTS.norms(part.batch, part.counted(controls[at]), *moments[at])
             squares.index_copy_(1, own, norms.square().float())
         whole = self._grid.sum_over_shards(squares).sqrt_()
         for part, own in zip(work, columns):
             at = part.group_id
             adapt = bool(self.use_nvlamb) or moments[at].decay != 0
             norms = whole.index_select(1, own)
-            rules.LAMB_WEIGHTS(part.batch, controls[at], *norms, adapt, *moments[at])
+            rules.LAMB_WEIGHTS(part.batch, part.counted(controls[at]), *norms, adapt, *moments[at])
             part.finish(skip)
         if not self._skip_allgather:
             self._share_weights()

@@ -139,13 +139,26 @@ def test_a_group_can_turn_clipping_off(inner):
 
 
 @both_wrappers
-def test_state_from_before_wrapping_is_dropped_aloud(wrap):
+def test_state_from_before_wrapping_is_dropped_only_on_request(wrap):
     params = make_params(CPU)
     adam = legacy.FusedAdam(params)
     adam.step(grads=gradients(params, 0))
-    with pytest.warns(UserWarning, match="state is dropped"):
-        optimizer = wrap(adam)
-    assert optimizer.state_dict()["optimizer_state_dict"]["state"] == {}
+    with pytest.raises(ValueError, match="must have no state"):
+        wrap(adam)
+    assert adam.param_groups[0]["params"][0] is params[0] and len(adam.state) == 3
+    adam.state.clear()
+    assert wrap(adam).state_dict()["optimizer_state_dict"]["state"] == {}
+
+
+@both_wrappers
+def test_weights_that_are_loaded_after_wrapping_stay(wrap):
+    params = make_params(CPU, torch.bfloat16)
+    optimizer = wrap(legacy.FusedAdam(params, lr=0.0))
+    with torch.no_grad():
+        params[1].fill_(7)
+    optimizer.backward(loss_with(params, gradients(params, 0)))
+    optimizer.step()
+    assert (params[1] == 7).all()
 
 
 def test_lists_that_do_not_fit_change_nothing():

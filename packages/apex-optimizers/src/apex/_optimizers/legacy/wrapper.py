@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
-import warnings
 from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._core.compat import training
+from apex._core.compat.tensors import version_of
 from apex._optimizers import rules
 from apex._optimizers.engine import Batch
 from apex._optimizers.legacy import adam
@@ -23,6 +23,8 @@ class LossScalingWrapper:
 
     # The attribute that has the masters, which is also their key in a checkpoint.
     _MASTERS: ClassVar[str]
+    # Those of the model's weights when they last agreed with the masters. A pickle may lack them.
+    _versions: Sequence[int] = ()
 
     def __init__(
         self,
@@ -46,21 +48,24 @@ class LossScalingWrapper:
                 f"FusedAdam's does; wrap a {type(init_optimizer).__name__} in "
                 "apex.fp16_utils.FP16_Optimizer"
             )
+        params = [param for group in init_optimizer.param_groups for param in group["params"]]
+        if any(map(init_optimizer.state.get, params)):
+            raise ValueError(
+                "init_optimizer must have no state, which masters could not take over from its "
+                "parameters; wrap it first and call the wrapper's load_state_dict, or to drop the "
+                "state, call init_optimizer.state.clear()"
+            )
+        for param in params:
+            init_optimizer.state.pop(param, None)
         self.optimizer, self.verbose = init_optimizer, verbose
         self.dynamic_loss_scale, self.cur_scale, self.cur_iter = dynamic_loss_scale, scale, 0
         if dynamic_loss_scale:
             self.last_overflow_iter = -1
             self.scale_factor, self.scale_window = dynamic["scale_factor"], dynamic["scale_window"]
         self.fp16_groups = [list(group["params"]) for group in init_optimizer.param_groups]
-        stale = [init_optimizer.state.pop(p, None) for params in self.fp16_groups for p in params]
-        if any(stale):
-            warnings.warn(
-                "init_optimizer's state is dropped, since masters replace its parameters; "
-                "wrap it first, and call the wrapper's load_state_dict",
-                stacklevel=2,
-            )
         for group, masters in zip(init_optimizer.param_groups, self._make_masters()):
             group["params"] = masters
+        self._versions = self._current_versions()
 
     @property
     def state(self) -> Any:
@@ -92,6 +97,7 @@ class LossScalingWrapper:
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Update masters and model, unless a gradient is not finite. `closure` is not called."""
+        self._follow_model()
         grads, outputs = self._step_lists()
         norms = [float(norm) for norm in list(map(_norm, grads))]
         overflow, scale = not all(map(math.isfinite, norms)), self.cur_scale
@@ -105,9 +111,11 @@ class LossScalingWrapper:
             self._after_step()
         elif self.verbose:
             print(f"Gradient overflow. Skipping this step; the loss scale is {self.cur_scale}")
+        self._versions = self._current_versions()
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, the inner optimizer's state, and the masters."""
+        self._follow_model()
         names = (*_scale_attributes(self.dynamic_loss_scale), self._MASTERS)
         state = {name: getattr(self, name) for name in names}
         return {**state, "optimizer_state_dict": self.optimizer.state_dict()}
@@ -135,6 +143,28 @@ class LossScalingWrapper:
             setattr(self, name, state_dict[name])
         for master, values in zip(ours, saved):
             master.copy_(values)
+        self._versions = self._current_versions()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_model()
+        return {key: value for key, value in vars(self).items() if key != "_versions"}
+
+    def _current_versions(self) -> list[int]:
+        return [version_of(param) for params in self.fp16_groups for param in params]
+
+    @torch.no_grad()
+    def _follow_model(self) -> None:
+        """A weight that was changed from outside, as by loading the model, replaces its master."""
+        versions = self._current_versions()
+        if versions == self._versions:
+            return
+        for params, masters in zip(self.fp16_groups, getattr(self, self._MASTERS)):
+            if isinstance(masters, Tensor):
+                masters = masters.split([param.numel() for param in params]) if params else ()
+            for param, master in zip(params, masters):
+                master = master.view(param.shape) if master.shape != param.shape else master
+                master.copy_(master.where(master.to(param.dtype) == param, param.to(master)))
+        self._versions = versions
 
     def _make_masters(self) -> list[list[Tensor]]:
         """What each group of the inner optimizer is to hold."""

@@ -105,6 +105,36 @@ def test_missing_gradients_are_skipped_and_all_are_cleared(device):
     assert all(p.grad is None for p in copies)
 
 
+@pytest.mark.parametrize("handed_over", [False, True])
+def test_a_tensor_that_misses_steps_keeps_its_own_count(device, handed_over):
+    params, copies, exact = ([torch.ones(5, device=device) for _ in range(3)] for _ in range(3))
+    averages = [torch.full_like(p, float("nan")) for p in params]
+    optimizer = FusedAdamSWA(params, copies, averages, 0.5, lr=0.1)
+    peer = torch.optim.Adam(exact, lr=0.1)
+    for at, trained in enumerate([(0, 1), (0,), (0,), (0, 1), (0, 1, 2), (1, 2), (0, 1, 2)]):
+        if handed_over and at == 3:
+            optimizer = FusedAdamSWA.from_optim(copy.deepcopy(peer), params, copies, averages, 0.5)
+        for index, (rounded, p) in enumerate(zip(copies, exact)):
+            rounded.grad = p.grad = torch.randn_like(p) if index in trained else None
+        optimizer.step(), peer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(params, exact)
+    assert all(average.isfinite().all() for average in averages)
+
+
+def test_two_tensors_in_one_memory_are_updated_in_turn(device):
+    memory, exact = (torch.ones(3000, device=device) for _ in range(2))
+    params, others = ([whole[:], whole[:], torch.ones_like(whole)] for whole in (memory, exact))
+    copies, averages = ([p.clone() for p in params] for _ in range(2))
+    for rounded, p in zip(copies, others):
+        rounded.grad = p.grad = torch.randn_like(p)
+    optimizer = FusedAdamSWA(params, copies, averages, 0.5, lr=0.1)
+    optimizer.step(), torch.optim.Adam(others, lr=0.1, foreach=False).step()
+    torch.testing.assert_close(params, others)
+    launched = [b.copies for b in optimizer._steps[0].buckets.values() if b.suits_kernel]
+    assert list(map(len, launched)) == [1]
+
+
 def test_zeroing_gradients_that_are_views():
     """`DistributedDataParallel` can make them views of its buckets."""
     optimizer, bucket = make("cpu"), torch.ones(6, dtype=torch.bfloat16)
@@ -138,10 +168,3 @@ def test_bad_arguments():
     for name, bad in (("swa_decay_rate", 999), ("betas", (0.9, 1.0)), ("eps", -1.0)):
         with pytest.raises(ValueError, match=f"{name} must"):
             FusedAdamSWA([p], [p], [p], **{"swa_decay_rate": 0.9, name: bad})
-    params = [p, p.clone()]
-    adam = torch.optim.Adam(params)
-    for param in params:
-        param.grad = torch.ones(3)
-        adam.step()
-    with pytest.raises(ValueError, match="one step"):
-        FusedAdamSWA.from_optim(adam, params, params, params, 0.9)

@@ -13,6 +13,7 @@ from apex._core import compat
 from apex._core.dispatch import Operation
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import get_gpu
+from apex._core.overlap import overlapping
 from apex._core.tensors import ceil_div, compute_type, pointer, type_name
 
 NAMES = ("params", "exp_avg", "exp_avg_sq", "swa_params", "compute_params")
@@ -38,7 +39,9 @@ class Step:
     def __init__(self, lists: Sequence[Sequence[Tensor]]) -> None:
         self.addresses = _addresses(lists)
         self.buckets: dict[Any, _Bucket] = {}
-        for row in zip(*lists):
+        # PyTorch's operators update these in turn, where the kernel's blocks would race.
+        shared = {at for tensors in lists for at in overlapping(tensors)}
+        for at, row in enumerate(zip(*lists)):
             p, copy = row[0], row[-1]
             for name, tensor in zip(NAMES, row):
                 if tensor.shape != p.shape or tensor.device != p.device:
@@ -46,7 +49,7 @@ class Step:
                         f"{name} must match params, got shape {tuple(tensor.shape)} on "
                         f"{tensor.device} beside {tuple(p.shape)} on {p.device}"
                     )
-            suits_kernel = all(map(Tensor.is_contiguous, row))
+            suits_kernel = at not in shared and all(map(Tensor.is_contiguous, row))
             suits_kernel &= all(tensor.dtype is torch.float32 for tensor in row[:-1])
             key = (p.device, copy.dtype, suits_kernel)
             if key not in self.buckets:
@@ -89,7 +92,7 @@ class _Bucket:
 
 def _launch(first: Tensor, bucket: _Bucket, scale: Any, scalars: Scalars) -> None:
     if not bucket.suits_kernel:
-        raise KernelUnavailable("the kernel takes contiguous fp32 weights", expected=True)
+        raise KernelUnavailable("the kernel takes separate contiguous fp32 weights", expected=True)
     dtype, device = bucket.copies[0].dtype, first.device
     kernel = get_gpu(first.get_device()).load(plans.variant(type_name(dtype)))
     tensors, blocks = bucket.tables = bucket.tables or bucket.make_tables(device)

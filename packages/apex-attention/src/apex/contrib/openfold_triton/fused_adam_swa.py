@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Callable, Iterable
+from itertools import chain, repeat
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from apex._attention.adam_swa.step import Scalars, Step
+
+# In a parameter's state, how many of the group's steps it has had no gradient in, if any.
+_MISSED = "missed_steps"
 
 
 @enum.unique
@@ -24,10 +28,11 @@ class FusedAdamSWA(torch.optim.Optimizer):
     """Updates `params` from the gradients of `compute_params`, and then copies them there.
 
     The first step also copies them to `swa_params`, and each later one moves those towards them by
-    1 - `swa_decay_rate`. Tensors without a gradient are skipped.
+    1 - `swa_decay_rate`. A step leaves a tensor without a gradient as it is, and does not count in
+    that tensor's bias correction.
     """
 
-    _step: Step | None = None
+    _steps: Sequence[Step] = ()
 
     def __init__(
         self,
@@ -84,17 +89,17 @@ class FusedAdamSWA(torch.optim.Optimizer):
         if [p.shape for p in group["params"]] != [p.shape for p in fp32_params]:
             raise ValueError("fp32_params must match the parameters of adam_optimizer in shape")
         states = [adam_optimizer.state.get(p, {}) for p in group["params"]]
-        steps = {int(state["step"]) for state in states if state}
-        if len(steps) > 1:
-            raise ValueError(f"all parameters must be at one step, got {sorted(steps)}")
+        most = max((int(state["step"]) for state in states if state), default=0)
         settings = {key: group[key] for key in ("lr", "betas", "eps", "weight_decay", "amsgrad")}
         if group.get("decoupled_weight_decay") or isinstance(adam_optimizer, torch.optim.AdamW):
             settings["adam_math_mode"] = AdamMathType.ApexAdamW
         optimizer = cls(fp32_params, bf16_params, swa_params, swa_decay_rate, **settings)
-        optimizer.param_groups[0]["step"] = max(steps, default=0)
+        optimizer.param_groups[0]["step"] = most
         for p, state in zip(fp32_params, states):
             if state:
                 optimizer.state[p] = {key: state[key].to(p) for key in ("exp_avg", "exp_avg_sq")}
+                if int(state["step"]) < most:
+                    optimizer.state[p][_MISSED] = most - int(state["step"])
         return optimizer
 
     def step(  # type: ignore[override]
@@ -108,31 +113,51 @@ class FusedAdamSWA(torch.optim.Optimizer):
         loss = None if closure is None else closure()
         scale = 1.0 if grad_clip_scale is None else grad_clip_scale
         scale = scale.reshape(()) if isinstance(scale, Tensor) else float(scale)
-        group, averages, lists = self.param_groups[0], self.swa_param_groups[0], self._lists()
-        if lists[0]:
-            if self._step is None or not self._step.serves(lists):
-                self._step = Step(lists)
+        group, averages = self.param_groups[0], self.swa_param_groups[0]
+        lots, absent = self._lots()
+        if lots:
+            # A lot keeps its tables for as long as its tensors stay.
+            self._steps = [
+                old if old is not None and old.serves(lists) else Step(lists)
+                for lists, old in zip(lots.values(), chain(self._steps, repeat(None)))
+            ]
             step = group.get("step", 0) + 1
             with torch.no_grad():
-                self._step(scale, self._scalars(step))
+                for run, missed in zip(self._steps, lots):
+                    run(scale, self._scalars(max(step - missed, 1)))
+                for p, average in absent:
+                    if self.state.get(p):
+                        self.state[p][_MISSED] = self.state[p].get(_MISSED, 0) + 1
+                    if not averages["n_averaged"]:
+                        average.copy_(p)
             group["step"] = step
             averages["n_averaged"] += 1
         return loss
 
-    def _lists(self) -> list[list[Tensor]]:
+    def _lots(self) -> tuple[dict[int, list[list[Tensor]]], list[tuple[Tensor, Tensor]]]:
+        """The lists of a `Step` by the steps that they have missed, and the skipped tensors."""
         groups = (self.param_groups, self.swa_param_groups, self.compute_param_groups)
         lists = [group[0]["params"] for group in groups]
-        grads = [copy.grad for copy in lists[2]]
+        grads, absent = [copy.grad for copy in lists[2]], []
         if any(grad is not None and grad.is_sparse for grad in grads):
             raise RuntimeError("FusedAdamSWA takes dense gradients, got a sparse one")
         if any(grad is None for grad in grads):
+            absent = [(p, average) for p, average, grad in zip(*lists[:2], grads) if grad is None]
             lists = [[t for t, grad in zip(ts, grads) if grad is not None] for ts in lists]
+        late = self.param_groups[0].get("step", 0) if any(self.state.values()) else 0
         states = [self.state[p] for p in lists[0]]
         for p, state in zip(lists[0], states):
             if not state:
                 state.update(exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
+                state.update({_MISSED: late} if late else {})
         moments = [[state[key] for state in states] for key in ("exp_avg", "exp_avg_sq")]
-        return [lists[0], *moments, *lists[1:]]
+        lists = [lists[0], *moments, *lists[1:]]
+        if set(map(len, states)) == {len(moments)}:
+            return {0: lists}, absent
+        lots: dict[int, list[int]] = {}
+        for at, state in enumerate(states):
+            lots.setdefault(state.get(_MISSED, 0), []).append(at)
+        return {n: [[ts[at] for at in lot] for ts in lists] for n, lot in lots.items()}, absent
 
     def _scalars(self, step: int) -> Scalars:
         group = self.param_groups[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import json
 import os
 import pkgutil
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from benchmarks.harness import PEERS, Bench
 
 SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
-WHOLE_STEPS = ("gpt", "models", "trainer")
+WHOLE_STEPS = ("finetunes", "gpt", "models", "trainer")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,6 +24,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--kernels", action="store_true", help="list each call's kernels")
     parser.add_argument("--warm-up", action="store_true", help="only fill the compilers' caches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    tuning = parser.add_argument_group("for the suite finetunes")
+    tuning.add_argument(
+        "--start", action="store_true", help="time 100 steps with empty caches, and 100 later ones"
+    )
+    tuning.add_argument(
+        "--unsloth",
+        type=lambda text: Path(text).resolve(),
+        metavar="FOLDER",
+        help="time Unsloth too, which is installed there with the versions that it needs",
+    )
     args = parser.parse_args()
     for suite in set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
@@ -34,11 +43,12 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     os.environ["APEX_STRICT"] = "1"
-    bench = Bench(args.only, args.peers, args.warm_up, args.kernels)
     machine = f"PyTorch {torch.__version__}"
     if torch.cuda.is_available() and not args.warm_up:
         machine += f", {torch.cuda.get_device_name()}"
     print(machine, flush=True)
+    options = args.only, args.peers, args.warm_up, args.kernels, args.start, args.unsloth
+    bench = Bench(*options, args.json, machine)
     # Once the profiler has run, every launch costs more host time, so whole steps go first.
     for name in sorted(args.suites or SUITES, key=lambda name: name not in WHOLE_STEPS):
         suite = importlib.import_module(f"benchmarks.suites.{name}")
@@ -47,8 +57,7 @@ def main() -> None:
             continue
         torch.manual_seed(0)
         suite.run(bench)
-        if args.json:
-            args.json.write_text(json.dumps({"machine": machine, "rows": bench.rows}, indent=1))
+        bench.save()
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from benchmarks import timing
@@ -18,12 +20,14 @@ PEERS = ("pytorch", "compile", "liger", WHOLE)
 LOSS_TOLERANCE = 0.02
 
 
-def check_losses(job: str, losses: Mapping[str, Sequence[float]]) -> None:
+def check_losses(
+    job: str, losses: Mapping[str, Sequence[float]], tolerance: float = LOSS_TOLERANCE
+) -> None:
     """Fail unless all contenders did the same work, as their first steps' losses tell."""
     for name, series in losses.items():
         print(f"    {job}, {name}: losses", *(f"{loss:.4f}" for loss in series), flush=True)
     for step in zip(*losses.values()):
-        if not all(abs(loss - step[0]) <= LOSS_TOLERANCE * abs(step[0]) for loss in step):
+        if not all(abs(loss - step[0]) <= tolerance * abs(step[0]) for loss in step):
             raise RuntimeError(f"the contenders' losses differ in {job}: {dict(losses)}")
 
 
@@ -35,7 +39,17 @@ class Bench:
     peers: Sequence[str] = PEERS
     warm_up_only: bool = False
     show_kernels: bool = False
+    from_start: bool = False
+    unsloth: Path | None = None
+    output: Path | None = None
+    machine: str = ""
     rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def save(self) -> None:
+        """Write the rows so far, so that a run that is cut short keeps them."""
+        if self.output is not None:
+            run = {"machine": self.machine, "rows": self.rows}
+            self.output.write_text(json.dumps(run, indent=1))
 
     def wants(self, case: str) -> bool:
         """Ask before allocating a case's inputs."""

@@ -30,22 +30,22 @@ class Job(NamedTuple):
     whole: bool = True  # Whether reduce-overhead is timed too. The largest jobs keep the GPU busy.
 
 
-def _decoder(*sizes: int, **others: Any) -> dict[str, Any]:
+def decoder(*sizes: int, **others: Any) -> dict[str, Any]:
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
     heads = ("num_attention_heads", "num_key_value_heads", "head_dim")
     return {**dict(zip((*names, *heads), sizes)), "tie_word_embeddings": True, **others}
 
 
-_LLAMA = _decoder(128256, 2048, 8192, 16, 32, 8, 64)
+LLAMA = decoder(128256, 2048, 8192, 16, 32, 8, 64)
+QWEN = decoder(151936, 1024, 3072, 28, 16, 8, 128)
+GEMMA = decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_MIXTURE = {**_decoder(151936, 2048, 6144, 4, 32, 4, 128), **_EXPERTS, "norm_topk_prob": True}
+_MIXTURE = {**decoder(151936, 2048, 6144, 4, 32, 4, 128), **_EXPERTS, "norm_topk_prob": True}
 JOBS = {
-    "Llama 3.2 1B": Job("llama", (4, 2048), _LLAMA, whole=False),
-    "Llama 3.2 1B, LoRA": Job("llama", (2, 512), _LLAMA, lora=True),
-    "Qwen3 0.6B": Job("qwen3", (4, 2048), _decoder(151936, 1024, 3072, 28, 16, 8, 128)),
-    "Gemma 3 1B": Job(
-        "gemma3_text", (4, 1024), _decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)
-    ),
+    "Llama 3.2 1B": Job("llama", (4, 2048), LLAMA, whole=False),
+    "Llama 3.2 1B, LoRA": Job("llama", (2, 512), LLAMA, lora=True),
+    "Qwen3 0.6B": Job("qwen3", (4, 2048), QWEN),
+    "Gemma 3 1B": Job("gemma3_text", (4, 1024), GEMMA),
     "Qwen3 30B-A3B, 4 layers": Job(
         "qwen3_moe", (4, 2048), {**_MIXTURE, "tie_word_embeddings": False}, whole=False
     ),
@@ -99,7 +99,7 @@ def _compile(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def _liger(model: Any) -> Iterator[None]:
+def liger_patch(model: Any) -> Iterator[None]:
     """Liger's default patch. It changes the model's Python module, which is restored afterwards."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -140,5 +140,5 @@ def training(job: Job, contender: str, model: Any) -> Iterator[Callable[..., Ten
         optimizer.zero_grad()
         return loss.detach()
 
-    with _liger(inner) if contender == "liger" else contextlib.nullcontext():
+    with liger_patch(inner) if contender == "liger" else contextlib.nullcontext():
         yield step

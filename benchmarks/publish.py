@@ -1,4 +1,4 @@
-"""Writes the tables of README.md and docs/performance.md, and the chart, from one run's JSON."""
+"""Writes the tables of README.md and docs/performance.md, and the chart, from runs' JSON."""
 
 from __future__ import annotations
 
@@ -8,6 +8,18 @@ import re
 from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, Sequence
 
+from benchmarks.finetunes.jobs import (
+    FINETUNE,
+    FINETUNE_START,
+    JOBS,
+    LEAST,
+    NO_HOPPER,
+    TUNED,
+    UNSLOTH,
+    check_first_losses,
+)
+from benchmarks.jobs import JOBS as FIXED_JOBS
+
 Row = Dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +28,7 @@ PAGE = ROOT / "docs" / "performance.md"
 OURS = {"ours": "Ours", "graphs": "With graphs"}
 PEERS = {"pytorch": "PyTorch", "compile": "torch.compile", "liger": "Liger"}
 NAMES = {**OURS, **PEERS, "reduce-overhead": "reduce-overhead"}
+TUNABLE = {**PEERS, UNSLOTH: "Unsloth"}
 OTHER_CASES = (
     "GPT-2 step, Apex's names",
     "GPT-2 step, our additions",
@@ -58,11 +71,83 @@ def speed(values: dict[str, float], who: str = "ours", peers: Iterable[str] = NA
 
 def jobs(rows: Sequence[Row]) -> dict[str, dict[str, Row]]:
     """The rows of the suite `models`, by job and unit."""
-    names = [row["case"] for row in rows if row["unit"] == "first step s"]
+    timed = {row["case"] for row in rows if row["unit"] == "first step s"}
+    names = [name for name in FIXED_JOBS if name in timed]
     return {name: {row["unit"]: row for row in rows if row["case"] == name} for name in names}
 
 
+def finetunes(rows: Sequence[Row], unit: str = FINETUNE) -> dict[str, dict[str, Any]]:
+    """The figures of the suite `finetunes`, by job and contender, where ours has some."""
+    found: dict[str, dict[str, Any]] = {name: {} for name in JOBS}
+    for row in rows:
+        if row["unit"] == unit:
+            name, contender = row["case"].split()
+            found[name][contender] = row["values"]
+    return {name: figures for name, figures in found.items() if "ours" in figures}
+
+
+def time_and_memory(figures: dict[str, float] | None) -> str:
+    return f"{figure(figures['ms'])} ms, {figures['reserved GiB']:.1f} GiB" if figures else ""
+
+
+def fastest(figures: dict[str, Any], suffix: str) -> str:
+    """The best of the peers whose names end so, and our speed over it."""
+    peers = {
+        name: figures[peer + suffix] for peer, name in TUNABLE.items() if peer + suffix in figures
+    }
+    if not peers:
+        return ""
+    name = min(peers, key=lambda name: peers[name]["ms"])
+    return (
+        f"{name} {time_and_memory(peers[name])} ({peers[name]['ms'] / figures['ours']['ms']:.2f}x)"
+    )
+
+
 def headline(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Job", "Batch", "Ours", "Best peer, same script", "Best peer, tuned by hand"]
+    for name, figures in finetunes(rows).items():
+        job, tokens = JOBS[name], f"{figures['ours']['tokens']:,.0f} tokens"
+        kind = "packed" if job.has("packed") else "left-padded" if job.has("left") else "padded"
+        batch = (
+            f"{job.rows} {kind} {'pairs' if job.has('dpo') else 'rows'}"
+            if job.rows > 1
+            else "1 row"
+        )
+        cells = time_and_memory(figures["ours"]), fastest(figures, ""), fastest(figures, TUNED)
+        yield [job.title, f"{batch}, {tokens}", *cells]
+
+
+def finetune_table(rows: Sequence[Row], names: dict[str, str]) -> Iterator[list[str]]:
+    yield ["Step, ms (peak / reserved GiB)", *names.values()]
+    for name, figures in finetunes(rows).items():
+        cells = {
+            who: f"{figure(found['ms'])} ({found['peak GiB']:.1f} / {found['reserved GiB']:.1f})"
+            for who, found in figures.items()
+        }
+        yield [f"`{name}`", *[cells.get(who, "") for who in names]]
+
+
+def finetune_ours(rows: Sequence[Row]) -> Iterator[list[str]]:
+    names = {"ours": "Ours", LEAST: '`memory="least"`', NO_HOPPER: "Without the Hopper paths"}
+    return finetune_table(rows, names)
+
+
+def finetune_peers(rows: Sequence[Row]) -> Iterator[list[str]]:
+    return finetune_table(rows, TUNABLE)
+
+
+def finetune_tuned(rows: Sequence[Row]) -> Iterator[list[str]]:
+    return finetune_table(rows, {peer + TUNED: name for peer, name in TUNABLE.items()})
+
+
+def finetune_start(rows: Sequence[Row]) -> Iterator[list[str]]:
+    yield ["Ours, with an empty cache", "First step, s", "First 100 steps, s", "Next 100, s"]
+    for name, figures in finetunes(rows, FINETUNE_START).items():
+        keys = "first step s", "first 100 s", "next 100 s"
+        yield [f"`{name}`", *[figure(figures["ours"][key]) for key in keys]]
+
+
+def fixed_jobs(rows: Sequence[Row]) -> Iterator[list[str]]:
     yield ["Job", "`apex.fuse`", "With `graphs=True`", "The fastest peer"]
     for name, units in jobs(rows).items():
         times, peaks = units["wall ms"]["values"], units["peak GiB"]["values"]
@@ -142,18 +227,49 @@ def draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     chart.savefig(path, metadata={"Date": None})
 
 
+def merge(paths: Sequence[Path]) -> tuple[str, list[Row]]:
+    """The machine and the rows of several runs. A later row replaces one of its case and unit."""
+    machines = set()
+    rows: list[Row] = []
+    for path in paths:
+        text = path.read_text("utf-8")
+        run = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
+        machines.add(run["machine"])
+        new = {(row["case"], row["unit"]) for row in run["rows"]}
+        rows = [row for row in rows if (row["case"], row["unit"]) not in new] + run["rows"]
+    if len(machines) != 1:
+        raise ValueError(f"the runs must be of one PyTorch and GPU, got {sorted(machines)}")
+    return machines.pop(), rows
+
+
+TABLES = {
+    "finetunes-ours": finetune_ours,
+    "finetunes-peers": finetune_peers,
+    "finetunes-tuned": finetune_tuned,
+    "finetunes-start": finetune_start,
+    "jobs": fixed_jobs,
+    "times": model_times,
+    "memory": model_memory,
+    "others": others,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
-    parser.add_argument("run", type=Path, help="what `python -m benchmarks --json` wrote")
-    text = parser.parse_args().run.read_text("utf-8")
-    run = json.loads(text, parse_float=lambda number: float(f"{float(number):.5g}"))
-    rows = run["rows"]
-    write(ROOT / "README.md", "jobs", headline(rows))
-    for name, table in (("times", model_times), ("memory", model_memory), ("others", others)):
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        type=Path,
+        help="what `python -m benchmarks --json` wrote; begin with results.json to keep its rows",
+    )
+    machine, rows = merge(parser.parse_args().runs)
+    check_first_losses(rows)
+    write(ROOT / "README.md", "finetunes", headline(rows))
+    for name, table in TABLES.items():
         write(PAGE, name, table(rows))
-    draw(rows, run["machine"], PAGE.with_suffix(".svg"))
+    draw(rows, machine, PAGE.with_suffix(".svg"))
     lines = ",\n".join(map(json.dumps, rows))
-    RESULTS.write_text(f'{{"machine": "{run["machine"]}", "rows": [\n{lines}\n]}}\n', "utf-8")
+    RESULTS.write_text(f'{{"machine": "{machine}", "rows": [\n{lines}\n]}}\n', "utf-8")
 
 
 if __name__ == "__main__":

@@ -32,8 +32,13 @@ def test_the_hopper_product_compiles_without_spills_or_waits(dtype):
         pytest.skip("needs NVRTC 12")
     gelus = product((hopper.ACTIVATE, hopper.THROUGH_ACTIVATION), (GELU_TANH, GELU_ERF))
     gates = product((hopper.GATE, hopper.THROUGH_GATE), (SILU, GELU_TANH, GELU_ERF))
-    for epilogue, by_rows in product((*gelus, *gates), (False, True)):
-        variant = hopper.product(dtype, *epilogue, by_rows)
+    variants = [
+        hopper.product(dtype, *epilogue, by_rows)
+        for epilogue, by_rows in product((*gelus, *gates), (False, True))
+    ]
+    variants.append(hopper.product(dtype, hopper.GATE, SILU, by_rows=False, narrow=True))
+    variants.append(hopper.product(dtype, hopper.THROUGH_GATE, SILU, by_rows=True, narrow=True))
+    for variant in variants:
         compiled = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
         # The assembler says so if it ignores a register count, or waits for each product.
         assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log, variant

@@ -28,7 +28,7 @@ inline void update(int rank, unsigned address, int arrivals, int bytes) {
 inline void copy(int rank, unsigned target, const TensorMap& map, long x, long y, unsigned signal) {
   if (target % 1024) fault = "a swizzled box is misaligned";
   for (long i = 0; i < 64 * map.box_lines; ++i) {
-    const bool inside = y + i / 64 < map.lines && x + i % 64 < map.length;
+    const bool inside = 0 <= y + i / 64 && y + i / 64 < map.lines && 0 <= x + i % 64 && x + i % 64 < map.length;
     *in_block<unsigned short>(rank, swizzled(target + 2 * i)) = inside ? map.at[(y + i / 64) * map.stride + x + i % 64] : 0;
   }
   update(rank, signal, 0, -128 * map.box_lines);

@@ -59,7 +59,8 @@ class Operator:
     `products`      It holds matrix products. Autocast is then off inside, and a dispatch mode
                     gets the reference, whose products it may count or keep.
     `anywhere`      `(options) -> bool`. Whether to launch on other devices and in fp64 too, which
-                    launches that are made of PyTorch calls and `Operation`s can do.
+                    launches that are made of PyTorch calls and `Operation`s can do. Such a call
+                    is never inlined.
     `consumes`      `backward` overwrites the extras. A second backward gets None for each.
     """
 
@@ -205,8 +206,9 @@ class Operator:
             return False
         due = modes.takes_kernels(_first(tensors))
         if state.is_compiling():
-            due = due or (self.anywhere is not None and self.anywhere(options))
-            return due and not self.inline and modes.compiles_custom_operators(tensors)
+            insists = self.anywhere is not None and self.anywhere(options)
+            due = insists or (due and not self.inline)
+            return due and modes.compiles_custom_operators(tensors)
         watched = due and not self.products and state.in_dispatch_mode()
         return watched and modes.obstacle(tensors) is None
 

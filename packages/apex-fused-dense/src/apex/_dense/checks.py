@@ -7,11 +7,15 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from apex._dense.four_bit import FourBitWeight
+
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 CASTABLE = FLOATS[:3]
 
 
 def describe(value: object) -> str:
+    if isinstance(value, FourBitWeight):
+        return f"a four-bit weight of shape {tuple(value.shape)}"
     if not isinstance(value, Tensor):
         return "None" if value is None else f"a {type(value).__name__}"
     return f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"

@@ -24,10 +24,16 @@ def _prebuilt(arch: int) -> Iterator[Variant]:
             yield plans.activation_backward(dtype, vec, activation).variant
         yield plans.activation_backward(dtype, vec, NONE).variant
         yield plans.bias_gradient(dtype)
-        if size == 2:
+        if size == 4:
+            yield plans.cast_parameters(dtype, dtype)
+        else:
             yield plans.gate_forward(dtype, vec, SILU).variant
             yield plans.gate_backward(dtype, vec, SILU).variant
-            yield plans.cast_parameters("f32", dtype)
+            yield plans.apply_mask(dtype, vec).variant
+            for source in ("f32", dtype):
+                yield plans.cast_parameters(source, dtype)
+            for nested in (False, True):
+                yield plans.decode_four_bit(dtype, dtype, nested)
 
 
 FAMILY = Family(

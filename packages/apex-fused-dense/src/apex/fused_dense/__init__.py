@@ -1,5 +1,6 @@
 """Dense layers, a GELU pair, gated MLPs and LoRA."""
 
+from apex._dense.four_bit import FourBitWeight, NestedScales
 from apex.fused_dense.experts import fused_experts
 from apex.fused_dense.fused_dense import (
     DenseNoBiasFunc,
@@ -24,11 +25,13 @@ from apex.fused_dense.swiglu import (
 
 __all__ = [
     "DenseNoBiasFunc",
+    "FourBitWeight",
     "FusedDense",
     "FusedDenseFunc",
     "FusedDenseGeluDense",
     "FusedDenseGeluDenseFunc",
     "FusedSwiGLU",
+    "NestedScales",
     "dense_no_bias_function",
     "fused_dense_function",
     "fused_dense_gelu_dense_function",

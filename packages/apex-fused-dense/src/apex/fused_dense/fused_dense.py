@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
-from apex._dense.block.calls import under_autocast
+from apex._dense.block.calls import call_block, under_autocast
 from apex._dense.checks import FLOATS
-from apex._dense.steps import postponed
+from apex._dense.four_bit import FourBitWeight
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -88,7 +88,11 @@ def _plainly_fits(x: Any, weight: Tensor, bias: Any, out: int) -> bool:
 
 
 def fused_dense_function(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False
+    input: Tensor,
+    weight: Tensor | FourBitWeight,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
 ) -> Tensor:
     """`input @ weight.T + bias`, or `input @ weight + bias` if the weight is `transposed`."""
     x, casting = under_autocast(input)
@@ -100,7 +104,8 @@ def fused_dense_function(
         if not _plainly_fits(x, weight, bias, int(transposed)):
             op.dense.checked(options, (x, weight, bias))
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)
-    return postponed.call(op.dense, options, x, weight, bias)
+    y: Tensor = call_block(op.dense, options, x, weight, bias)
+    return y
 
 
 def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
@@ -110,7 +115,7 @@ def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
 
 def fused_dense_gelu_function(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | FourBitWeight,
     bias: Tensor | None = None,
     *,
     approximate: str = "tanh",
@@ -119,15 +124,15 @@ def fused_dense_gelu_function(
     """GELU of `fused_dense_function`: the first half of a `FusedDenseGeluDense`."""
     x, casting = under_autocast(input)
     options = op.Options((gelu_code(approximate),), casting, transposed=bool(transposed))
-    h: Tensor = op.dense_gelu_dense(options, x, weight, bias)
+    h: Tensor = call_block(op.dense_gelu_dense, options, x, weight, bias)
     return h
 
 
 def fused_dense_gelu_dense_function(
     input: Tensor,
-    weight1: Tensor,
+    weight1: Tensor | FourBitWeight,
     bias1: Tensor | None,
-    weight2: Tensor,
+    weight2: Tensor | FourBitWeight,
     bias2: Tensor | None,
     *,
     approximate: str = "tanh",
@@ -145,7 +150,8 @@ def fused_dense_gelu_dense_function(
         recompute=bool(recompute),
         transposed=bool(transposed),
     )
-    return postponed.call(op.dense_gelu_dense, options, x, weight1, bias1, weight2, bias2)
+    y: Tensor = call_block(op.dense_gelu_dense, options, x, weight1, bias1, weight2, bias2)
+    return y
 
 
 # Apex's names for these since September 2022.

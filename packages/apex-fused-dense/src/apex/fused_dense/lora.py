@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from torch import Tensor
-from torch.nn import functional
 
 from apex._dense.activations import NONE, gate_code
-from apex._dense.block import op
-from apex._dense.block.calls import adapted_layers, as_number, under_autocast
-from apex._dense.steps import postponed
+from apex._dense.block import op, wide_lora
+from apex._dense.block.calls import adapted_layers, call_block, under_autocast, whole_layer
+from apex._dense.four_bit import FourBitWeight
+from apex.fused_dense.swiglu import gated_activation
 
 __all__ = ["lora_gated_mlp", "lora_linear"]
 
 
 def lora_linear(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | FourBitWeight,
     bias: Tensor | None,
     lora_a: Tensor,
     lora_b: Tensor,
@@ -28,15 +28,18 @@ def lora_linear(
 ) -> Tensor:
     """`input @ weight.T + bias + scale * dropout(input) @ lora_a.T @ lora_b.T`.
 
-    `lora_a` is [rank, in] and `lora_b` is [out, rank]. They may be fp32 beside a 16-bit input. As
-    under autocast, products then run in 16 bits, and the adapter's gradients leave them in fp32.
-    `dropout` is a probability, and applies whenever it is not 0: pass 0 to evaluate. With
-    `transposed`, `weight` alone is stored as [in, out].
+    `lora_a` is [rank, in] and `lora_b` is [out, rank]. They may be fp32 beside a 16-bit input, and
+    then get their gradients in fp32. `dropout` is a probability, and applies whenever it is not 0:
+    pass 0 to evaluate. With `transposed`, `weight` alone is stored as [in, out].
     """
     x, casting = under_autocast(input)
-    dropped = functional.dropout(x, dropout) if dropout else None
-    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=(as_number(scale),))
-    return postponed.call(op.lora, options, x, weight, bias, lora_a, lora_b, dropped)
+    layer = whole_layer((weight, bias, lora_a, lora_b, scale, dropout))
+    if wide_lora.is_needed(x, casting, [layer]):
+        return wide_lora.linear(x, layer, bool(transposed))
+    parameters, scales = adapted_layers(x, [layer])
+    options = op.Options((NONE,), casting, transposed=bool(transposed), scales=scales)
+    y: Tensor = call_block(op.lora, options, x, *parameters)
+    return y
 
 
 def lora_gated_mlp(
@@ -46,15 +49,20 @@ def lora_gated_mlp(
     activation: str = "silu",
     recompute: bool = False,
 ) -> Tensor:
-    """`gated_mlp`, with an adapter on each layer and no dropout.
+    """`gated_mlp`, with adapters.
 
-    `layers` has `(weight, bias, lora_a, lora_b, scale)` for the gate, up and down layers, or for a
-    packed layer and the down layer.
+    `layers` has the gate, up and down layers, or a packed layer and the down layer. Each is
+    `(weight, bias, lora_a, lora_b, scale, dropout)` as in `lora_linear`. It may end after `scale`,
+    or without an adapter after `bias`.
     """
     if len(layers) not in (2, 3):
         raise ValueError(f"layers must be gate, up and down, or packed and down; got {len(layers)}")
     x, casting = under_autocast(input)
-    parameters, scales = adapted_layers(layers)
+    layers = [whole_layer(layer) for layer in layers]
+    if wide_lora.is_needed(x, casting, layers):
+        both = [wide_lora.linear(x, layer) for layer in layers[:-1]]
+        return wide_lora.linear(gated_activation(*both, activation=activation), layers[-1])
+    parameters, scales = adapted_layers(x, layers)
     options = op.Options(
         (gate_code(activation),),
         casting,
@@ -62,4 +70,5 @@ def lora_gated_mlp(
         recompute=bool(recompute),
         scales=scales,
     )
-    return postponed.call(op.lora, options, x, *parameters)
+    y: Tensor = call_block(op.lora, options, x, *parameters)
+    return y

@@ -7,8 +7,8 @@ from typing import Any, Sequence
 from torch import Tensor
 
 from apex._dense.activations import NONE
-from apex._dense.block import op
-from apex._dense.block.calls import adapted_layers, under_autocast
+from apex._dense.block import op, wide_lora
+from apex._dense.block.calls import adapted_layers, call_block, under_autocast, whole_layer
 
 __all__ = ["fused_projections"]
 
@@ -16,7 +16,8 @@ __all__ = ["fused_projections"]
 def fused_projections(input: Tensor, layers: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:
     """The outputs of three layers on one input, whose gradient the products then add up.
 
-    Each layer is `(weight, bias)`, or `(weight, bias, lora_a, lora_b, scale)` as in `lora_linear`.
+    Each layer is `(weight, bias)`, or `(weight, bias, lora_a, lora_b, scale)` as in `lora_linear`,
+    which may be followed by `dropout`.
     """
     if len(layers) != 3:
         raise ValueError(f"layers must be three, got {len(layers)}")
@@ -24,8 +25,10 @@ def fused_projections(input: Tensor, layers: Sequence[Sequence[Any]]) -> tuple[T
     parameters = [tensor for layer in layers for tensor in layer]
     scales: tuple[float, ...] = ()
     if list(map(len, layers)) != [2, 2, 2]:
-        whole = [(*layer, None, None, 1.0) if len(layer) == 2 else layer for layer in layers]
-        parameters, scales = adapted_layers(whole)
+        layers = [whole_layer(layer) for layer in layers]
+        if wide_lora.is_needed(x, casting, layers):
+            return tuple([wide_lora.linear(x, layer) for layer in layers])
+        parameters, scales = adapted_layers(x, layers)
     options = op.Options((NONE,), casting, parallel=True, scales=scales)
-    results: tuple[Tensor, ...] = op.projections(options, x, *parameters)
+    results: tuple[Tensor, ...] = call_block(op.projections, options, x, *parameters)
     return results

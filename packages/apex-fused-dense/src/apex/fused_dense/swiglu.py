@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from apex._core import compat
 from apex._dense.activations import SILU, gate_code
 from apex._dense.block import op
-from apex._dense.block.calls import under_autocast
+from apex._dense.block.calls import call_block, under_autocast
 from apex._dense.checks import check_like
+from apex._dense.four_bit import FourBitWeight
 from apex._dense.gate import op as gate_op
-from apex._dense.steps import postponed
 
 __all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_mlp", "silu_gate"]
 
@@ -37,9 +37,9 @@ def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
 
 def gated_mlp(
     input: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor | None,
-    down_weight: Tensor,
+    gate_weight: Tensor | FourBitWeight,
+    up_weight: Tensor | FourBitWeight | None,
+    down_weight: Tensor | FourBitWeight,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -56,9 +56,10 @@ def gated_mlp(
     x, casting = under_autocast(input)
     options = op.Options((gate_code(activation),), casting, gated=True, recompute=bool(recompute))
     up = () if up_weight is None and up_bias is None else (up_weight, up_bias)
-    return postponed.call(
+    y: Tensor = call_block(
         op.swiglu, options, x, gate_weight, gate_bias, *up, down_weight, down_bias
     )
+    return y
 
 
 def fused_swiglu_function(

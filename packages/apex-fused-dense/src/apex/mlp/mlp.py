@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op
-from apex._dense.block.calls import by_kind, mlp_call, under_autocast
-from apex._dense.steps import postponed
+from apex._dense.block.calls import by_kind, call_block, mlp_call, under_autocast
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 
@@ -42,7 +41,8 @@ def mlp_function(bias: int, activation: int, *args: Tensor) -> Tensor:
     """
     x, casting = under_autocast(args[0] if args else None)
     options, inputs = mlp_call(bias, activation, args, casting)
-    return postponed.call(op.mlp, options, x, *inputs[1:])
+    y: Tensor = call_block(op.mlp, options, x, *inputs[1:])
+    return y
 
 
 class MLP(nn.Module):

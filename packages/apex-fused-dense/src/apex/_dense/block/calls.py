@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
 from apex._core import modes
 from apex._dense.activations import NONE, RELU, SIGMOID
-from apex._dense.block import op
-from apex._dense.checks import CASTABLE
+from apex._dense.block import op, weights
+from apex._dense.checks import CASTABLE, check_input
+from apex._dense.four_bit import FourBitWeight
+from apex._dense.steps import postponed
 
 
 def under_autocast(x: Any) -> tuple[Tensor, bool]:
@@ -20,18 +23,55 @@ def under_autocast(x: Any) -> tuple[Tensor, bool]:
     return x if dtype is x.dtype else x.to(dtype), True
 
 
-def as_number(scale: float) -> float:
-    if isinstance(scale, Tensor):
+def call_block(operator: Any, options: op.Options, x: Tensor, *parameters: Any) -> Any:
+    """`operator(options, x, *parameters)`, whose weights may have any format."""
+    each = 5 if options.scales else 2
+    if [weight for weight in parameters[::each] if isinstance(weight, FourBitWeight)]:
+        formats: list[int] = []
+        tensors: list[Any] = []
+        for start in range(0, len(parameters), each):
+            numbers, stored = weights.flatten(parameters[start])
+            formats += numbers
+            tensors += (*stored, *parameters[start + 1 : start + each])
+        options, parameters = op.Options(*options[:-1], tuple(formats)), tuple(tensors)
+    if modes.is_recomputing():
+        return postponed.call(operator, options, x, *parameters)
+    return operator(options, x, *parameters)
+
+
+def whole_layer(layer: Sequence[Any]) -> Sequence[Any]:
+    """A layer as (weight, bias, lora_a, lora_b, scale, dropout)."""
+    if len(layer) == 2:
+        return (*layer, None, None, 1.0, 0.0)
+    if len(layer) not in (5, 6):
+        raise ValueError(
+            "a layer must be (weight, bias), or go on with lora_a, lora_b, scale, and perhaps "
+            f"dropout; got {len(layer)} values"
+        )
+    if isinstance(layer[4], Tensor):
         raise TypeError("scale must be a number, got a tensor, which would get no gradient here")
-    return float(scale)
+    dropout = layer[5] if len(layer) == 6 else 0.0
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be a probability between 0 and 1, got {dropout}")
+    return (*layer[:4], float(layer[4]), dropout)
 
 
-def adapted_layers(layers: Sequence[Sequence[Any]]) -> tuple[list[Any], tuple[float, ...]]:
-    """An operator's parameters and scales, for layers with adapters and without dropout."""
+def adapted_layers(
+    x: Tensor, layers: Sequence[Sequence[Any]]
+) -> tuple[list[Any], tuple[float, ...]]:
+    """An operator's parameters and scales, for whole layers. This draws their dropout's masks."""
     parameters, scales = [], []
-    for weight, bias, lora_a, lora_b, scale in layers:
-        parameters += [weight, bias, lora_a, lora_b, None]
-        scales.append(as_number(scale))
+    for weight, bias, lora_a, lora_b, scale, dropout in layers:
+        mask = None
+        if dropout:
+            check_input("input", x)
+            check_input("lora_a", lora_a)
+            # PyTorch's dropout draws the same mask, whatever the values are.
+            blank = x.new_empty((*x.shape[:-1], lora_a.shape[-1]))
+            mask = torch.native_dropout(blank, dropout, True)[1] if blank.numel() else None
+            scale = scale / (1 - dropout) if dropout < 1 else 0.0
+        parameters += [weight, bias, lora_a, lora_b, mask]
+        scales.append(scale)
     return parameters, tuple(scales)
 
 

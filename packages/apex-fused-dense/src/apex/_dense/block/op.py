@@ -12,8 +12,9 @@ from apex._core.declare import Needs, Operator
 from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGMOID, SILU
 from apex._dense.block import passes
 from apex._dense.block.layer import read_layers
-from apex._dense.block.weights import Operand
+from apex._dense.block.weights import FOUR_BIT, Operand
 from apex._dense.checks import CASTABLE, check_input, describe
+from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps import plain
 from apex._dense.steps.planned import Routine
 
@@ -27,16 +28,19 @@ class Options(NamedTuple):
     parallel: bool = False  # Three layers all read x, and each has a result.
     recompute: bool = False
     transposed: bool = False  # Weights are [in, out].
-    # With a scale for each, a layer's bias is followed by its adapter's A and B, and by what the
-    # adapter reads in place of the layer's input, or None.
+    # With a scale for each, a layer's bias is followed by its adapter's A and B, and by the mask
+    # of its dropout, or None.
     scales: tuple[float, ...] = ()
+    # Unless all weights are plain, the numbers that `weights.flatten` gives for each, whose
+    # tensors then stand in the weight's place.
+    formats: tuple[int, ...] = ()
 
 
 ONE_LAYER = Options((NONE,))
 TANH_PAIR = Options((GELU_TANH, NONE))
 
 
-def _require(
+def require_of_layer(
     options: Options, x: Tensor, index: int, count: int, name: str, tensor: Any, *wanted: Any
 ) -> Any:
     """The shape of a tensor of layer `index`, which must have this shape and one of these dtypes.
@@ -44,15 +48,19 @@ def _require(
     A size of None stands for any.
     """
     shape, dtypes = wanted
-    if isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.device == x.device:
-        found, first, last = tensor.shape, shape[0], shape[-1]
-        ranked = len(found) == len(shape)
-        if ranked and (first is None or first == found[0]) and (last is None or last == found[-1]):
+    coded = isinstance(tensor, FourBitWeight)  # Its own tensors are checked one by one.
+    if coded or (
+        isinstance(tensor, Tensor) and tensor.dtype in dtypes and tensor.device == x.device
+    ):
+        found = tensor.shape
+        unlike = [size for size, given in zip(shape, found) if size is not None and size != given]
+        if len(found) == len(shape) and not unlike:
             return found
     if options.gated:
         name = f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{name}"
     elif count > 1:
-        name += str(index + 1) if options.activations[0] in GELUS else f"_{index}"
+        name, dot, part = name.partition(".")
+        name += (str(index + 1) if options.activations[0] in GELUS else f"_{index}") + dot + part
     sizes = ", ".join(["n" if size is None else str(size) for size in shape])
     sizes += "," * (len(shape) == 1)
     raise RuntimeError(
@@ -61,13 +69,18 @@ def _require(
     )
 
 
+def check_adapter(require: Any, x: Tensor, a: Any, b: Any, rows: int, cols: int) -> None:
+    dtypes = CASTABLE if x.dtype in CASTABLE else (x.dtype,)
+    require("lora_b", b, (rows, require("lora_a", a, (None, cols), dtypes)[0]), dtypes)
+
+
 def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
     """Raises unless the arguments fit."""
     check_input("input", x)
     dtypes, width = CASTABLE if options.casting else (x.dtype,), x.shape[-1]
     layers = read_layers(options, [Operand(tensor, None) for tensor in parameters])
     for index, layer in enumerate(layers):
-        require, rows = partial(_require, options, x, index, len(layers)), None
+        require, rows = partial(require_of_layer, options, x, index, len(layers)), None
         if options.parallel:
             width = x.shape[-1]
         elif options.gated and index == 1 and len(layers) == 3:
@@ -79,13 +92,12 @@ def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
                     f"number of rows; got {width}"
                 )
             width = width // 2
-        rows = layer.weight.check(require, rows, width, dtypes)
+        layer.weight.check(require, (width, rows) if options.transposed else (rows, width), dtypes)
+        rows = layer.weight.rows()
         if layer.bias.value is not None:
             require("bias", layer.bias.value, (rows,), dtypes)
         if layer.adapter is not None:
-            allowed = CASTABLE if x.dtype in CASTABLE else dtypes
-            rank = require("lora_a", layer.adapter.a.value, (None, width), allowed)[0]
-            require("lora_b", layer.adapter.b.value, (rows, rank), allowed)
+            check_adapter(require, x, layer.adapter.a.value, layer.adapter.b.value, rows, width)
         width = rows
     return width
 
@@ -95,12 +107,21 @@ def check(options: Options, x: Tensor, *parameters: Any) -> Options:
     return options
 
 
-def _cast(x: Tensor, parameters: Sequence[Any]) -> list[Any]:
-    return [x, *[None if tensor is None else tensor.to(x.dtype) for tensor in parameters]]
+def _cast(options: Options, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
+    operands = [Operand(tensor, None) for tensor in parameters]
+    for layer in read_layers(options, operands):
+        for factor in layer.factors():
+            factor.value = factor.value.to(x.dtype)
+    return [x, *[operand.value for operand in operands]]
+
+
+def _saves_memory(options: Options) -> bool:
+    """Whether PyTorch's own steps would keep more: a hidden tensor, or a decoded weight."""
+    return options.recompute or FOUR_BIT in options.formats
 
 
 def reference(options: Options, x: Tensor, *parameters: Any) -> Any:
-    inputs = _cast(x, parameters)
+    inputs = _cast(options, x, parameters)
     outputs = passes.forward(plain, options, (None,) * len(inputs), *inputs)
     return tuple(outputs[: passes.result_count(options)]) if options.parallel else outputs[0]
 
@@ -113,7 +134,7 @@ def reference_backward(options: Options, needs: Needs, *tensors: Any) -> Sequenc
     count = passes.result_count(options)
     grads, saved = tensors[:count], tensors[count:]
     if modes.is_differentiated(saved):  # Autograd does not know how the extras came about.
-        inputs = _cast(saved[0], saved[1 : len(needs)])
+        inputs = _cast(options, saved[0], saved[1 : len(needs)])
         saved = tuple(passes.saves(options, inputs, passes.forward(plain, options, needs, *inputs)))
     gradients = passes.backward(plain, options, needs, *grads, *saved)
     return [None if gradient is None else gradient.contiguous() for gradient in gradients]
@@ -137,7 +158,7 @@ def _declare(
         examples=examples,
         inline=inline,
         products=True,
-        anywhere=lambda options: options.recompute,
+        anywhere=_saves_memory,
     )
 
 
@@ -146,7 +167,7 @@ def _layer(sample: Any, rows: int, cols: int, bias: bool = True) -> tuple[Any, .
 
 
 def _adapted(sample: Any, rows: int, cols: int) -> tuple[Any, ...]:
-    adapter = sample(4, cols, scale=0.25), sample(rows, 4, scale=0.25)
+    adapter = sample(8, cols, scale=0.25), sample(rows, 8, scale=0.25)
     return *_layer(sample, rows, cols), *adapter
 
 
@@ -178,17 +199,17 @@ swiglu = _declare(
 )
 lora = _declare(
     "lora",
-    lambda s: [(Options((NONE,), scales=(0.5,)), s(2, 3, 8), *_adapted(s, 16, 8), s(2, 3, 8))],
+    lambda s: [(Options((NONE,), scales=(0.5,)), s(2, 3, 8), *_adapted(s, 16, 8), None)],
 )
 projections = _declare(
     "projections",
     lambda s: [
         (
-            Options((NONE,), parallel=True, scales=(0.5, 1.0, 2.0)),
-            s(2, 3, 8),
-            *(*_adapted(s, 16, 8), None),
-            *(*_layer(s, 8, 8), None, None, None),
-            *(*_adapted(s, 8, 8), None),
+            Options((NONE,), parallel=True, scales=(0.5, 1.0, 0.5)),
+            s(2, 3, 16),
+            *(*_adapted(s, 16, 16), None),
+            *(*_layer(s, 8, 16), None, None, None),
+            *(*_adapted(s, 8, 16), None),
         )
     ],
     inline=True,

@@ -3,8 +3,8 @@
 Products run in the dtype of x. Parameters of another dtype are cast here, so that their gradients
 can come out of the product in that dtype, with no pass to cast them back.
 
-Forward's extras are those copies, and then each layer's `z`, `h` and `low`, or None for each that
-backward can do without.
+Forward's extras are those copies, and then each layer's `z`, `h` and its adapter's `kept`, or None
+for each that backward can do without.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import math
 from typing import Any, Sequence
 
 from apex._dense.activations import FROM_OUTPUT, GELUS, NONE
+from apex._dense.block import lora
 from apex._dense.block.layer import Linear, read_layers
 from apex._dense.block.weights import Operand
 from apex._dense.steps.plans import cast_room
@@ -22,35 +23,51 @@ def result_count(options: Any) -> int:
     return 3 if options.parallel else 1
 
 
-def _layers(
-    steps: Any, options: Any, dx_type: Any, x: Any, operands: Sequence[Operand], copies: Any
-) -> list[Linear]:
-    start = 0
-    for operand in operands:
-        if operand.value is not None and operand.value.dtype != x.dtype:
-            operand.value = steps.part(copies, start, operand.value.shape)
-            start += cast_room(math.prod(operand.value.shape))
+def _readers(options: Any, layers: list[Linear]) -> list[Linear]:
+    """The layers that read x."""
+    return layers if options.parallel else layers[:-1] if options.gated else layers[:1]
+
+
+def _layers(options: Any, dx_type: Any, operands: Sequence[Operand]) -> list[Linear]:
     layers, trained_below = read_layers(options, operands), False
-    for layer in layers:
-        reads_x = options.parallel or (options.gated and layer is not layers[-1])
-        layer.passes_on = dx_type is not None or (trained_below and not reads_x)
-        trained_below = trained_below or layer.trained
+    readers = len(_readers(options, layers))
+    for index, layer in enumerate(layers):
+        layer.passes_on = dx_type is not None or (trained_below and index >= readers)
+        trained_below = trained_below or layer.is_trained()
     return layers
+
+
+def _copied(options: Any, layers: list[Linear], x: Any) -> list[Operand]:
+    """The A matrices that are stacked, and then every other factor that needs a cast."""
+    stacks = lora.stacks(_readers(options, layers))
+    stacked = [one.a for stack in stacks for one in stack.adapters if len(stack.adapters) > 1]
+    factors = [operand for layer in layers for operand in layer.factors()]
+    others = [operand for operand in factors if not [a for a in stacked if a is operand]]
+    return stacked + [operand for operand in others if operand.value.dtype != x.dtype]
+
+
+def _use_copies(steps: Any, copied: Sequence[Operand], copies: Any) -> None:
+    start = 0
+    for operand in copied:
+        operand.value = steps.part(copies, start, operand.value.shape)
+        start += cast_room(math.prod(operand.value.shape))
 
 
 def forward(steps: Any, options: Any, needs: Sequence[Any], x: Any, *parameters: Any) -> list[Any]:
     """Return y, or each parallel layer's, and the extras."""
-    others = [tensor for tensor in parameters if tensor is not None and tensor.dtype != x.dtype]
-    copies = steps.cast(others, x.dtype) if others else None
-    operands = [Operand(*pair) for pair in zip(parameters, needs[1:])]
-    layers = _layers(steps, options, needs[0], x, operands, copies)
+    layers = _layers(options, needs[0], [Operand(*pair) for pair in zip(parameters, needs[1:])])
+    copied = _copied(options, layers, x)
+    copies = steps.cast([operand.value for operand in copied], x.dtype) if copied else None
+    _use_copies(steps, copied, copies)
+    lora.project(steps, _readers(options, layers), x)
     if options.parallel:
-        results = [layer.forward(steps, x) for layer in layers]
+        outputs = [layer.forward(steps, x) for layer in layers]
     else:
-        results = [(_gated if options.gated else _chain)(steps, options, layers, x)]
-    recorded = list(needs) != [None] * len(needs)
-    kept = [tensor for layer in layers for tensor in (layer.z, layer.h, layer.low)]
-    return [*results, copies if recorded else None, *kept]
+        outputs = [(_gated if options.gated else _chain)(steps, options, layers, x)]
+    outputs.append(copies if list(needs) != [None] * len(needs) else None)
+    for layer in layers:
+        outputs += [layer.z, layer.h, None if layer.adapter is None else layer.adapter.kept]
+    return outputs
 
 
 def saves(options: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
@@ -65,29 +82,33 @@ def backward(steps: Any, options: Any, needs: Sequence[Any], *tensors: Any) -> l
     count, results = len(needs) - 1, result_count(options)
     grads, x, saved = tensors[:results], tensors[results], tensors[results + 1 :]
     operands = [Operand(*pair) for pair in zip(saved[:count], needs[1:])]
-    layers = _layers(steps, options, needs[0], x, operands, saved[count])
+    layers = _layers(options, needs[0], operands)
+    _use_copies(steps, _copied(options, layers, x), saved[count])
     for index, layer in enumerate(layers):
         start = count + 1 + 3 * index
-        layer.z, layer.h, layer.low = saved[start : start + 3]
-    if options.parallel:
-        dx = _parallel_backward(steps, layers, x, grads)
+        layer.z, layer.h, kept = saved[start : start + 3]
+        if layer.adapter is not None:
+            layer.adapter.kept = kept
+    if options.gated:
+        dx = _gated_backward(steps, options, layers, x, grads[0])
+    elif options.parallel or options.scales:
+        dx = _readers_backward(steps, layers, x, grads)
     else:
-        run = _gated_backward if options.gated else _chain_backward
-        dx = run(steps, options, layers, x, grads[0])
+        dx = _chain_backward(steps, options, layers, x, grads[0])
     return [dx, *[operand.gradient for operand in operands]]
 
 
 def _chain(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
-    """Each layer feeds the next. One that has an adapter has no activation."""
+    """Each layer feeds the next. One that has an adapter is alone, and has no activation."""
     for index, (layer, activation) in enumerate(zip(layers, options.activations)):
-        reached = layer.passes_on or layer.trained
+        reached, last = layer.passes_on or layer.is_trained(), index + 1 == len(layers)
         keep = reached and activation in GELUS
         if activation == NONE:
-            x = layer.forward(steps, x, last=layer is layers[-1])
+            x = layer.result(steps, x) if last else layer.forward(steps, x)
         else:
-            weight, bias = layer.weight.matrix(steps), layer.bias.value
+            weight, bias = layer.weight.matrix(steps, x.dtype), layer.bias.value
             x, layer.z = steps.linear_activation(x, weight, bias, activation, keep=keep)
-        if index + 1 < len(layers):
+        if not last:
             for_weight = layers[index + 1].reads_input() and not (keep and options.recompute)
             layer.h = x if for_weight or (reached and activation in FROM_OUTPUT) else None
     return x
@@ -96,10 +117,8 @@ def _chain(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
 def _chain_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dz: Any) -> Any:
     top, activations = layers[-1], options.activations
     if activations[-1] != NONE:
-        saved = top.h if top.z is None else top.z
-        dz, top.bias.gradient, _ = steps.activation_backward(
-            dz, saved, activations[-1], top.bias.due
-        )
+        saved, bias = top.h if top.z is None else top.z, top.bias
+        dz, bias.gradient, _ = steps.activation_backward(dz, saved, activations[-1], bias.due)
     for index in range(len(layers) - 1, -1, -1):
         layer, below = layers[index], layers[index - 1]
         a = below.h if index else x
@@ -109,9 +128,10 @@ def _chain_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dz: 
         if not layer.passes_on:
             return None
         if index == 0 or activations[index - 1] == NONE:
-            dz = layer.input_gradient(steps, dz)
+            dz = layer.weight.input_gradient(steps, dz)
             continue
-        weight, saved = layer.weight.matrix(steps), below.h if below.z is None else below.z
+        weight = layer.weight.matrix(steps, x.dtype)
+        saved = below.h if below.z is None else below.z
         dz_below, below.bias.gradient, a = steps.through_activation(
             dz, weight, saved, activations[index - 1], below.bias.due, again=again
         )
@@ -123,42 +143,50 @@ def _chain_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dz: 
 
 def _gated(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
     """down(activation(gate(x)) * up(x)), where one packed layer may be both gate and up."""
-    inner, down = layers[:-1], layers[-1]
-    if all(layer.adapter is None and layer.bias.value is None for layer in inner):
-        weights = [layer.weight.matrix(steps) for layer in inner]
-        h, both = steps.linear_gate(x, weights, options.activations[0], keep=down.passes_on)
+    inner, down, activation = layers[:-1], layers[-1], options.activations[0]
+    adapters = [layer.adapter for layer in inner if layer.adapter is not None]
+    if len(adapters) in (0, len(inner)) and all(layer.bias.value is None for layer in inner):
+        weights = [layer.weight.matrix(steps, x.dtype) for layer in inner]
+        terms = [(adapter.low, adapter.b.value) for adapter in adapters]
+        h, both = steps.linear_gate(x, weights, terms, activation, keep=down.passes_on)
     else:
         both = [layer.forward(steps, x) for layer in inner]
-        h = steps.gate(both, options.activations[0], spare=not down.passes_on)
+        h = steps.gate(both, activation, spare=not down.passes_on)
     for layer, z in zip(inner, both):
         layer.z = z if down.passes_on else None
     if down.reads_input() and not (options.recompute and down.passes_on):
         inner[0].h = h
-    return down.forward(steps, h, last=True)
+    lora.project(steps, [down], h)
+    return down.result(steps, h)
 
 
 def _gated_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dy: Any) -> Any:
-    inner, down = layers[:-1], layers[-1]
-    grads, h = [], inner[0].h
+    inner, down, activation = layers[:-1], layers[-1], options.activations[0]
+    grads, h, stacks = [], inner[0].h, lora.reached(steps, [down], [dy])
     if down.passes_on:
-        again = h is None and down.reads_input()
-        both, activation = [layer.z for layer in inner], options.activations[0]
-        if down.adapter is None:
-            weight = down.weight.matrix(steps)
-            grads, recomputed = steps.through_gate(dy, weight, both, activation, again=again)
+        again, both = h is None and down.reads_input(), [layer.z for layer in inner]
+        if not stacks or stacks[0].mask is None:
+            weight = down.weight.matrix(steps, x.dtype)
+            terms = [(stack.dlow, stack.a(steps)) for stack in stacks]
+            grads, recomputed = steps.through_gate(dy, weight, terms, both, activation, again=again)
         else:
-            dh = down.input_gradient(steps, dy)
+            dh = down.weight.input_gradient(steps, dy, stacks[0].input_gradient(steps))
             grads, recomputed = steps.gate_backward(dh, both, activation, again=again, spare=True)
         h = recomputed if again else h
     down.own_gradients(steps, dy, h)
-    return _parallel_backward(steps, inner, x, grads)
+    for stack in stacks:
+        stack.a_gradients(steps, h)
+    return _readers_backward(steps, inner, x, grads)
 
 
-def _parallel_backward(steps: Any, layers: list[Linear], x: Any, grads: Sequence[Any]) -> Any:
+def _readers_backward(steps: Any, layers: list[Linear], x: Any, grads: Sequence[Any]) -> Any:
     """These layers all read x, and their products add up its gradient."""
-    dx = None
+    dx, passes_on = None, layers[0].passes_on
+    for stack in lora.reached(steps, layers, grads):
+        stack.a_gradients(steps, x)
+        dx = stack.input_gradient(steps, dx) if passes_on else None
     for layer, dz in zip(layers, grads):
         if dz is not None:
-            dx = layer.input_gradient(steps, dz, dx) if layer.passes_on else None
+            dx = layer.weight.input_gradient(steps, dz, dx) if passes_on else None
             layer.own_gradients(steps, dz, x)
     return dx

@@ -15,6 +15,7 @@ from torch.nn import functional
 from apex._core import compat, modes
 from apex._core.tensors import compute_type
 from apex._dense.activations import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
+from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps.plans import cast_room
 from apex._dense.steps.postponed import waiting
 
@@ -70,6 +71,41 @@ def part(vector: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     return vector.narrow(0, start, math.prod(shape)).reshape(shape)
 
 
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices one below the other. On kernels, they must lie so already."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def unstacked(matrix: Tensor, parts: Sequence[tuple[int, Any]]) -> list[Any]:
+    """For each number of rows and dtype, a copy of the next rows, or None without a dtype."""
+    pieces = zip(matrix.split([rows for rows, _ in parts]), parts)
+    return [None if dtype is None else one.to(dtype, copy=True) for one, (_, dtype) in pieces]
+
+
+def columns(x: Tensor, start: int, count: int) -> Tensor:
+    return x.narrow(-1, start, count)
+
+
+def masked(x: Tensor, mask: Tensor, onto: Any = None, *, spare: bool = False) -> Tensor:
+    """x where the mask is set and else 0, plus `onto`, which is not used again."""
+    kept = torch.where(mask, x, x.new_zeros(()))
+    return kept if onto is None else onto + kept
+
+
+def _scaled(table: Tensor, codes: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    values = table.index_select(0, codes.int())
+    return values * scales.unsqueeze(1).expand(-1, block_size).reshape(-1)[: codes.shape[0]]
+
+
+def decode(weight: FourBitWeight, dtype: torch.dtype) -> Tensor:
+    scales, nested = weight.scales, weight.nested
+    if nested is not None:
+        scales = _scaled(nested.table, scales, nested.scales, nested.block_size) + nested.offset
+    codes = torch.cat([weight.packed >> 4, weight.packed & 15], 1).reshape(-1)
+    values = _scaled(weight.table, codes[: math.prod(weight.shape)], scales, weight.block_size)
+    return values.to(weight.dtype).to(dtype).reshape(weight.shape)
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Any = None, *, scale: float = 1.0, onto: Any = None
 ) -> Tensor:
@@ -77,6 +113,15 @@ def linear(
     y = functional.linear(x, weight, bias)
     y = y if scale == 1 else y * scale
     return y if onto is None else onto + y
+
+
+def beside(left: Any, x: Tensor, weight: Tensor, scale: float, room: int) -> Tensor:
+    """scale * x @ weight.T to the right of `left`, which is None or a result of this step.
+
+    `room` is the width that they will reach in all.
+    """
+    y = linear(x, weight, scale=scale)
+    return y if left is None else torch.cat([left, y], -1)
 
 
 def last(product: Callable[[], Tensor], x: Tensor, cols: int) -> Tensor:
@@ -89,10 +134,9 @@ def last(product: Callable[[], Tensor], x: Tensor, cols: int) -> Tensor:
     return y
 
 
-def outer(dz: Tensor, x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """scale * dz.T @ x, over all leading dimensions."""
-    product = as_matrix(dz).t().mm(as_matrix(x)).to(dtype)
-    return product if scale == 1 else product * scale
+def outer(dz: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """dz.T @ x, over all leading dimensions."""
+    return as_matrix(dz).t().mm(as_matrix(x)).to(dtype)
 
 
 def column_sums(dz: Tensor, dtype: torch.dtype) -> Tensor:
@@ -143,10 +187,14 @@ def gate(both: Sequence[Tensor], activation: int, *, spare: bool = False) -> Ten
 
 
 def linear_gate(
-    x: Tensor, weights: Sequence[Tensor], activation: int, *, keep: bool
+    x: Tensor, weights: Sequence[Tensor], terms: Sequence[Any], activation: int, *, keep: bool
 ) -> tuple[Tensor, Sequence[Any]]:
-    """The gate of x @ weight.T for one packed weight or two, and the products if they are kept."""
-    both = [linear(x, weight) for weight in weights]
+    """The gate of x @ weight.T for one packed weight or two, and the products if they are kept.
+
+    `terms` is empty, or has for each weight a pair (low, b), whose narrow low @ b.T is added.
+    """
+    ontos = [linear(low, b) for low, b in terms] or [None] * len(weights)
+    both = [linear(x, weight, onto=onto) for weight, onto in zip(weights, ontos)]
     return gate(both, activation), both if keep else [None] * len(both)
 
 
@@ -162,7 +210,14 @@ def gate_backward(
 
 
 def through_gate(
-    dy: Tensor, weight: Tensor, both: Sequence[Tensor], activation: int, *, again: bool
+    dy: Tensor,
+    weight: Tensor,
+    terms: Sequence[Any],
+    both: Sequence[Tensor],
+    activation: int,
+    *,
+    again: bool,
 ) -> tuple[list[Tensor], Any]:
-    """The same for dh = dy @ weight."""
-    return gate_backward(linear(dy, weight.t()), both, activation, again=again)
+    """The same for dh = dy @ weight, plus dlow @ a if `terms` has that pair."""
+    onto = linear(terms[0][0], terms[0][1].t()) if terms else None
+    return gate_backward(linear(dy, weight.t(), onto=onto), both, activation, again=again)

@@ -90,13 +90,13 @@ class Planned:
         return lambda *arrays: self._launch(variant, strips * groups, arrays, *rest), groups
 
     def _convert(self, pairs: Sequence[tuple[Array, Array]]) -> None:
-        """Copy each source to its target. Those of one dtype share launches."""
-        for dtype in dict.fromkeys(source.dtype for source, _ in pairs):
-            alike = [pair for pair in pairs if pair[0].dtype is dtype]
+        """Copy each source to its target. Pairs of the same dtypes share launches."""
+        for dtypes in dict.fromkeys((source.dtype, target.dtype) for source, target in pairs):
+            alike = [pair for pair in pairs if (pair[0].dtype, pair[1].dtype) == dtypes]
             for start in range(0, len(alike), plans.CAST_SLOTS):
                 sources, targets = zip(*alike[start : start + plans.CAST_SLOTS])
                 unused = [None] * (plans.CAST_SLOTS - len(sources))
-                variant = plans.cast_parameters(type_name(dtype), type_name(targets[0].dtype))
+                variant = plans.cast_parameters(*map(type_name, dtypes))
                 blocks, table = plans.cast_grid([math.prod(array.shape) for array in sources])
                 self._launch(variant, blocks, (*sources, *unused, *targets, *unused), *table)
 
@@ -111,6 +111,37 @@ class Planned:
     def part(self, vector: Array, start: int, shape: tuple[int, ...]) -> Array:
         return vector._replace(shape=shape, strides=(shape[-1], 1), start=start)
 
+    def stacked(self, parts: Sequence[Array]) -> Array:
+        return parts[0]._replace(shape=(sum(part.rows for part in parts), parts[0].cols))
+
+    def unstacked(self, matrix: Array, parts: Sequence[tuple[int, Any]]) -> list[Any]:
+        copies, pairs, start = [], [], 0
+        for rows, dtype in parts:
+            source = self.part(matrix, start * matrix.cols, (rows, matrix.cols))
+            copies.append(dtype and self._program.new(source.shape, dtype))
+            pairs += [(source, copies[-1])] if dtype else []
+            start += rows
+        self._convert(pairs)
+        return copies
+
+    def columns(self, x: Array, start: int, count: int) -> Array:
+        return x.columns(start, count)
+
+    def masked(self, x: Array, mask: Array, onto: Any = None, *, spare: bool = False) -> Array:
+        out: Array = onto or (x if spare else self._like(x))
+        self._tiled(plans.apply_mask, NONE, x)[0](x, mask, onto, out)
+        return out
+
+    def decode(self, weight: Any, dtype: torch.dtype) -> Array:
+        out, nested = self._program.new(weight.shape, dtype), weight.nested
+        variant = plans.decode_four_bit(type_name(weight.dtype), type_name(dtype), bool(nested))
+        *inner, inner_size = nested or (None, None, None, 1)
+        size, per_block = out.rows * out.cols, 8 * plans.DECODE_THREADS * plans.DECODE_BATCH
+        arrays = (weight.packed, weight.table, weight.scales, *inner, out)
+        shifts = weight.block_size.bit_length() - 1, inner_size.bit_length() - 1
+        self._launch(variant, ceil_div(size, per_block), arrays, size, *shifts)
+        return out
+
     def linear(
         self, x: Array, weight: Array, bias: Any = None, *, scale: float = 1.0, onto: Any = None
     ) -> Array:
@@ -118,15 +149,20 @@ class Planned:
         self._product(x, weight.t(), y, bias=bias, scale=scale, add=onto is not None)
         return y
 
+    def beside(self, left: Any, x: Array, weight: Array, scale: float, room: int) -> Array:
+        before: Array = left or self._like(x, room).columns(0, 0)
+        self._product(x, weight.t(), before.columns(before.cols, weight.rows), scale=scale)
+        return before.columns(0, before.cols + weight.rows)
+
     def last(self, product: Callable[[], Array], x: Array, cols: int) -> Array:
         self._program.begin_last()
         return product()
 
-    def outer(self, dz: Array, x: Array, dtype: torch.dtype, scale: float = 1.0) -> Array:
+    def outer(self, dz: Array, x: Array, dtype: torch.dtype) -> Array:
         """An fp32 result leaves the product unrounded."""
         shape = (dz.cols, x.cols)
         out = self._program.new(shape, dtype if dtype is x.dtype else torch.float32)
-        self._product(dz.t(), x, out, scale=scale)
+        self._product(dz.t(), x, out)
         if out.dtype is dtype:
             return out
         narrow = self._program.new(shape, dtype)
@@ -219,23 +255,36 @@ class Planned:
         return h
 
     def linear_gate(
-        self, x: Array, weights: Sequence[Array], activation: int, *, keep: bool
+        self, x: Array, weights: Sequence[Array], terms: Any, activation: int, *, keep: bool
     ) -> tuple[Array, Sequence[Any]]:
         both, rights = [self._like(x, w.rows) for w in weights], _halves([w.t() for w in weights])
         h = self._like(x, rights[0].cols)
-        if not self._own(x, rights, GATE, activation, z=_halves(both) if keep else (), h=h):
-            both = [self.linear(x, weight) for weight in weights]
+        arrays: dict[str, Any] = {"z": _halves(both) if keep else (), "h": h}
+        if terms:
+            lows = terms[0][0], terms[-1][0]
+            arrays["terms"] = list(zip(lows, _halves([b.t() for _, b in terms])))
+        if not self._own(x, rights, GATE, activation, **arrays):
+            ontos = [self.linear(low, b) for low, b in terms] or [None] * len(weights)
+            both = [self.linear(x, weight, onto=onto) for weight, onto in zip(weights, ontos)]
             h = self.gate(both, activation, spare=not keep)
         return h, both if keep else [None] * len(both)
 
     def through_gate(
-        self, dy: Array, weight: Array, both: Sequence[Array], activation: int, *, again: bool
+        self,
+        dy: Array,
+        weight: Array,
+        terms: Any,
+        both: Sequence[Array],
+        activation: int,
+        *,
+        again: bool,
     ) -> tuple[list[Array], Any]:
         grads, h = list(map(self._like, both)), self._like(dy, weight.cols) if again else None
-        arrays = {"z": _halves(both), "dz": _halves(grads), "h": h}
+        arrays = {"z": _halves(both), "dz": _halves(grads), "h": h, "terms": terms}
         if self._own(dy, [weight], THROUGH_GATE, activation, **arrays):
             return grads, h
-        dh = self.linear(dy, weight.t())
+        onto = self.linear(terms[0][0], terms[0][1].t()) if terms else None
+        dh = self.linear(dy, weight.t(), onto=onto)
         return self.gate_backward(dh, both, activation, again=again, spare=True)
 
     def gate_backward(
@@ -258,5 +307,5 @@ class Planned:
 def _halves(both: Sequence[Array]) -> Sequence[Array]:
     if len(both) == 2:
         return both
-    gate = both[0]._replace(shape=(*both[0].shape[:-1], both[0].cols // 2))
-    return gate, gate._replace(start=gate.start + gate.cols * gate.strides[1])
+    width = both[0].cols // 2
+    return both[0].columns(0, width), both[0].columns(width, width)

@@ -11,6 +11,7 @@ from apex._dense.activations import NONE
 KERNELS = Path(__file__).parent
 CAST_SLOTS, CAST_THREADS, CAST_BATCH = 6, 256, 2
 CAST_BLOCK = CAST_THREADS * CAST_BATCH * 4
+DECODE_THREADS, DECODE_BATCH = 256, 4
 GRADIENT_COLUMNS = 8
 _GRID = "qqIIi"  # rows, cols, strips, groups, shift
 
@@ -76,6 +77,22 @@ def gate_forward(dtype: str, vec: int, activation: int) -> Plan:
 
 def gate_backward(dtype: str, vec: int, activation: int) -> Plan:
     return _tiled("gate_backward", "PPPPPPqqq", GATE_BACKWARD, dtype, vec, KIND=activation)
+
+
+def apply_mask(dtype: str, vec: int, activation: int = NONE) -> Plan:
+    return _tiled("apply_mask", "PPPP", FORWARD, dtype, vec)
+
+
+def decode_four_bit(decoded: str, dtype: str, nested: bool) -> Variant:
+    return Variant.of(
+        KERNELS / "decode_four_bit.cu",
+        "PPPPPPPqii",
+        threads=DECODE_THREADS,
+        S="u8" if nested else "f32",
+        D=decoded,
+        T=dtype,
+        BATCH=DECODE_BATCH,
+    )
 
 
 def bias_gradient(dtype: str) -> Variant:

@@ -13,8 +13,6 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from apex._core import modes
-
 
 class _Waiting(threading.local):
     products: list[Callable[[], Any]] | None = None  # A list while a block may add to it.
@@ -23,12 +21,8 @@ class _Waiting(threading.local):
 waiting = _Waiting()
 
 
-def call(operator: Any, options: Any, x: Tensor, *parameters: Any) -> Tensor:
-    """`operator(options, x, *parameters)`, for an operator with one result."""
-    y: Tensor
-    if not modes.is_recomputing():
-        y = operator(options, x, *parameters)
-        return y
+def call(operator: Any, options: Any, x: Tensor, *parameters: Any) -> Any:
+    """`operator(options, x, *parameters)` in a recomputation."""
     products = waiting.products = []
     try:
         y = operator(options, x, *parameters)

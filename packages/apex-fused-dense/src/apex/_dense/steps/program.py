@@ -23,7 +23,7 @@ _address = Tensor.data_ptr
 
 
 def _item_size(dtype: torch.dtype) -> int:
-    return 1 if dtype is torch.uint8 else torch.finfo(dtype).bits // 8
+    return torch.finfo(dtype).bits // 8 if dtype.is_floating_point else 1
 
 
 class Array(NamedTuple):
@@ -45,6 +45,10 @@ class Array(NamedTuple):
 
     def t(self) -> Array:
         return self._replace(shape=(self.cols, self.rows), strides=self.strides[::-1])
+
+    def columns(self, start: int, count: int) -> Array:
+        first = self.start + start * self.strides[1]
+        return self._replace(shape=(*self.shape[:-1], count), start=first)
 
 
 class _Step(NamedTuple):

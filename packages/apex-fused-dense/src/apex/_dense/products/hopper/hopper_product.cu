@@ -1,4 +1,5 @@
 // left [rows, depth] @ right [depth, cols] + bias, and then an epilogue of epilogues.cuh.
+// With NARROW, the sums go on over an adapter's low [rows, rank] @ factor [rank, cols].
 //
 // Mapping   A block stays on its SM and takes tiles of 128 x 256. Its warps form a chain: one copies
 //           the factors to shared memory, two warpgroups multiply 64 rows each and leave their rounded
@@ -58,22 +59,34 @@ struct Tiles {
   }
 };
 
-INLINE void fetch(Shared& shared, Tiles tiles, int depth, const TensorMap& left, const TensorMap& right) {
+// One product's factors. `right` meets the columns of `left` from `shift` on, and zeros the others.
+struct Factors {
+  const TensorMap &left, &right;
+  int depth, shift;
+};
+
+INLINE void fetch_tile(Shared& shared, Turn& turn, const Tiles& tiles, const Factors& factors) {
   const int rank = blockIdx.x % CLUSTER;
+  const int col = tiles.col + (PRODUCTS == 1 ? rank * COLS / 2 : 0);
+  _Pragma("unroll 1") for (int k = 0; k < factors.depth; k += DEPTH, turn.advance()) {
+    Stage& stage = shared.stages[turn.stage];
+    const u32 full = shared_address(&shared.full[turn.stage]);
+    wait_signal(shared_address(&shared.empty[turn.stage]), turn.parity ^ 1);
+    arrive_and_expect(full, sizeof(Stage));
+    copy_box(shared_address(stage.left), factors.left, k, tiles.row, full);
+    UNROLL for (int at = 0; at < COLS / 2; at += 64) {
+      const u32 target = shared_address(stage.right[rank * COLS / 2 + at]);
+      const int inner = k - factors.shift;
+      copy_box_to_both(target, factors.right, BY_ROWS ? col + at : inner, BY_ROWS ? inner : col + at, full);
+    }
+  }
+}
+
+INLINE void fetch(Shared& shared, Tiles tiles, const Factors& wide, const Factors& narrow) {
   Turn turn;
   while (tiles.next()) {
-    const int col = tiles.col + (PRODUCTS == 1 ? rank * COLS / 2 : 0);
-    _Pragma("unroll 1") for (int k = 0; k < depth; k += DEPTH, turn.advance()) {
-      Stage& stage = shared.stages[turn.stage];
-      const u32 full = shared_address(&shared.full[turn.stage]);
-      wait_signal(shared_address(&shared.empty[turn.stage]), turn.parity ^ 1);
-      arrive_and_expect(full, sizeof(Stage));
-      copy_box(shared_address(stage.left), left, k, tiles.row, full);
-      UNROLL for (int at = 0; at < COLS / 2; at += 64) {
-        const u32 target = shared_address(stage.right[rank * COLS / 2 + at]);
-        copy_box_to_both(target, right, BY_ROWS ? col + at : k, BY_ROWS ? k : col + at, full);
-      }
-    }
+    fetch_tile(shared, turn, tiles, wide);
+    if constexpr (NARROW) fetch_tile(shared, turn, tiles, narrow);
   }
 }
 
@@ -182,7 +195,9 @@ INLINE void finish_tiles(Shared& shared, Tiles tiles, const Matrices& matrices, 
 KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
     const T* bias, T* z, T* second_z, T* dz, T* second_dz, T* h, const __grid_constant__ TensorMap left,
     const __grid_constant__ TensorMap right, const __grid_constant__ TensorMap second_right,
-    float* partials, int stride, int rows, int cols, int depth) {
+    const __grid_constant__ TensorMap low, const __grid_constant__ TensorMap factor,
+    const __grid_constant__ TensorMap second_factor, float* partials, int stride, int rows, int cols, int depth,
+    int rank, int second_shift) {
   u8* start = dynamic_shared<u8>();
   Shared& shared = *reinterpret_cast<Shared*>(start + (-shared_address(start) & 1023));  // As the swizzle needs.
   if (threadIdx.x == 0) {
@@ -196,13 +211,15 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_product(
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);  // The compiler then knows it as uniform.
   if (warp < 4 * MULTIPLIERS) {
     claim_registers<160>();
-    multiply_tiles(shared, tiles, bias, cols, depth, warp / 4);
+    multiply_tiles(shared, tiles, bias, cols, NARROW ? ceil_div(depth, DEPTH) * DEPTH + rank : depth, warp / 4);
   } else {
     keep_registers<96>();
     if (warp < 4 * MULTIPLIERS + FINISHERS) {
       finish_tiles(shared, tiles, {{z, second_z}, {dz, second_dz}, h}, partials, stride, rows, cols);
     } else if (threadIdx.x == THREADS - WARP) {
-      fetch(shared, tiles, depth, left, blockIdx.x % CLUSTER ? second_right : right);
+      const bool second = blockIdx.x % CLUSTER;
+      fetch(shared, tiles, {left, second ? second_right : right, depth, 0},
+            {low, second ? second_factor : factor, rank, second ? second_shift : 0});
     }
   }
   __syncwarp();

@@ -21,6 +21,19 @@ def _fits(array: Array) -> bool:
     return sized and min(array.strides) == 1 and not (stride | array.start | array.cols) % 8
 
 
+def _joined_low(terms: Sequence[tuple[Array, Array]], by_rows: bool) -> Array | None:
+    """The one matrix whose columns are each term's low, if the product can take these terms."""
+    first, last = terms[0][0], terms[-1][0]
+    low = first.columns(0, last.start - first.start + last.cols)
+    fit = all(_fits(a) and _fits(b) and (b.strides[1] == 1) == by_rows for a, b in terms)
+    return low if fit and first.memory == last.memory and low.cols <= plans.MOST_RANK else None
+
+
+def _right_form(right: Array) -> tuple[int, ...]:
+    lines = right if right.strides[1] == 1 else right.t()
+    return lines.rows, lines.cols, lines.strides[0], plans.BOX
+
+
 def partial_rows(rows: int) -> int:
     """How many rows of column sums the product leaves."""
     return ceil_div(rows, plans.ROWS)
@@ -34,6 +47,7 @@ def product(
     epilogue: int,
     activation: int = 0,
     *,
+    terms: Sequence[tuple[Array, Array]] = (),
     bias: Array | None = None,
     z: Sequence[Array] = (),
     dz: Sequence[Array] = (),
@@ -44,6 +58,7 @@ def product(
     """Add the step `epilogue(left @ right + bias)`, or add nothing and return False.
 
     A gate has two `rights` forward, and two of `z` and of `dz`. See hopper_product.cu.
+    `terms` is empty, or has for each of `rights` a pair (low, factor), whose product is added.
     `least_use` is the share of the GPU that the tiles must keep busy, over all their rounds.
     """
     gpu, right, strides = get_gpu(device), rights[0], {array.strides for array in (*z, *dz)}
@@ -52,7 +67,10 @@ def product(
     if len(strides) > 1 or rights[-1].strides != right.strides or left.strides[1] != 1:
         return False
     rows, cols, depth, by_rows = left.rows, right.cols, left.cols, right.strides[1] == 1
-    variant = plans.product(type_name(left.dtype), epilogue, activation, by_rows)
+    low = _joined_low(terms, by_rows) if terms else None
+    if terms and low is None:
+        return False
+    variant = plans.product(type_name(left.dtype), epilogue, activation, by_rows, bool(terms))
     try:  # For few rows too, so that no later batch waits for the compiler.
         kernel = gpu.load(variant)
     except KernelUnavailable as error:
@@ -65,14 +83,21 @@ def product(
     blocks = plans.CLUSTER * min(tiles, kernel.resident_clusters(plans.CLUSTER))
     if not blocks or rows * cols * len(rights) < least_use * room:
         return False
-    left_form = (rows, depth, left.strides[0], plans.ROWS)
-    right_form = (*((depth, cols) if by_rows else (cols, depth)), max(right.strides), plans.BOX)
-    sizes = (strides.pop()[0] if strides else cols, rows, cols, depth)
+    lefts, factors = [left], [[right, rights[-1]]]
+    sizes = (strides.pop()[0] if strides else cols, rows, cols, depth, 0, 0)
+    if low is not None:
+        lefts, factors = [left, low], [*factors, [terms[0][1], terms[-1][1]]]
+        sizes = (*sizes[:4], low.cols, terms[-1][0].start - low.start)
+    mapped, forms = [], []
+    for one, pair in zip(lefts, factors):
+        mapped += [one, *pair]
+        forms += [(rows, one.cols, one.strides[0], plans.ROWS), *map(_right_form, pair)]
+    unused = [b""] * (6 - len(mapped))
 
-    def run(left: int, right: int, second_right: int, partials: int, *others: int) -> None:
-        maps = [gpu.tensor_map(address, *right_form) for address in (right, second_right)]
-        kernel.launch(blocks, *others, gpu.tensor_map(left, *left_form), *maps, partials, *sizes)
+    def run(partials: int, *addresses: int) -> None:
+        maps = [gpu.tensor_map(address, *form) for address, form in zip(addresses[6:], forms)]
+        kernel.launch(blocks, *addresses[:6], *maps, *unused, partials, *sizes)
 
     pairs = [*(*z, None, None)[:2], *(*dz, None, None)[:2]]
-    program.add(run, (left, right, rights[-1], partials, bias, *pairs, h))
+    program.add(run, (partials, bias, *pairs, h, *mapped))
     return True

@@ -93,6 +93,10 @@ def notebook(*sources):
         "!pip install -v \\\n    --global-option=--cuda_ext ./",
         "if True:\n    cards = !nvidia-smi",
         "pip install apex",
+        "mkdir out",
+        "rm -rf out\ncp ../a.txt .",
+        "!pip install -v \\\r\n    --no-cache-dir ./\r\n",
+        "%%bash\nif true; then ls; fi",
         "amp.initialize?",
         "print('%d'\n    %x)",
         "  x = 1",
@@ -108,6 +112,26 @@ def test_neither_a_broken_cell_nor_a_magic_hides_a_name(run):
     _, found, output = run({"a.ipynb": cells})
     assert found == {"apex.RNN": "lacking", "apex.pyprof": "lacking"}
     assert re.search(r"not read .*a\.ipynb, cell 2", output)
+    _, found, _ = run({"a.ipynb": notebook("import apex\n%timeit -n 10 -r3 apex.RNN.GRU()")})
+    assert found == {"apex.RNN": "lacking"}
+
+
+@pytest.mark.parametrize("magic", ["%%capture", "%%time", "%%writefile train.py", "%%unheard_of"])
+def test_a_cell_magic_does_not_excuse_a_cell(run, magic):
+    status, found, _ = run({"a.ipynb": notebook(f"{magic}\nmkdir out\nimport apex.RNN")})
+    assert (status, found) == (1, {"apex.RNN": "lacking"})
+    status, _, output = run({"a.ipynb": notebook(f"{magic}\nwget a b\nimport apex.RNN")})
+    assert status == 1 and re.search(r"not read .*a\.ipynb, cell 1", output)
+
+
+def test_a_variable_with_the_name_of_a_magic_hides_nothing(run):
+    cell = "!ls\nimport apex\nrun = apex.RNN\nenv += apex.pyprof"
+    assert run({"a.ipynb": notebook(cell)})[1] == {"apex.RNN": "lacking", "apex.pyprof": "lacking"}
+
+
+def test_the_attribute_files_of_macos_are_passed_over(run):
+    files = {"._a.py": b"\0\5\26\7\0\2\0\0Mac OS X", "a.py": "import amp_C"}
+    assert run(files)[:2] == (0, {"amp_C": "present"})
 
 
 def test_a_variable_hides_an_import_only_in_its_scope(run):

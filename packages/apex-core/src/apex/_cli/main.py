@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from apex._cli import caching, check, doctor
+from apex._cli import caching, check, doctor, run
 from apex._core import cache
 from apex._core.errors import KernelUnavailable
 
@@ -15,6 +15,9 @@ from apex._core.errors import KernelUnavailable
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="python -m apex", description="Looks after apex-kernels.")
     commands = top.add_subparsers(dest="command", required=True)
+
+    meaning = "start a command in which every transformers Trainer is fused"
+    run.add_arguments(commands.add_parser("run", help=meaning, allow_abbrev=False))
 
     command = commands.add_parser("doctor", help="try every family; exit with 1 on trouble")
     command.add_argument("--json", action="store_true", help="print JSON instead of text")
@@ -36,8 +39,10 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    if args.command == "run":
+        return run.run(args)
     if args.command == "doctor":
         diagnosis = doctor.diagnose()
         print(json.dumps(diagnosis, indent=2) if args.json else doctor.render(diagnosis))

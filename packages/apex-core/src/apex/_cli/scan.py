@@ -14,10 +14,19 @@ from typing import Callable, Iterator
 
 _SUFFIXES = (".py", ".pyw", ".ipynb")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-# `!ls`, `x = !ls`, `%magic`, `pip install x` and `name?`, with their continuation lines.
+# The magics that IPython runs without their `%`, and that people write so.
+_BARE = "pip|conda|mamba|uv|cd|ls|ll|pwd|mkdir|rmdir|rm|cp|mv|cat|env|run|load_ext|matplotlib"
+# `!ls`, `x = !ls`, `%magic`, `mkdir out` and `name?`, with their continuation lines.
 _IPYTHON = re.compile(
-    r"(?m)^([ \t]*)(?:(?:[\w, ]+= *)?(?:!(?!=)|%+[a-z])|(?:pip|conda|cd|ls) +[^=\s]|\?|[\w.]+\?)"
-    r"(?:\\\n|.)*"
+    rf"(?m)^([ \t]*)(?:(?:[\w, ]+= *)?(?:!(?!=)|%+[a-z])|\?|[\w.]+\?"
+    rf"|(?:{_BARE}) +(?![-+*/|&]?=|[,(])\S)(?:\\\n|.)*"
+)
+# Cell magics whose cell holds another language. That of any other may be Python.
+_FOREIGN = re.compile(
+    r"\s*%%(?:bash|sh|shell|cmd|sx|system|!|script(?! +\S*python)|html|HTML|js|javascript|latex"
+    r"|markdown|svg|perl|ruby|R|sql|bigquery"
+    r"|(?:writefile|file)(?!.*\.py\w?['\"]?[ \t]*$))(?!\w)",
+    re.MULTILINE,
 )
 
 
@@ -28,7 +37,9 @@ def source_files(path: Path, on_error: Callable[[OSError], None]) -> Iterator[Pa
         return
     for folder, inner, files in os.walk(path, onerror=on_error):
         inner[:] = sorted(n for n in inner if not n.startswith(".") and n != "site-packages")
-        yield from (Path(folder, n) for n in sorted(files) if n.lower().endswith(_SUFFIXES))
+        # macOS keeps the attributes of `train.py` in `._train.py`.
+        names = [n for n in files if n.lower().endswith(_SUFFIXES) and not n.startswith("._")]
+        yield from (Path(folder, name) for name in sorted(names))
 
 
 def is_notebook(path: Path) -> bool:
@@ -46,10 +57,11 @@ def parse(path: Path, on_error: Callable[[str], None]) -> ast.AST:
             return ast.parse(path.read_bytes())
         tree = ast.parse("")
         for number, code in _code_cells(path.read_bytes()):
+            code = re.sub(r"\r\n?", "\n", code)
             try:
                 cell = _parse_cell(code)
             except SyntaxError as error:
-                if not code.lstrip().startswith("%%"):  # Else it is another language, as `%%bash`.
+                if not _FOREIGN.match(code):
                     on_error(f"{path}, cell {number}: {error.msg} (line {error.lineno})")
                 continue
             for node in ast.walk(cell):
@@ -130,7 +142,8 @@ def _imported_by_call(node: ast.AST, *functions: str) -> str:
 def _code_cells(notebook: bytes) -> list[tuple[int, str]]:
     try:
         cells = enumerate(json.loads(notebook)["cells"], 1)
-        return [(n, "".join(cell["source"])) for n, cell in cells if cell["cell_type"] == "code"]
+        prose = ("markdown", "raw")
+        return [(n, "".join(cell["source"])) for n, cell in cells if cell["cell_type"] not in prose]
     except (KeyError, TypeError):
         raise ValueError("it is not a notebook of format 4") from None
 
@@ -139,5 +152,7 @@ def _parse_cell(code: str) -> ast.Module:
     try:
         return ast.parse(code)
     except SyntaxError:
-        code = re.sub(r"(?<!%)%time +", "", textwrap.dedent(code))
+        code = re.sub(
+            r"(?<!%)%(?:time|timeit|prun)(?: +-\w+(?: +\d+)?)* +", "", textwrap.dedent(code)
+        )
         return ast.parse(_IPYTHON.sub(r"\1pass", code))

@@ -321,22 +321,25 @@ def test_a_sparse_gradient_may_be_missing_on_one_rank(two_ranks):
     two_ranks(on_sparse_unused)
 
 
-def on_thawed(delay):
+def on_thawed(delay, alone):
     net, x = nn.Linear(1, 1), torch.tensor([dist.get_rank() + 1.0])
     net.weight.requires_grad_(False)
     model = DistributedDataParallel(net, delay_allreduce=delay)
     for _ in range(2):
         model(x).backward()
     net.weight.requires_grad_(True)
+    net.bias.requires_grad_(not alone)
     for call in (net, net, model, model):
-        net.zero_grad()
+        net.zero_grad(set_to_none=True)
         call(x).backward()
-        assert (net.weight.grad.item(), net.bias.grad.item()) == (1.5, 1)
+        assert net.weight.grad == 1.5
+        assert net.bias.grad is None if alone else net.bias.grad == 1
 
 
 @both_modes
-def test_a_weight_is_unfrozen_and_the_module_called_directly(two_ranks, delay):
-    two_ranks(on_thawed, delay)
+@pytest.mark.parametrize("alone", [False, True], ids=["beside the others", "in their place"])
+def test_a_weight_is_unfrozen_and_the_module_called_directly(two_ranks, delay, alone):
+    two_ranks(on_thawed, delay, alone)
 
 
 def on_copies(delay):

@@ -212,8 +212,10 @@ def test_a_subclass_keeps_its_behaviour():
         pass
 
     model = nn.Sequential(Renamed(2), Activated(2))
-    with pytest.warns(UserWarning, match=r"\['Activated'\], such as 1,"):
+    with pytest.raises(ValueError, match=r"\['Activated'\], such as 1,"):
         convert_syncbn_model(model)
+    assert type(model[0]) is Renamed
+    convert_syncbn_model(model, keep_local=[Activated])
     assert type(model[0]) is SyncBatchNorm and model(torch.randn(8, 2)).min() == 0
 
 

@@ -38,11 +38,11 @@ class _Pass:
     def __init__(self, owner: GradientReducer) -> None:
         self.owner = owner
         self.arrivals: Counter[int] = Counter()
-        self.done = False
+        self.thawed = self.done = False
 
     def __call__(self) -> None:
         self.done = True
-        if self.arrivals:
+        if self.arrivals or self.thawed:
             self.owner.finish(self.arrivals)
 
 
@@ -60,6 +60,7 @@ class GradientReducer:
         self._params: list[Tensor] = []
         self._frozen: list[Tensor] = []
         self._hooks: list[tuple[Any, Any]] = []
+        self._frozen_hooks: list[tuple[Any, Any]] = []
         self._pass: weakref.ref[_Pass] | None = None
         self._expected: set[int] | None = None
         self._engine: Any = None
@@ -74,7 +75,7 @@ class GradientReducer:
         """Follow the module's trainable parameters. Unless `alone`, all ranks must call it."""
         everything = list(module.named_parameters())
         named = {name: p for name, p in everything if p.requires_grad}
-        self._frozen = [p for _, p in everything if not p.requires_grad]
+        self._watch_frozen([p for _, p in everything if not p.requires_grad])
         # A cast gives a parameter a new node, even if a second one brings its dtype back.
         nodes = training.accumulators(named.values())
         failed = self._engine_running and self._current_pass() is None
@@ -100,7 +101,7 @@ class GradientReducer:
             self.reduction.apply(thawed)
             return
         self.buffers = self.reduction.apply(self._params + thawed, self.keep_buffers)
-        if self.bucket_elements is None:
+        if self.bucket_elements is None or not arrivals:
             return
         # Buckets take each gradient once, and dense.
         sparse = any(param.grad is not None and param.grad.is_sparse for param in self._params)
@@ -111,6 +112,18 @@ class GradientReducer:
             self.bucket_elements = None
         else:
             self._expected = {index for index, anywhere in enumerate(arrived) if anywhere}
+
+    def _watch_frozen(self, frozen: list[Tensor]) -> None:
+        """They may be unfrozen before the module is called directly, and all others frozen."""
+        if list(map(id, frozen)) == list(map(id, self._frozen)):
+            return
+        for _, hook in self._frozen_hooks:
+            hook.remove()
+        self._frozen = frozen
+        able = [p for p in frozen if p.is_floating_point() and not p.is_inference()]
+        callback = functools.partial(_on_gradient, weakref.ref(self), None)
+        nodes = training.accumulators(able)
+        self._frozen_hooks = [(node, node.register_hook(callback)) for node in nodes]
 
     def _hook(self, nodes: list[Any]) -> None:
         for _, hook in self._hooks:
@@ -157,8 +170,12 @@ class GradientReducer:
         if self.enabled:
             self._begin()
 
-    def on_gradient(self, index: int) -> None:
+    def on_gradient(self, index: int | None) -> None:
+        """`index` is None for a parameter that was frozen when `watch` last saw it."""
         if not self.enabled:
+            return
+        if index is None:
+            self._begin().thawed = True
             return
         arrivals = self._begin().arrivals
         if not arrivals and self._engine is not None:
@@ -178,7 +195,7 @@ class GradientReducer:
             raise RuntimeError(f"{self._names[min(missing)]} got no gradient this time. {remedy}")
 
 
-def _on_gradient(owner: weakref.ref[GradientReducer], index: int, *_: Any) -> None:
+def _on_gradient(owner: weakref.ref[GradientReducer], index: int | None, *_: Any) -> None:
     reducer = owner()
     if reducer is not None:
         reducer.on_gradient(index)

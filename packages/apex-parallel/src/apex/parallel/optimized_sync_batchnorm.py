@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any
+from typing import Any, Iterable
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -69,14 +68,24 @@ class SyncBatchNorm(BatchNorm):
 
 
 def convert_syncbn_model(
-    module: nn.Module, process_group: Any = None, channel_last: bool = False
+    module: nn.Module,
+    process_group: Any = None,
+    channel_last: bool = False,
+    *,
+    keep_local: Iterable[type] = (),
 ) -> nn.Module:
     """Replace every batch norm in `module` by a `SyncBatchNorm`, in place. Returns the root.
 
     The new layers take over the old ones' parameters and statistics, so optimizers stay valid.
-    A subclass with behaviour or state of its own is left as it is, with a warning.
+    A subclass with behaviour or state of its own cannot be replaced, and raises `ValueError`.
+    Layers of the classes in `keep_local` stay as they are, with the statistics of their own rank.
     """
-    layers = {name: m for name, m in module.named_modules() if isinstance(m, BatchNorm)}
+    spared = tuple(keep_local)
+    layers = {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, BatchNorm) and not isinstance(layer, spared)
+    }
     for name, layer in layers.items():
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
             raise ValueError(f"{name or 'module'} is still lazy: run a batch through it first")
@@ -85,11 +94,11 @@ def convert_syncbn_model(
         name for name in special if not isinstance(layers[name], (SyncBatchNorm, nn.SyncBatchNorm))
     ]
     if local:
-        warnings.warn(
+        raise ValueError(
             f"layers of the classes {sorted({special[name] for name in local})}, such as "
-            f"{local[0] or 'module'}, do more than a batch norm, so they are left as "
-            "they are, and are not synchronized; derive them from SyncBatchNorm",
-            stacklevel=2,
+            f"{local[0] or 'module'}, do more than a batch norm, and cannot be replaced: derive "
+            "them from SyncBatchNorm, or list their classes in keep_local to leave them "
+            "unsynchronized"
         )
     plain = [layer for name, layer in layers.items() if name not in special]
     converted = {old: _converted(old, process_group, channel_last) for old in plain}

@@ -231,6 +231,22 @@ def test_fp16_optimizer_keeps_a_write_through_data(real_device):
     assert distinct([model.weight]) == {6.75}
 
 
+def test_fp16_optimizer_refuses_a_backward_that_is_not_its_own(real_device):
+    model = Weights(real_device).half()
+    optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), lr=1.0), 4.0, verbose=False)
+    model(0.25).backward()
+    with pytest.raises(RuntimeError, match=r"optimizer\.backward"):
+        optimizer.step()
+    model.zero_grad(set_to_none=False)
+    optimizer.backward(model(0.25))
+    optimizer.step()
+    optimizer.zero_grad()
+    (model(0.25) * optimizer.loss_scale).backward()
+    optimizer.update_master_grads()
+    optimizer.step()
+    assert all_weights(model) == {0.5}
+
+
 class Writer(nn.Module):
     def forward(self, batch, log):
         batch["y"] = batch["x"] + 1
@@ -261,11 +277,14 @@ def test_a_compiled_model_keeps_such_a_write_too():
     assert list(batch) == ["x", "inner", "y", "renamed"] and batch["x"] is x and log[1] == F16
 
 
-def test_a_write_to_a_tensor_that_was_cast_is_kept():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_to_a_tensor_that_was_cast_is_kept(mode):
     class Filler(nn.Module):
         def forward(self, memory):
             memory[0] = 7
 
-    memory = torch.full((2,), FINE)
-    amp.initialize(Filler(), opt_level="O2", verbosity=0)(memory)
+    model = amp.initialize(Filler(), opt_level="O2", verbosity=0)
+    with mode():
+        memory = torch.full((2,), FINE)
+        model(memory)
     assert memory.dtype == F32 and memory.tolist() == [7, FINE]

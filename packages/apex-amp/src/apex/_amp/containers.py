@@ -57,6 +57,9 @@ def _converted(
             return value, False
         if visit is not None:
             visit(value)
+        if value.dtype != dtype and not modes.is_traced() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # Or else a write to the copy would leave no trace.
+                return value.detach().to(dtype), True
         return value.to(dtype), value.dtype != dtype
     if isinstance(value, _ATOMS):
         return value, False

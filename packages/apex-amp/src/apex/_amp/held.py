@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,15 @@ from torch import Tensor
 from apex._amp import multi_tensor
 from apex._core.compat.tensors import is_view, version_of
 
+# The parameter, the one that backward writes to in its place, and the gradient.
+_Row = Tuple[Tensor, Tensor, Tensor]
+
 
 class Held:
     """Takes the gradients of `params`. `half_of` has the model's weight for each master."""
 
     def __init__(self, params: Sequence[Tensor], half_of: Mapping[Tensor, Tensor]) -> None:
-        # The parameter, the one that backward writes to in its place, and the gradient.
-        self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._rows: list[_Row] = []
         self._marks: list[tuple[Tensor, int]] = []  # The new gradients, and their versions.
         self._handed_over = False
         views = []
@@ -73,7 +75,8 @@ class Held:
         marks, self._marks = self._marks, []
         if not marks:
             return
-        kept, written = [], []
+        kept: list[_Row] = []
+        written: list[_Row] = []
         for row, (old, version) in zip(self._rows, marks):
             grad = row[1].grad
             if grad is not None:

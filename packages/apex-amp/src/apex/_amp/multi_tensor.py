@@ -92,7 +92,8 @@ def sign_zeros(grads: Sequence[Tensor]) -> None:
 def were_cleared(grads: Sequence[Any]) -> list[bool]:
     if not grads:
         return []
-    signed = stacked([_first(grad).signbit().any() for grad in grads])
+    # The reciprocal of -0 is negative.
+    signed = stacked([(_first(grad).float().reciprocal() < 0).any() for grad in grads])
     flags: list[bool] = (~(any_nonzero(grads) | signed)).tolist()
     return flags
 

@@ -155,7 +155,7 @@ class Stash:
         stray = self.strays.uncleared()
         differing = None if self.weights is None else self.weights.before_step()
         found, changed = read_checks(stray, differing)
-        if stray is not None and (found or [stray.item()])[0]:
+        if stray is not None and (found[0] if found else stray.item()):
             raise RuntimeError(
                 "step() found gradients that did not come from the scaled loss of this optimizer: "
                 "call backward on what `with amp.scale_loss(loss, optimizers)` yields, inside the "

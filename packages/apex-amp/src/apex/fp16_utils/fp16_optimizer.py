@@ -11,6 +11,8 @@ from torch import Tensor
 from apex._amp import multi_tensor
 from apex._amp.masters import MasterWeights
 from apex._amp.optimizer import refuse_sharded
+from apex._amp.options import HALF_DTYPES
+from apex._amp.strays import Strays
 from apex.amp.scaler import LossScaler
 
 
@@ -49,6 +51,8 @@ class FP16_Optimizer:
         self._weights.refresh()
         # What the gradients of the 16-bit parameters, and of the others, are now multiplied by.
         self._half_scale = self._plain_scale = 1.0
+        self._strays = Strays(self._is_stray)
+        self._strays.watch(self._weights.halves + self._weights.plain)
         self.maybe_print(f"FP16_Optimizer made {len(self._weights.masters)} fp32 master weights")
 
     def maybe_print(self, msg: str) -> None:
@@ -94,6 +98,7 @@ class FP16_Optimizer:
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         weights = self._weights
         multi_tensor.zero_grads(weights.halves + weights.masters + weights.plain, set_grads_to_None)
+        self._strays.forget()
 
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
@@ -105,12 +110,22 @@ class FP16_Optimizer:
             if held != scale:
                 multi_tensor.multiply([p.grad for p in params if p.grad is not None], scale / held)
         self._half_scale = self._plain_scale = scale
-        (loss.float() * scale).backward(retain_graph=retain_graph)
+        self._strays.watch(weights.halves + weights.plain)
+        self._strays.uncleared()  # New gradients would hide that the old were cleared.
+        self._strays.expected = True
+        try:
+            (loss.float() * scale).backward(retain_graph=retain_graph)
+        finally:
+            self._strays.expected = False
         if update_master_grads:
-            self.update_master_grads()
+            self._update_master_grads()
 
     def update_master_grads(self) -> None:
         """Give the masters the model's gradients, unscaled. Sets `overflow` and moves the scale."""
+        self._strays.forget()  # The caller may have scaled a loss by hand.
+        self._update_master_grads()
+
+    def _update_master_grads(self) -> None:
         weights, scaler, scale = self._weights, self.loss_scaler, self.loss_scale
         weights.refresh()
         weights.take_grads()
@@ -140,6 +155,12 @@ class FP16_Optimizer:
 
         A `closure` must call `zero_grad` and `backward`. It is repeated while it overflows.
         """
+        if closure is None and self._strays.uncleared():
+            raise RuntimeError(
+                "step() found gradients that did not come from this optimizer's backward: call "
+                "optimizer.backward(loss) in place of loss.backward(), or zero_grad after a "
+                "backward pass that is not meant for this optimizer"
+            )
         if closure is None and self.overflow:
             self._report("Skipping this step")
             return None
@@ -187,6 +208,9 @@ class FP16_Optimizer:
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("an FP16_Optimizer cannot be pickled: save its state_dict() instead")
+
+    def _is_stray(self, param: Tensor) -> bool:
+        return param.dtype in HALF_DTYPES or self._plain_scale != 1
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         if not self.first_closure_call_this_step:

@@ -1,4 +1,4 @@
-"""`python -m apex doctor`, `check`, `warmup` and `cache`."""
+"""`python -m apex run`, `doctor`, `check`, `warmup` and `cache`."""
 
 import sys
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex._core import casts
 from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
@@ -101,6 +102,8 @@ def fused_dense_function(
         options = op.Options((NONE,), casting, transposed=bool(transposed))
     if isinstance(weight, Tensor) and not (torch.is_grad_enabled() and weight.requires_grad):
         # PyTorch's own does the same then, and does not keep the input.
+        copy = casts.copy_of(weight, x.dtype) if casting and casts.any_open() else None
+        weight = weight if copy is None else copy
         if not _plainly_fits(x, weight, bias, int(transposed)):
             op.dense.checked(options, (x, weight, bias))
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)

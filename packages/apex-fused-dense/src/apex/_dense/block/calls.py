@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from apex._core import modes
+from apex._core import casts, modes
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op, weights
 from apex._dense.checks import CASTABLE, check_input
@@ -25,12 +25,13 @@ def under_autocast(x: Any) -> tuple[Tensor, bool]:
 
 def call_block(operator: Any, options: op.Options, x: Tensor, *parameters: Any) -> Any:
     """`operator(options, x, *parameters)`, whose weights may have any format."""
-    each = 5 if options.scales else 2
-    if [weight for weight in parameters[::each] if isinstance(weight, FourBitWeight)]:
+    each, precast = 5 if options.scales else 2, options.casting and casts.any_open()
+    if precast or [weight for weight in parameters[::each] if isinstance(weight, FourBitWeight)]:
         formats: list[int] = []
         tensors: list[Any] = []
         for start in range(0, len(parameters), each):
-            numbers, stored = weights.flatten(parameters[start])
+            copy = casts.copy_of(parameters[start], x.dtype) if precast else None
+            numbers, stored = weights.flatten(parameters[start], copy)
             formats += numbers
             tensors += (*stored, *parameters[start + 1 : start + each])
         options, parameters = op.Options(*options[:-1], tuple(formats)), tuple(tensors)

@@ -15,7 +15,7 @@ from apex._core.tensors import ceil_div
 from apex._dense.checks import CASTABLE, describe
 from apex._dense.four_bit import FourBitWeight, NestedScales
 
-PLAIN, FOUR_BIT = range(2)
+PLAIN, FOUR_BIT, PRECAST = range(3)
 
 
 class Operand:
@@ -60,6 +60,19 @@ class Weight:
 
     def gradient(self, steps: Any, dz: Any, x: Any) -> Any:
         return steps.outer(*((x, dz) if self.transposed else (dz, x)), self.stored.due)
+
+
+class Precast(Weight):
+    """An fp32 weight, which gets the gradient, and the copy that `casts` has of it."""
+
+    needs_cast = False
+
+    def __init__(self, stored: Operand, transposed: bool, copy: Any) -> None:
+        super().__init__(stored, transposed)
+        self.copy = copy
+
+    def values(self, steps: Any, dtype: torch.dtype) -> Any:
+        return steps.precast(self.stored.value, self.copy)
 
 
 class FourBit(Weight):
@@ -107,10 +120,10 @@ def _block_size(name: str, size: Any) -> int:
     return size
 
 
-def flatten(weight: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+def flatten(weight: Any, copy: Tensor | None) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     """The format and its numbers, and the tensors."""
     if not isinstance(weight, FourBitWeight):
-        return (PLAIN,), (weight,)
+        return ((PLAIN,), (weight,)) if copy is None else ((PRECAST,), (weight, copy))
     packed, shape, table, scales, block_size, dtype, nested = weight
     if not isinstance(packed, Tensor) or len(shape) != 2 or dtype not in CASTABLE:
         raise ValueError(
@@ -128,9 +141,11 @@ def flatten(weight: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
 
 def read_weight(numbers: list[int], operands: list[Operand], transposed: bool) -> Weight:
     """Take one weight from the front of both lists. Without numbers, it is plain."""
-    stored = operands.pop(0)
-    if not numbers or numbers.pop(0) == PLAIN:
+    stored, kind = operands.pop(0), numbers.pop(0) if numbers else PLAIN
+    if kind == PLAIN:
         return Weight(stored, transposed)
+    if kind == PRECAST:
+        return Precast(stored, transposed, operands.pop(0).value)
     rows, cols, dtype, block_size, inner = [numbers.pop(0) for _ in range(5)]
     table, scales, *more = [operands.pop(0).value for _ in range(5 if inner else 2)]
     nested = NestedScales(more[0], more[1], more[2], inner) if inner else None

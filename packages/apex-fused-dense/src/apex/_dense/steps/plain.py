@@ -71,6 +71,11 @@ def part(vector: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     return vector.narrow(0, start, math.prod(shape)).reshape(shape)
 
 
+def precast(weight: Tensor, copy: Tensor) -> Tensor:
+    """The copy's values. Autograd does not know how it came about, so here they are made again."""
+    return weight.to(copy.dtype)
+
+
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """Matrices one below the other. On kernels, they must lie so already."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))

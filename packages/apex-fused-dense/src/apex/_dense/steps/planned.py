@@ -111,6 +111,9 @@ class Planned:
     def part(self, vector: Array, start: int, shape: tuple[int, ...]) -> Array:
         return vector._replace(shape=shape, strides=(shape[-1], 1), start=start)
 
+    def precast(self, weight: Array, copy: Array) -> Array:
+        return copy
+
     def stacked(self, parts: Sequence[Array]) -> Array:
         return parts[0]._replace(shape=(sum(part.rows for part in parts), parts[0].cols))
 

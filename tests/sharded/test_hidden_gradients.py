@@ -1,4 +1,4 @@
-"""What PyTorch's own functions do to the gradients that `DistributedFusedAdam` has taken."""
+"""What PyTorch's own functions do to the gradients that a sharded optimizer has taken."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from apex.contrib.clip_grad import clip_grad_norm_
-from tests.sharded.training import Exact, adam, backward, gradients, make_params
+from tests.sharded.training import Exact, adam, backward, gradients, lamb, make_params, norm_of
 
 pytestmark = pytest.mark.no_launch
 CPU = torch.device("cpu")
@@ -85,6 +85,28 @@ def test_the_model_can_be_moved_copied_and_differentiated_meanwhile():
     model.to(CPU).cpu(), copy.deepcopy(model), torch.autograd.grad(params[0].sum(), params[0])
     optimizer.step()
     exact.step(gradients(params, 0))
+    exact.check(params)
+
+
+def test_each_set_of_parameters_has_its_own_norm():
+    params = make_params(CPU)
+    optimizer, grads = adam(params), gradients(params, 0)
+    backward(params, grads)
+    for param, grad in zip(params, grads):
+        assert optimizer.grad_norm([param]).item() == pytest.approx(norm_of([grad]))
+
+
+def test_lamb_does_not_miss_a_change_after_its_reductions():
+    params = make_params(CPU)
+    optimizer, exact = lamb(params), Exact(params, trust=True)
+    backward(params, gradients(params, 0))
+    optimizer.complete_reductions()
+    nn.utils.clip_grad_norm_(params, 0.1)
+    with pytest.raises(RuntimeError, match="complete_reductions again"):
+        optimizer.step()
+    optimizer.complete_reductions()
+    optimizer.step()
+    exact.step(gradients(params, 0), max_norm=0.1)
     exact.check(params)
 
 

@@ -161,6 +161,26 @@ def test_weights_that_are_loaded_after_wrapping_stay(wrap):
     assert (params[1] == 7).all()
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_gets_one_update():
+    params = make_params(CPU)
+    exact, grads = OldAdam(params), gradients(params, 0)
+    legacy.FusedAdam([*params, params[0]], **RULE).step(grads=[*grads, grads[0]])
+    exact.step(grads)
+    exact.check(params)
+
+
+def test_momentum_that_is_switched_on_later_starts_undampened():
+    params, expected = make_params(CPU), make_params(CPU)
+    ours, theirs = FusedSGD(params, 0.1, dampening=0.5), torch.optim.SGD(expected, 0.1, 0, 0.5)
+    for seed, momentum in enumerate((0, 0, 0.9, 0.9, 0, 0.9)):
+        ours.param_groups[0]["momentum"] = theirs.param_groups[0]["momentum"] = momentum
+        for param, grad in zip(expected, gradients(params, seed)):
+            param.grad = grad
+        ours.step(grads=gradients(params, seed), output_params=copies(params)), theirs.step()
+    torch.testing.assert_close(params, expected)
+
+
 def test_lists_that_do_not_fit_change_nothing():
     params = make_params(CPU)
     optimizer, grads = legacy.FusedAdam([{"params": [p]} for p in params]), gradients(params, 0)

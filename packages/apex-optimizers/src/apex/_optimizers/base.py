@@ -306,7 +306,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for seed, group, parts in work:
             step = self._count(group, shared.skip, capturing)
             if seed in absentees:
-                counts.miss(*absentees[seed], step, shared.skip)
+                absent, present = absentees[seed]
+                counts.miss(absent, present, step, shared.skip)
             rounding = seed if self.stochastic_rounding else None
             self._update(group, parts, shared.for_group(group["lr"], step, rounding))
 

@@ -106,19 +106,16 @@ class Gatherer:
 
     def _split(self, group: Group, fresh: bool, *lists: list[Any]) -> list[Part]:
         optimizer = self.optimizer
-        kinds = [
-            some for _, some in _partition(optimizer._split(group, lists[0], lists[2]), *lists)
-        ]
+        kinds = _partition(optimizer._split(group, lists[0], lists[2]), *lists)
         uneven = self.uneven and optimizer._debiases(group)
         if uneven:
             counts.rewind([state for state in lists[2] if state], group.get("step", 0))
-            kinds = [lot for some in kinds for lot in _by_count(*some)]
+            kinds = [(mark, lot) for mark, some in kinds for lot in _by_count(*some)]
         parts = []
-        for params, grads, states in kinds:
+        for _, (params, grads, states) in kinds:
             batch = _batch(optimizer._held_keys(group, params[0], states[0]), params, grads, states)
-            parts.append(
-                Part(params, batch, fresh, states[0].get(counts.MISSED) if uneven else None)
-            )
+            missed = states[0].get(counts.MISSED) if uneven else None
+            parts.append(Part(params, batch, fresh, missed))
         return parts
 
 

@@ -17,18 +17,18 @@ class Row(NamedTuple):
 def rows_by_group(
     groups: Sequence[dict[str, Any]], grads: Any, output_params: Any
 ) -> list[list[Row]]:
-    """The parameters that have a gradient, in `grads` or else in `.grad`."""
+    """The parameters that have a gradient, in `grads` or else in `.grad`, each once."""
     result = []
     lists = _by_group("grads", grads, groups), _by_group("output_params", output_params, groups)
     for group, given, outputs in zip(groups, *lists):
-        rows = []
+        rows: dict[int, Row] = {}
         for param, grad, output in zip(group["params"], given, outputs):
             grad = param.grad if grad is None else grad
             # An empty output stands for none, and the parameter itself is written anyway.
             unused = output is None or not output.numel() or output.data_ptr() == param.data_ptr()
             if grad is not None:
-                rows.append(Row(grad, param, None if unused else output))
-        result.append(rows)
+                rows.setdefault(id(param), Row(grad, param, None if unused else output))
+        result.append(list(rows.values()))
     return result
 
 

@@ -223,11 +223,12 @@ class DistributedFusedAdam(ShardedOptimizer):
     ) -> Tensor:
         """The L2 norm of the reduced gradients, as clipped and unscaled so far.
 
-        It is kept until the gradients change or `force` is set, whatever `parameters` is.
+        It is kept until the gradients change or `force` is set. As in Apex, a call without
+        `parameters` returns the one that is kept, even if that covered only some.
         """
         _require_l2(norm_type)
         self.grad_sync()
-        if force or self._grad_norm is None:
+        if force or self._grad_norm is None or parameters is not None:
             squares = self._local_grad_norm(parameters=parameters, norm_type=norm_type)
             self._grad_norm = self._grid.sum_over_shards(squares).sqrt()
         return self._grad_norm * self._factor

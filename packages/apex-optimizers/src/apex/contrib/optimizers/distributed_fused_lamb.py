@@ -9,6 +9,7 @@ from torch import Tensor
 
 from apex._core import compat
 from apex._core.compat import training
+from apex._core.compat.tensors import version_of
 from apex._optimizers import rules
 from apex._optimizers.controls import CLIP_EPS, Controls
 from apex._optimizers.counts import MISSED
@@ -100,6 +101,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
         self._global_scale: Any = None
         self._norm: Tensor | None = None
         self._reduced = self._broadcast = False
+        self._stamps: list[tuple[int, int] | None] = []
 
     @property
     def global_scale(self) -> Any:
@@ -123,6 +125,7 @@ class DistributedFusedLAMB(ShardedOptimizer):
     def complete_reductions(self) -> None:
         """Average `.grad` over the ranks, and leave it as it is. `step` does this if need be."""
         self._reduce(None)
+        self._stamps = self._current_stamps()
 
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
         """Update the weights on all ranks. Returns what `closure` returns, if given."""
@@ -228,6 +231,10 @@ class DistributedFusedLAMB(ShardedOptimizer):
             else scale
         )
 
+    def _current_stamps(self) -> list[tuple[int, int] | None]:
+        grads = [param.grad for param in self._members]
+        return [None if grad is None else (id(grad), version_of(grad)) for grad in grads]
+
     def _unscaled_by(self, scaler: Any) -> bool:
         return scaler is not None and training.scaler_stage(scaler, self) != "READY"
 
@@ -261,6 +268,11 @@ class DistributedFusedLAMB(ShardedOptimizer):
         blind = scaler is not None and self._global_scale is None and not self._clip_after_ar
         if not self._reduced or blind or self._unscaled_by(scaler):
             self._reduce(scaler)
+        elif any(new not in (None, old) for new, old in zip(self._current_stamps(), self._stamps)):
+            raise RuntimeError(
+                "a gradient has changed since complete_reductions, which the step would miss; "
+                "call complete_reductions again, or leave it to step"
+            )
         assert self._norm is not None
         self._pauses.follow(self._step)
         work = list(weights.work(self._buckets, self._gradients.piece, self._pauses.missed))

@@ -54,20 +54,24 @@ class FusedSGD(optimizers.FusedSGD):
             with torch.enable_grad():
                 loss = closure()
         work: list[tuple[Any, ...]] = []
-        buffers = {}
+        buffers, unused = {}, set(self._unused)
         by_group = rows_by_group(self.param_groups, grads, output_params)
         for group, rows in zip(self.param_groups, by_group):
-            numbers = [float(group[key]) for key in ("momentum", "dampening", "weight_decay")]
+            momentum, decay = float(group["momentum"]), float(group["weight_decay"])
             lots: dict[tuple[bool, bool], list[list[Any]]] = {}
             for grad, param, output in rows:
                 old = self.state.get(param, {}).get(_NAMES[2])
                 buffers[param] = self._new_state(param, _NAMES[2]) if old is None else old
                 tensors = [grad, param, buffers[param], *([] if output is None else [output])]
-                lots.setdefault((old is None, output is None), []).append(tensors)
+                first = old is None or param in unused
+                lots.setdefault((first, output is None), []).append(tensors)
+                (unused.add if first and not momentum else unused.discard)(param)
             for (first, plain), lot in lots.items():
                 batch = Batch(list(map(list, zip(*lot))), _NAMES, "" if plain else "w")
-                switches = map(bool, (group["nesterov"], first, self.wd_after_momentum))
+                numbers = momentum, 0.0 if first else float(group["dampening"]), decay
+                switches = map(bool, (group["nesterov"], False, self.wd_after_momentum))
                 work.append((batch, Controls(group["lr"], scale=1 / scale), *numbers, *switches))
+        self._unused = unused
         for param, buffer in buffers.items():
             self.state[param][_NAMES[2]] = buffer
         for arguments in work:

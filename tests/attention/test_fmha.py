@@ -67,8 +67,9 @@ def test_backward_drops_what_forward_did(real_device, dtype, own_generator):
 
 def test_the_module_and_the_old_calls(real_device):
     qkv, bounds = inputs(real_device, torch.bfloat16, [4, 6])
-    config = SimpleNamespace(attention_probs_dropout_prob=0, num_attention_heads=2, hidden_size=32)
-    y = FMHA(config)(qkv.flatten(1), bounds, 6)
+    config = SimpleNamespace(attention_probs_dropout_prob=1, num_attention_heads=2, hidden_size=32)
+    assert not FMHA(config)(qkv.flatten(1), bounds, 6).any()
+    y = FMHA(config).eval()(qkv.flatten(1), bounds, 6)
     out, saved = fmhalib.fwd_nl(qkv, bounds, 0.0, 6, True, None)
     assert torch.equal(out.flatten(1), y)
     dqkv = fmhalib.bwd(out, qkv, saved, bounds, 0.0, 6)[0]

@@ -76,7 +76,7 @@ def test_layers(real_device, keys, masked, dtype):
         masks[masked], added = mask_of(B, len(key), real_device, layer.mask_additive)
         added = added[:, None, None]
     y, nothing = layer(query, key, None, is_training=False, **masks)
-    assert nothing is None and not torch.equal(layer.eval()(query, key, None, **masks)[0], y)
+    assert nothing is None and not torch.equal(layer(query, key, None, **masks)[0], y)
     assert_matches(
         y,
         lambda x, *params: reference(dict(zip(keys.split(), params)), x, key.double(), added),
@@ -124,6 +124,14 @@ def test_dropout_falls_on_the_weights_and_on_the_branch():
     plain, dropped = (layer(x, memory, None, is_training=flag)[0] for flag in (False, True))
     torch.testing.assert_close(dropped, plain * (dropped != 0) / 0.75**2)
     assert (dropped != 0).float().mean().item() == pytest.approx(0.75**2, abs=0.05)
+
+
+def test_dropout_follows_the_mode_unless_told():
+    x, layer = torch.randn(T, B, E), SelfMultiheadAttn(E, H, 0.5)
+    plain = layer(x, x, x, is_training=False)[0]
+    assert not torch.equal(layer(x, x, x)[0], plain)
+    assert torch.equal(layer.eval()(x, x, x)[0], plain)
+    assert not torch.equal(layer(x, x, x, is_training=True)[0], plain)
 
 
 def test_bad_arguments():

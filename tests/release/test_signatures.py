@@ -19,6 +19,14 @@ RECORDED = {
 # What has changed on purpose, as the old text and the new. The changelog has each upgrade step.
 BREAKS = {
     "apex.contrib.sparsity.ASP.init_model_for_pruning": ("permutation=True", "permutation=None"),
+    **dict.fromkeys(
+        [
+            "apex.contrib.fmha.fmha.FMHA.forward",
+            "apex.contrib.multihead_attn.EncdecMultiheadAttn.forward",
+            "apex.contrib.multihead_attn.SelfMultiheadAttn.forward",
+        ],
+        ("is_training=True", "is_training=None"),
+    ),
 }
 
 

@@ -111,11 +111,12 @@ class Multihead(nn.Module):
         key_padding_mask: Tensor | None = None,
         need_weights: bool = False,
         attn_mask: Tensor | None = None,
-        is_training: bool = True,
+        is_training: bool | None = None,
     ) -> tuple[Tensor, None]:
-        """Nonzero means hidden in both masks. Dropout follows `is_training`, and not `train()`."""
+        """Nonzero means hidden in both masks. Dropout follows `is_training`, or else the mode."""
         if key_padding_mask is not None and attn_mask is not None:
             raise AssertionError("give key_padding_mask or attn_mask, but not both")
+        is_training = self.training if is_training is None else is_training
         x, p = query, self.dropout if is_training else 0.0
         if self.include_norm_add:
             if self.impl == "fast":

@@ -38,7 +38,7 @@ def fitted(x: Tensor, width: int) -> Tensor:
     if x.shape[2] != width:
         return functional.pad(x, (0, width - x.shape[2])).contiguous()
     row, head, channel = x.stride()
-    if channel == 1 and row and head and not (row | head | x.storage_offset()) & 7:
+    if channel == 1 and row and head and not (row | head | int(x.storage_offset())) & 7:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

@@ -58,7 +58,7 @@ def _places(count: int) -> Tensor:
 
 def _batches(pattern: Pattern) -> list[_Batch]:
     edges, key_edges = torch.stack(pattern[:2]).tolist()
-    groups = defaultdict(list)
+    groups: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for start, stop, key_start, key_stop in zip(edges, edges[1:], key_edges, key_edges[1:]):
         length, key_length = stop - start, key_stop - key_start
         if length > 0 and key_length > 0:

@@ -50,11 +50,12 @@ class FMHA(nn.Module):
         qkv: Tensor,
         cu_seqlens: Tensor,
         max_s: int,
-        is_training: bool = True,
+        is_training: bool | None = None,
         zero_tensors: bool = False,
     ) -> Tensor:
         if all(math.prod(qkv.shape[at:]) != 3 * self.hidden_size for at in range(qkv.dim())):
             refuse("qkv", f"of shape [total, {3 * self.hidden_size}]", qkv)
+        is_training = self.training if is_training is None else is_training
         qkv = qkv.reshape(-1, 3, self.h, self.d)
         out = FMHAFun.apply(qkv, cu_seqlens, self.p_dropout, max_s, is_training, zero_tensors)
         return out.flatten(1)

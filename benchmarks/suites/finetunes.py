@@ -24,7 +24,7 @@ from benchmarks.finetunes import jobs, process, with_unsloth
 from benchmarks.finetunes.jobs import FINETUNE, FINETUNE_START, JOBS, UNSLOTH, Entry
 from benchmarks.harness import OURS, Bench
 
-PATIENCE = 240  # Seconds for any one task of a process.
+PATIENCE = 100  # Seconds for a process's turn. Whatever compiles gets three times as long.
 WARMING_GIB = 48  # What the processes that warm up with their whole vocabulary may take together.
 
 
@@ -56,7 +56,7 @@ class Worker:
 def _warm_together(tasks: Iterable[tuple[Worker, jobs.Job, int]]) -> None:
     """A failure here, as for lack of memory, only makes that entry's own turn longer."""
     futures = {worker: worker.ask(process.warm_up, *rest) for worker, *rest in tasks}
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + 3 * PATIENCE
     for worker, future in futures.items():
         try:
             future.result(max(deadline - time.monotonic(), 0))
@@ -110,7 +110,7 @@ def take_turn(worker: Worker, bench: Bench) -> bool:
             unit, turn = FINETUNE_START, worker.ask(process.measure_start)
         else:
             unit, turn = FINETUNE, worker.ask(process.measure, bench.show_kernels)
-        figures, details = turn.result(PATIENCE)
+        figures, details = turn.result(3 * PATIENCE if bench.from_start else PATIENCE)
         bench.record(str(worker.entry), unit, figures)
         bench.save()
         print(details * bench.show_kernels, end="", flush=True)

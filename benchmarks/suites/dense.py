@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple
@@ -14,7 +15,14 @@ from torch import Tensor, nn
 from apex._core import launches
 from apex._dense.activations import GELU_ERF, GELU_TANH, RELU, SIGMOID, SILU
 from apex._dense.steps.planned import Routine
-from apex.fused_dense import FusedDense, FusedDenseGeluDense, FusedSwiGLU
+from apex.fused_dense import (
+    FourBitWeight,
+    FusedDense,
+    FusedDenseGeluDense,
+    FusedSwiGLU,
+    NestedScales,
+    lora_gated_mlp,
+)
 from apex.mlp import MLP
 from benchmarks import timing
 from benchmarks.harness import OURS, Bench
@@ -51,6 +59,10 @@ def run(bench: Bench) -> None:
     for case in CASES:
         block(bench, case)
     elementwise(bench)
+    for shape in ((14336, 4096), (4096, 4096)):
+        decoding(bench, *shape)
+    for rows in (768, 2117):
+        lora(bench, rows)
     accumulation(bench)
     host_time(bench)
     for width in (256, 768, 2048, 3072):
@@ -195,6 +207,54 @@ def bias_gradient(bench: Bench, rows: int, cols: int) -> None:
         "pytorch": lambda: dy().sum(0),
     }
     bench.compare(f"kernel bias gradient {rows}x{cols}", calls, floor_bytes=2 * rows * cols)
+
+
+def decoding(bench: Bench, rows: int, cols: int) -> None:
+    """A four-bit weight with nested scales."""
+    name, blocks = f"kernel four-bit decoding {rows}x{cols}", rows * cols // 64
+    if not bench.wants(name):
+        return
+
+    def codes(count: int) -> Callable[[], Tensor]:
+        draw = functools.partial(torch.randint, 256, (count,), device="cuda", dtype=torch.uint8)
+        return timing.rotating(draw, rows * cols // 2).__next__
+
+    def decode(steps: Any, table: Any, packed: Any, scales: Any, *nested: Any) -> list[Any]:
+        inner = NestedScales(*nested)
+        weight = FourBitWeight(packed, (rows, cols), table, scales, 64, BF16, inner)
+        return [steps.decode(weight, BF16)]
+
+    table, *nested = (
+        itertools.repeat(torch.rand(size, device="cuda")).__next__
+        for size in (16, 256, blocks // 256, ())
+    )
+    call = alone(decode, table, codes(32 * blocks), codes(blocks), *nested)
+    bench.compare(name, {OURS: call}, floor_bytes=(128 + 32 + 1) * blocks)
+
+
+def lora(bench: Bench, rows: int, width: int = 4096, hidden: int = 14336, rank: int = 16) -> None:
+    """A gated MLP with fp32 adapters on a frozen base, under autocast."""
+    name = f"LoRA SwiGLU {rows}x{width}-{hidden}-{width} amp"
+    if not bench.wants(name):
+        return
+    layers = []
+    for out, fan_in in ((hidden, width), (hidden, width), (width, hidden)):
+        shapes = (out, fan_in), (rank, fan_in), (out, rank)
+        weight, a, b = (torch.randn(shape, device="cuda") / 64 for shape in shapes)
+        layers.append((weight.to(BF16), None, a.requires_grad_(), b.requires_grad_(), 2.0))
+
+    def plain(x: Tensor, weight: Tensor, _: None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        return x @ weight.t() + x @ a.t() @ b.t() * scale
+
+    def plain_mlp(x: Tensor) -> Tensor:
+        return plain(nn.functional.silu(plain(x, *layers[0])) * plain(x, *layers[1]), *layers[2])
+
+    functions: dict[str, Any] = {OURS: lambda x: lora_gated_mlp(x, layers), "pytorch": plain_mlp}
+    for function in functions.values():
+        function.parameters = lambda: [factor for layer in layers for factor in layer[2:4]]
+    x, dy = matrices(rows, width), matrices(rows, width)
+    calls = {peer: step(function, x, dy, True) for peer, function in functions.items()}
+    bench.compare(name, calls, versus="pytorch", target=1.0, calls=4, rounds=5)
 
 
 def accumulation(bench: Bench, rows: int = 8192, width: int = 4096) -> None:

@@ -11,7 +11,7 @@ from apex._dense.activations import NONE
 KERNELS = Path(__file__).parent
 CAST_SLOTS, CAST_THREADS, CAST_BATCH = 6, 256, 2
 CAST_BLOCK = CAST_THREADS * CAST_BATCH * 4
-DECODE_THREADS, DECODE_BATCH = 256, 4
+DECODE_THREADS, DECODE_BATCH = 256, 2
 GRADIENT_COLUMNS = 8
 _GRID = "qqIIi"  # rows, cols, strips, groups, shift
 

@@ -194,7 +194,9 @@ def test_second_derivatives(device):
 @pytest.mark.parametrize("kind", ["lora mlp", "lora projections"])
 def test_one_compiled_graph(device, kind):
     module = Coded(kind, device)
-    check(module, draw(module, 2, 5), compiled(module, device))
+    call = compiled(module, device, dynamic=True)
+    for tokens in (5, 9):
+        check(module, draw(module, 1, tokens), call)
 
 
 @pytest.mark.parametrize("kind", ["lora mlp", "lora projections"])

@@ -198,7 +198,8 @@ def linear_gate(
 
     `terms` is empty, or has for each weight a pair (low, b), whose narrow low @ b.T is added.
     """
-    ontos = [linear(low, b) for low, b in terms] or [None] * len(weights)
+    nothing: list[Any] = [None] * len(weights)
+    ontos = [linear(low, b) for low, b in terms] or nothing
     both = [linear(x, weight, onto=onto) for weight, onto in zip(weights, ontos)]
     return gate(both, activation), both if keep else [None] * len(both)
 

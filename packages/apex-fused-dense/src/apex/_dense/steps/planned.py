@@ -267,7 +267,8 @@ class Planned:
             lows = terms[0][0], terms[-1][0]
             arrays["terms"] = list(zip(lows, _halves([b.t() for _, b in terms])))
         if not self._own(x, rights, GATE, activation, **arrays):
-            ontos = [self.linear(low, b) for low, b in terms] or [None] * len(weights)
+            nothing: list[Any] = [None] * len(weights)
+            ontos = [self.linear(low, b) for low, b in terms] or nothing
             both = [self.linear(x, weight, onto=onto) for weight, onto in zip(weights, ontos)]
             h = self.gate(both, activation, spare=not keep)
         return h, both if keep else [None] * len(both)

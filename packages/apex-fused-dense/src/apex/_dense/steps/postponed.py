@@ -22,7 +22,7 @@ waiting = _Waiting()
 
 
 def call(operator: Any, options: Any, x: Tensor, *parameters: Any) -> Any:
-    """`operator(options, x, *parameters)` in a recomputation."""
+    """`operator(options, x, *parameters)`, for a call that `modes.is_recomputing`."""
     products = waiting.products = []
     try:
         y = operator(options, x, *parameters)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterable
 
 import apex
-from apex._core import imports
+from apex._core import registry
 from apex._core.family import Family, module_table
 from apex_build.errors import BuildError
 
@@ -108,7 +108,7 @@ class Package:
     def load_family(self) -> Family:
         """Import `FAMILY` from this folder, whatever is installed."""
         apex.__path__.insert(1, str(self.source / "apex"))
-        with imports.unguarded():
+        with registry.unguarded():
             module = importlib.import_module(f"{self.private_package}.family")
         family: Family = module.FAMILY
         return family

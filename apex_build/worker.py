@@ -9,14 +9,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "packages/apex-core/src"))
 
 import apex
-from apex._core import cache, imports
+from apex._core import cache, registry
 from apex._core.errors import CompileError
 from apex._core.nvrtc import Nvrtc
 
 
 def main(library: str, job: str) -> None:
     nvrtc = Nvrtc(library)
-    with open(job, "rb") as file, imports.unguarded():
+    with open(job, "rb") as file, registry.unguarded():
         apex.__path__[:] = pickle.load(file)  # A family may have its own kind of variant.
         batch = pickle.load(file)
     for variant, target, path, log_path in batch:

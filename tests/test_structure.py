@@ -74,15 +74,36 @@ def test_no_family_imports_the_private_package_of_another():
     assert not found
 
 
+def running(node):
+    """The nodes inside, those of functions too, but for what only a type checker reads."""
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.If) and dotted(child.test) == "TYPE_CHECKING"):
+            yield child
+            yield from running(child)
+
+
 def test_there_are_no_import_cycles():
     graphlib = pytest.importorskip("graphlib")
     graph = {
         module: {
             name if name in SOURCES else name.rpartition(".")[0]
-            for node in ast.parse(path.read_text("utf-8")).body
+            for node in running(ast.parse(path.read_text("utf-8")))
             for name in imported(node)
         }
         - {module}
         for module, path in SOURCES.items()
     }
+    graph["apex"] = set()  # Its public functions load the rest when they are called.
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(SOURCES)
+
+
+def test_the_runtime_and_the_kernel_families_know_nothing_of_fusing():
+    found = [
+        f"{module}: {name}"
+        for module, path in SOURCES.items()
+        if module != "apex" and not module.startswith(("apex._fuse", "apex._models", "apex._cli"))
+        for node in nodes(path)
+        for name in imported(node)
+        if name.startswith("apex._fuse.")
+    ]
+    assert not found

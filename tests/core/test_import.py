@@ -38,7 +38,7 @@ from unittest import mock
 with mock.patch.dict(sys.modules):
     import apex
 import apex._cli
-apex._core.imports.MODULES["apex.gone"] = "apex-gone"
+apex._core.registry.MODULES["apex.gone"] = "apex-gone"
 print(importlib.util.find_spec("apex.gone"), sum("Family" in str(f) for f in sys.meta_path))
 """
     assert python(script) == "None 1"

@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import apex
-from apex._core import fuse as fuse_module
 from apex._core.compat import TORCH_VERSION
+from apex._fuse import fuse as fuse_module
 from tests.fuse import models
 from tests.support.marks import needs_torchscript
 from tests.support.numerics import FLOAT_DTYPES, LAYOUTS, assert_accurate
@@ -238,12 +238,24 @@ def test_near_misses_are_left_alone_and_reported(make):
     kind = type(model[0])
     report = apex.fuse(model)
     assert type(model[0]) is kind and list(report.left_alone) == ["0"]
-    assert "swapped 1 and 1 more: LayerNorm" in str(report) and "left alone 0: " in str(report)
+    assert "LayerNorm: in 2 modules" in str(report) and "left alone 0: " in str(report)
 
 
-def test_says_so_when_no_family_offers_swaps(monkeypatch):
+def test_norms_and_mlps_need_no_other_package(monkeypatch):
     monkeypatch.setattr(fuse_module, "installed_families", list)
-    assert "No installed family" in str(apex.fuse(nn.LayerNorm(WIDTH)))
+    model = nn.Sequential(nn.LayerNorm(WIDTH), gated_mlp(nn.SiLU))
+    assert apex.fuse(model).swapped == {"0": "LayerNorm", "1": "SwiGLU"}
+    with pytest.raises(ModuleNotFoundError, match="the option loss needs apex-models"):
+        apex.fuse(model, loss=True)
+    apex.unfuse(model)
+    assert type(model[0]) is nn.LayerNorm
+
+
+def test_says_so_when_a_rules_family_is_absent(monkeypatch):
+    rules = [rule._replace(needs=["apex.absent:kernel"]) for rule in fuse_module.RULES]
+    monkeypatch.setattr(fuse_module, "installed_families", list)
+    monkeypatch.setattr(fuse_module, "RULES", rules)
+    assert "apex.absent" in apex.fuse(nn.LayerNorm(WIDTH)).left_alone[""]
 
 
 def test_only_takes_a_module():

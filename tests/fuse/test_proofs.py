@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex._core.activations import activation_name
+from apex._fuse.parts.activation import activation_name
 
 SCALE, SEEN = 1.0, []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from apex._models import projections
+from apex._models.rules import projections
 
 
 @pytest.fixture(autouse=True)

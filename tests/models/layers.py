@@ -78,6 +78,32 @@ class AnnotatedBlock(Block):
         return self.norm(branch(self.inner(x)) + x)
 
 
+class ReturningBlock(Block):
+    def forward(self, x, flag=False):
+        h = x + self.inner(x)
+        y = h + self.norm(h).sin()
+        return (y, h) if flag == [] else y
+
+
+class StoringBlock(Block):
+    def forward(self, x, flag=False):
+        h = x + self.inner(x)
+        kept = h
+        y = h + self.norm(h).sin()
+        if flag == []:
+            self.sums += [kept]
+        return y
+
+
+class HandingBlock(Block):
+    def forward(self, x, flag=False):
+        h = x + self.inner(x)
+        y = self.norm(h).sin()
+        if flag == []:
+            flag.append(h)
+        return h + y
+
+
 def doubled(function):
     @functools.wraps(function)
     def wrapper(*args, **kwargs):

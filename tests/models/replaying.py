@@ -1,14 +1,16 @@
-"""Stands in for CUDA graphs on the emulator: a replay runs the recorded function again."""
+"""Stands in for CUDA on the emulator: a replay runs the recorded function again."""
 
 import contextlib
+import itertools
 
 import torch
 
-from apex._models.replay import cuda
+from apex._models.proof import snapshot
+from apex._models.tower import cuda
 
 
 class Pool:
-    def __init__(self, device):
+    def __init__(self, device, release):
         self.device, self.outputs = device, []
 
     def clear(self):
@@ -19,17 +21,24 @@ class Pool:
 
     def record(self, function, layouts):
         inputs = [torch.ones(size, dtype=dtype) for size, dtype in layouts]
+        tokens = inputs[0].shape[1] if inputs[0].dim() == 3 else 0
+        for bounds in (tensor for tensor in inputs if tensor.dtype is torch.int32):
+            bounds.copy_((64 * torch.arange(len(bounds))).clamp(max=tokens))[-1] = tokens
         outputs = [None if tensor is None else tensor.clone() for tensor in function(inputs)]
         self.outputs += [tensor for tensor in outputs if tensor is not None]
 
         def replay():
-            found = function([tensor.clone() for tensor in inputs])
+            with uncounted():
+                found = function([tensor.clone() for tensor in inputs])
             # As in a real pool, a graph leaves nothing of what the others have given.
             for tensor in (*self.outputs, *inputs):
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
             for place, tensor in zip(outputs, found):
                 if place is not None:
                     place.copy_(tensor)
+
+        def uncounted():
+            return snapshot.uncounted(function.__self__.call.layer)
 
         return cuda.Graph(inputs, replay, outputs)
 
@@ -53,12 +62,30 @@ def stopwatches(readings):
     return Stopwatch
 
 
+class Card:
+    """The memory that a tower sees. A step needs `need` bytes, and `room` more are free."""
+
+    def __init__(self, monkeypatch, room=2**40, need=1000):
+        self.room, self.need = room, need
+        monkeypatch.setattr(cuda, "has_memory", lambda device: True)
+        monkeypatch.setattr(cuda, "memory", self.state)
+        monkeypatch.setattr(cuda, "reset_peak", lambda device: None)
+        monkeypatch.setattr(cuda, "cap", lambda device, size: None)
+
+    def state(self, device):
+        return cuda.State(0, self.need, 0, self.need + self.room, 0, 2**60)
+
+
 def install(monkeypatch):
-    for name, value in {
-        "Pool": Pool,
-        "is_available": lambda: True,
-        "is_capturing": lambda: False,
-        "random_state": lambda device: torch.get_rng_state(),
-        "set_random_state": lambda device, state: torch.set_rng_state(state),
-    }.items():
-        monkeypatch.setattr(cuda, name, value)
+    monkeypatch.setattr(cuda, "Pool", Pool)
+    monkeypatch.setattr(cuda, "why_no_graphs", lambda: None)
+    return Card(monkeypatch)
+
+
+def always(device, monkeypatch, room=2**40):
+    """Replay whatever can be, as if the host were the limit."""
+    if device.type == "cpu":
+        install(monkeypatch)
+    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
+    monkeypatch.setattr(cuda, "Stopwatch", stopwatches(0.9**n for n in itertools.count()))
+    return Card(monkeypatch, room)

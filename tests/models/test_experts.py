@@ -36,7 +36,7 @@ def routed(device):
     [
         ("qwen3_moe", {}),
         ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
-        ("qwen2_moe", {"experts_implementation": "eager"}),
+        ("qwen2_moe", {}),
         ("olmoe", {}),
     ],
 )

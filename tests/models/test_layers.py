@@ -16,6 +16,7 @@ from tests.models import layers
 from tests.models.layers import HEADS, WIDTH
 
 BLOCKS = [getattr(layers, name) for name in dir(layers) if name.endswith("Block")]
+LEAKING = [layers.ReturningBlock, layers.StoringBlock, layers.HandingBlock]
 
 
 def pair(kind, device):
@@ -57,8 +58,8 @@ def tables(device, batch=1, dtype=torch.float32):
 def test_residual_adds(kernel_device, kind, flag):
     original, fused, report = pair(kind, kernel_device)
     x = torch.randn(3, WIDTH, device=kernel_device)
-    overwrites = kind in (layers.OverwritingBlock, layers.TokenBlock)
-    assert report.swapped.get("") == (None if overwrites else "residual add")
+    left = (layers.OverwritingBlock, layers.TokenBlock, layers.RebindingBlock, *LEAKING)
+    assert report.swapped.get("") == (None if kind in left else "residual add")
     assert_same(original, fused, x, flag=flag)
     with torch.inference_mode():
         torch.testing.assert_close(
@@ -73,6 +74,17 @@ def test_a_sum_that_changes_before_its_norm_is_normalized_again(kernel_device):
     x = torch.randn(3, WIDTH, device=kernel_device)
     with torch.no_grad():
         torch.testing.assert_close(fused(x, flag=True), original(x, flag=True))
+
+
+@pytest.mark.parametrize("kind", LEAKING)
+def test_a_sum_that_leaves_its_layer_has_its_whole_gradient(kernel_device, kind):
+    found, x = [], torch.randn(3, WIDTH, device=kernel_device)
+    for module in pair(kind, kernel_device)[:2]:
+        sums = module.sums = []
+        y = module(x, sums)
+        y, h = y if kind is layers.ReturningBlock else (y, sums[0])
+        found.append(torch.autograd.grad(y.sin().sum(), h))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_the_add_is_inside_the_norm(kernel_device):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._core.compat import subclasses
-from apex._models import lazy_logits
+from apex._models.head import lazy_logits
 from apex.contrib import xentropy
 
 pytestmark = pytest.mark.skipif(not subclasses.HAS_WRAPPERS, reason="needs PyTorch 2.1")
@@ -66,8 +66,8 @@ def fused_calls(monkeypatch):
         calls.append(options)
         return xentropy.fused_linear_cross_entropy(*args, **options)
 
-    public, name = lazy_logits.others.public, lazy_logits.FUSED_LOSS
-    monkeypatch.setattr(lazy_logits.others, "public", lambda n: spy if n == name else public(n))
+    public, name = lazy_logits.public, lazy_logits.FUSED_LOSS
+    monkeypatch.setattr(lazy_logits, "public", lambda n: spy if n == name else public(n))
     return calls
 
 
@@ -101,7 +101,8 @@ def test_known_steps_build_no_logits(device, name, fused_calls):
     model, twin, report = twins(device, loss)
     tokens, labels = batch(device)
     torch.testing.assert_close(step(model, tokens, labels), step(twin, tokens, labels))
-    assert fused_calls[0]["max_targets"] == (99 if bounded else None)
+    most = fused_calls[0]["max_targets"]
+    assert most in ((96, 99) if bounded else (None,))  # A shift drops each row's first label.
     assert report.swapped == {"": "loss without logits"} and not report.left_alone
 
 
@@ -189,6 +190,34 @@ def test_returned_logits_are_built_on_demand_until_backward(device):
     assert "LazyLogits" in repr(logits) and logits.shape == (3, 100, CLASSES)
     with pytest.raises(RuntimeError, match="Use them before backward"):
         logits.argmax(-1)
+
+
+@pytest.mark.parametrize("write", ["fused optimizer", "data"])
+def test_logits_never_come_from_later_weights(real_device, write):
+    model, _, _ = twins(real_device)
+    tokens, labels = batch(real_device)
+    model(tokens, labels)[0].backward()
+    kept = model(tokens, labels)[1]
+    if write == "data":
+        model.head.weight.data[5] += 1
+    else:
+        torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    with pytest.raises(RuntimeError, match="their weights may have changed"):
+        kept.detach()
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda loss, logits: logits.register_hook(lambda grad: 2 * grad),
+        lambda loss, logits: logits.retain_grad(),
+        lambda loss, logits: torch.autograd.grad(loss + logits.sum(), logits),
+    ],
+    ids=["hook", "retain_grad", "grad"],
+)
+def test_a_gradient_that_would_pass_the_logits_by_is_refused(device, watch):
+    with pytest.raises(RuntimeError, match="would not see its gradient"):
+        watch(*twins(device)[0](*batch(device)))
 
 
 @pytest.mark.parametrize("backward", [False, True])

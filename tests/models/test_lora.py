@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import apex
-from apex._core import equivalence
+from apex._fuse.proof import recognizer
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -166,7 +166,7 @@ def test_going_back_and_forth_proves_nothing_again(kernel_device, monkeypatch):
         with fused.disable_adapter(), plain.disable_adapter():
             compare(fused, plain, 0)
         compare(fused, plain, 2)
-        monkeypatch.setattr(equivalence, "Run", None)
+        monkeypatch.setattr(recognizer, "Run", None)
 
 
 def test_a_class_is_judged_by_its_forward(kernel_device):

@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 import apex
 from apex._core.compat import TORCH_VERSION
-from apex._models.replay import arguments, cuda, stack, trial
-from apex._models.replay.cuda import Stopwatch
+from apex._fuse.swap import fusion_of
+from apex._models.tower import cuda
+from apex._models.tower.cuda import Stopwatch
+from apex._models.tower.replay import ladder, replay, trial
 from tests.models import architectures, replaying
 from tests.models.architectures import assert_alike, batch_for, outcome
 
@@ -66,11 +68,6 @@ class Bounded(Layer):
     def forward(self, x):
         assert x.shape[1] <= 8
         return super().forward(x)
-
-
-class Crossing(Layer):
-    def forward(self, x, other):
-        return super().forward(x) + 1e-4 * other.mean(1, keepdim=True)
 
 
 class Schedule:
@@ -139,7 +136,7 @@ class Twins:
         apex.fuse(self.eager)
         self.report = apex.fuse(self.fused, graphs=True)
         self.counts = self.report.graphs
-        for _ in range(stack.WATCHED_PASSES + 1):
+        for _ in range(replay.WATCHED_PASSES + 1):
             self.step(**keywords)
 
     def each(self, change):
@@ -169,6 +166,9 @@ class Twins:
 
         return self.compare(procedure, share)
 
+    def recordings(self):
+        return fusion_of(self.fused.layers[0]).offers["CUDA graph"].call.__self__.replay.recordings
+
     def declined(self, text):
         return any(text in reason for reason in self.counts.eager)
 
@@ -176,33 +176,20 @@ class Twins:
 def test_replay_begins_after_a_few_calls(gpu):
     twins = Twins(gpu)
     assert twins.step() == 3 and twins.counts.eager == {"the first calls are watched": 18}
-    assert "replayed 6 calls" in str(twins.report)
-
-
-def test_lengths_share_a_few_padded_graphs(gpu):
-    twins = Twins(gpu)
-    assert [twins.step(length) for length in (5, 64, 70, 9, 128, 8)] == [3] * 6
-    assert {length for _, length in twins.fused.layers[0]._apex_seat.stack._recordings} == {64, 128}
+    assert "replayed 6 calls" in str(twins.counts)
 
 
 def test_buckets_are_few_and_close():
-    buckets = {length: arguments.bucket(length) for length in range(1, 8193)}
-    assert all(0 <= size - length < max(64, length / 4) for length, size in buckets.items())
-    assert len(set(buckets.values())) <= stack.MOST_RECORDINGS
+    buckets = {length: ladder.bucket(length) for length in range(1, 8193)}
+    assert all(0 <= size - length < max(64, length / 8) for length, size in buckets.items())
+    assert len(set(buckets.values())) == 40
 
 
-@pytest.mark.parametrize("kind", [Bidirectional, KnowsItsLength])
-def test_no_padding_where_it_would_change_a_result(gpu, kind):
+@pytest.mark.parametrize("kind", [Layer, Bidirectional, KnowsItsLength])
+def test_each_length_of_a_layer_without_a_proof_has_its_own_graphs(gpu, kind):
     twins = Twins(gpu, kind)
-    assert [twins.step(length) for length in (8, 5, 5, 8)] == [3, 0, 3, 3]
-
-
-def test_no_padding_where_another_argument_would_leak(gpu):
-    def keywords(length=8):
-        return {"other": torch.randn(2, length, WIDTH, device=gpu)}
-
-    twins = Twins(gpu, Crossing, keywords=keywords)
-    assert twins.step(5, keywords=lambda: keywords(5)) == 0
+    lengths = (8, *[5] * (replay.WATCHED_PASSES + 1), 8)
+    assert [twins.step(length) for length in lengths] == [3, *[0] * replay.WATCHED_PASSES, 3, 3]
 
 
 def test_batches_of_one_length_are_never_made_longer(gpu):
@@ -216,9 +203,12 @@ def test_the_owner_of_a_method_is_watched(gpu):
 
 
 def test_the_graphs_are_bounded(gpu, monkeypatch):
-    monkeypatch.setattr(stack, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(replay, "MOST_RECORDINGS", 2)
     twins = Twins(gpu, Bidirectional)
-    assert [twins.step(length) for length in (5, 5, 4, 4, 5)] == [0, 3, 0, 0, 3]
+    found = [
+        [twins.step(length) for _ in range(replay.WATCHED_PASSES + 1)][-1] for length in (5, 4, 5)
+    ]
+    assert found == [3, 0, 3]
 
 
 def test_new_values_in_masks_and_positions(gpu):
@@ -227,7 +217,7 @@ def test_new_values_in_masks_and_positions(gpu):
         return {"mask": mask, "positions": torch.randint(9, (2, length), device=gpu).float()}
 
     twins = Twins(gpu, keywords=keywords)
-    assert [twins.step(n, keywords=lambda n=n: keywords(n)) for n in (8, 11, 5)] == [3] * 3
+    assert [twins.step(keywords=keywords) for _ in range(3)] == [3] * 3
     assert twins.step() == 0
 
 
@@ -248,7 +238,7 @@ def test_autocast(gpu):
             model, "forward", torch.autocast(gpu.type, torch.bfloat16)(model.forward)
         )
     )
-    for _ in range(stack.WATCHED_PASSES + 2):
+    for _ in range(replay.WATCHED_PASSES + 2):
         twins.each(lambda model: model.layers[0].linear.weight.detach().mul_(1.1))
         replayed = twins.step(share=2e-2)
     assert replayed == 3
@@ -318,7 +308,7 @@ def test_hooks_on_layers_and_on_weights_run_once(gpu):
 
     twins = Twins(gpu)
     twins.each(hook)
-    assert twins.step() == twins.step(5) == 3
+    assert twins.step() == twins.step() == 3
 
 
 def rebind(layer):
@@ -342,8 +332,8 @@ CHANGES = {
 def test_a_changed_layer_is_recorded_again(gpu, change):
     twins = Twins(gpu)
     twins.each(lambda model: CHANGES[change](model.layers[1]))
-    replayed = [twins.step() for _ in range(2 * stack.WATCHED_PASSES + 2)]
-    assert (replayed[0], replayed[1], replayed[-1]) == (1, 0, 3)
+    replayed = [twins.step() for _ in range(2 * replay.WATCHED_PASSES + 2)]
+    assert (replayed[0], replayed[1], replayed[-1]) == (1, 0, 3), str(twins.counts)
 
 
 def test_loaded_weights_need_no_new_graph(gpu):
@@ -369,7 +359,7 @@ def test_a_weight_that_moves_before_backward(gpu):
 def test_hooks_inside_a_layer_are_declined(gpu):
     twins = Twins(gpu)
     twins.each(lambda model: model.layers[0].linear.register_forward_hook(lambda m, x, y: 2 * y))
-    assert sum(twins.step() for _ in range(2 * stack.WATCHED_PASSES + 2)) == 0
+    assert sum(twins.step() for _ in range(2 * replay.WATCHED_PASSES + 2)) == 0
     assert twins.declined("has a hook")
 
 
@@ -381,7 +371,7 @@ def test_side_effects_are_declined(gpu, kind, reason):
 
 def test_a_forward_that_waits_for_the_gpu_is_declined(cuda):
     twins = Twins(cuda, Waiting)
-    assert twins.step() == 0 and twins.declined("synchroniz")
+    assert twins.step() == 0 and twins.declined("recording failed")
 
 
 @pytest.mark.parametrize("fault", ["memory", "spoilt"])
@@ -420,8 +410,8 @@ def timed_twins(device, monkeypatch, *replayed, change=None):
 def test_graphs_that_gain_nothing_are_dropped(gpu, monkeypatch, replayed):
     twins = timed_twins(gpu, monkeypatch, *replayed, change=drop_half)
     assert [twins.step() for _ in range(4)] == [3, 3, 0, 0] and twins.declined("no faster")
-    assert not twins.fused.layers[0]._apex_seat.stack._recordings
-    assert [twins.step(4) for _ in range(stack.WATCHED_PASSES + 5)][-5:] == [3] * 5
+    assert not twins.recordings()
+    assert [twins.step(4) for _ in range(replay.WATCHED_PASSES + 5)][-5:] == [3] * 5
 
 
 def test_one_faster_replay_keeps_the_graphs(gpu, monkeypatch):
@@ -437,15 +427,15 @@ def test_only_like_passes_are_compared(gpu, monkeypatch, unlike):
 
     twins = timed_twins(gpu, monkeypatch, *[40] * 6)
     first = twins.step(64) if unlike == "longer" else twins.compare(two_forwards)
-    assert [first, *[twins.step() for _ in range(4)]] == [3] * 5
+    assert [first, *[twins.step() for _ in range(4)]] == [3 * (unlike != "longer"), 3, 3, 3, 3]
 
 
 def test_passes_whose_later_layers_differ_are_not_compared(gpu, monkeypatch):
-    readings = iter([10] * stack.WATCHED_PASSES + [40] * 6)
+    readings = iter([10] * replay.WATCHED_PASSES + [40] * 6)
     monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(readings))
     model = Model(Layer).to(gpu)
     counts = apex.fuse(model, graphs=True).graphs
-    for length in (3, *[8] * (stack.WATCHED_PASSES + 4)):
+    for length in (3, *[8] * (replay.WATCHED_PASSES + 4)):
         x = model.layers[0](torch.randn(2, 8, WIDTH, device=gpu))
         model.layers[1](x[:, :length].contiguous()).sum().backward()
     assert counts.replayed == 2 * 5, counts
@@ -467,7 +457,7 @@ def test_the_faster_way_is_found_on_the_gpus_clock(cuda, monkeypatch, slower):
                 torch.cuda._sleep(10**8)  # Cycles.
             return super().forward(x)
 
-    monkeypatch.setattr(stack.cuda, "Stopwatch", Stopwatch)
+    monkeypatch.setattr(cuda, "Stopwatch", Stopwatch)
     twins = Twins(cuda, Idling)
     replayed = [twins.step() for _ in range(trial.TIMED_REPLAYS + 1)]
     assert (replayed[0], replayed[-1]) == (3, 3 if slower == "eager" else 0)
@@ -500,7 +490,7 @@ def test_distributed_wrappers(cuda, wrapper, tmp_path):
             model = nn.parallel.DistributedDataParallel(fused)
         else:
             list(map(fully_shard, [*fused.layers, fused]))
-        for _ in range(stack.WATCHED_PASSES + 3):
+        for _ in range(replay.WATCHED_PASSES + 3):
             x, found = torch.randn(2, 8, WIDTH, device=cuda), []
             for called, owner in ((model, fused), (eager, eager)):
                 owner.zero_grad()
@@ -520,10 +510,10 @@ def test_transformers_models_on_padded_batches(gpu, name):
     model = architectures.build(name, gpu, max_position_embeddings=128)
     fused = copy.deepcopy(model)
     report = apex.fuse(fused, loss=True, graphs=True)
-    for length in (*[9] * (stack.WATCHED_PASSES + 1), 12, 7):
+    for length in (*[9] * (replay.WATCHED_PASSES + 2), 12, 7):
         batch = batch_for(name, gpu, length, padded=True)
         assert_alike(outcome(fused, batch), outcome(model, batch))
-    assert report.graphs.replayed == 6, report
+    assert report.graphs.replayed == 6, str(report)
 
 
 def test_adapters_switched_off_and_on(gpu):
@@ -532,7 +522,7 @@ def test_adapters_switched_off_and_on(gpu):
     model = peft.get_peft_model(architectures.build("llama", gpu), adapters)
     fused, batch = copy.deepcopy(model), batch_for("llama", gpu)
     report = apex.fuse(fused, loss=True, graphs=True)
-    for _ in range(stack.WATCHED_PASSES + 2):
+    for _ in range(replay.WATCHED_PASSES + 2):
         assert_alike(outcome(fused, batch), outcome(model, batch))
         with fused.disable_adapter(), model.disable_adapter(), torch.no_grad():
             torch.testing.assert_close(fused(**batch).loss, model(**batch).loss)

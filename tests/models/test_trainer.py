@@ -148,4 +148,6 @@ def test_bf16_weights_get_moments_no_wider_than_pytorchs(real_device, tmp_path):
     trainer = make_trainer(tmp_path, real_device, keywords=keywords, save_strategy="no")
     assert apex.fuse(trainer) == apex.fuse(trainer)
     trainer.train()
-    assert trainer.optimizer.optimizer.state_bits == 16 and logged(trainer).isfinite().all()
+    assert logged(trainer).isfinite().all()
+    moments = {state["exp_avg"].dtype for state in trainer.optimizer.optimizer.state.values()}
+    assert moments == {torch.bfloat16}

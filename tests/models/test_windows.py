@@ -5,79 +5,47 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.nn import functional
 
 import apex
-from apex._core.compat import TORCH_VERSION, attention
-from apex._models import windows
-from apex._models.replay import cuda, stack
+from apex._core.compat import TORCH_VERSION
+from apex._models.tower.packing.batch import Batch
+from apex._models.tower.replay import replay
 from tests.models import replaying
 from tests.models.architectures import assert_alike, batch_for, build, outcome
 
 pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 8), reason="needs PyTorch 2.8")
 
 
-def window(length, width, device="cpu"):
-    positions = torch.arange(length, device=device)
-    back = positions[:, None] - positions
-    return ((back >= 0) & (back < width))[None, None]
-
-
-def formula(q, k, v, width, scale):
-    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q.double() @ k.mT * (scale or q.shape[-1] ** -0.5)
-    return scores.where(window(q.shape[2], width, q.device), -torch.inf).softmax(-1) @ v
-
-
 @pytest.fixture
-def widths(kernel_device, monkeypatch):
-    """The width of each call of flash attention. On the emulator, the formula stands in for it."""
-    found, attend = [], attention.attend_in_window
-    if kernel_device.type == "cpu":
-        monkeypatch.setattr(attention, "takes_window", lambda *args: True)
-        attend = formula
+def widths(monkeypatch):
+    """The window of each call of attention over lengths that trains."""
+    found, attend = [], Batch.attend
 
-    def noted(q, k, v, width, scale):
-        found.append(width)
-        return attend(q, k, v, width, scale).to(q.dtype)
+    def noted(batch, *args):
+        if torch.is_grad_enabled():
+            found.append(batch.reach[0] + 1)
+        return attend(batch, *args)
 
-    monkeypatch.setattr(attention, "attend_in_window", noted)
+    monkeypatch.setattr(Batch, "attend", noted)
     return found
 
 
 def twins(name, device, graphs=False, **changes):
-    """Flash attention takes only 16 bits."""
+    """Flash attention takes only 16 bits. The call that is watched has been made."""
     model = build(name, device, sliding_window=4, **changes)
     model = model.half() if device.type == "cuda" else model
     fused = copy.deepcopy(model)
     report = apex.fuse(fused, graphs=graphs)
     if "mask without a wait" not in str(report):
         pytest.skip("this transformers makes its positions in another way")
+    outcome(fused, batch_for(name, device, 9))
     return model, fused, report
 
 
 def compare(model, fused, batch):
     share = 2e-2 if model.dtype is torch.float16 else 2e-4
     assert_alike(outcome(fused, batch), outcome(model, batch), share)
-
-
-@pytest.mark.no_launch
-@given(data=st.data())
-def test_flash_attention_in_any_window(cuda, data):
-    length, width = data.draw(st.integers(1, 700)), data.draw(st.integers(1, 800))
-    size, groups = data.draw(st.sampled_from([8, 64, 72, 128])), data.draw(st.integers(1, 3))
-    scale = data.draw(st.sampled_from([None, 0.2]))
-    q, k, v = (
-        torch.randn(2, length, heads, size, device=cuda).half().transpose(1, 2).requires_grad_()
-        for heads in (2 * groups, 2, 2)
-    )
-    assert attention.takes_window(q, k, v, True)
-    ys = [attend(q, k, v, width, scale).half() for attend in (attention.attend_in_window, formula)]
-    dy = torch.randn_like(ys[0])
-    found, exact = ((y, *torch.autograd.grad(y, (q, k, v), dy)) for y in ys)
-    torch.testing.assert_close(found, exact, rtol=1e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "mistral", "starcoder2"])
@@ -87,7 +55,8 @@ def test_a_plain_batch_needs_no_mask(kernel_device, widths, name):
         compare(model, fused, batch_for(name, kernel_device, length))
     assert widths == [4] * 4
     model.config.sliding_window = fused.config.sliding_window = 6
-    compare(model, fused, batch_for(name, kernel_device, 9))
+    for _ in range(2):
+        compare(model, fused, batch_for(name, kernel_device, 9))
     assert widths[4:] == [6] * 2
 
 
@@ -103,14 +72,14 @@ def test_what_is_no_plain_window_keeps_its_mask(kernel_device, widths):
     for each in (model, fused):
         each.set_attn_implementation("eager")
     compare(model, fused, batch)
-    outcome(twins("mistral", kernel_device, attention_dropout=0.5)[1], batch)
     assert not widths
 
 
-def test_a_hook_that_writes_to_the_mask(kernel_device, widths):
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_hook_that_writes_to_the_mask(kernel_device, widths, unseen):
     def hide_the_second_key(module, args, kwargs):
         mask = kwargs["attention_mask"]
-        mask[0, 0, 2:, 1] = False
+        (mask.data if unseen else mask)[0, 0, 2:, 1] = False
 
     model, fused, _ = twins("mistral", kernel_device)
     for each in (model, fused):
@@ -167,41 +136,15 @@ def test_a_wrapper_that_changes_the_mask(kernel_device, widths, monkeypatch, pla
 def test_gradient_checkpointing(kernel_device, widths, reentrant):
     model, fused, _ = twins("gemma3_text", kernel_device)
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    compare(model, fused, batch_for("gemma3_text", kernel_device, 9))
-    assert widths == [4] * 4
+    for _ in range(2):
+        widths.clear()
+        compare(model, fused, batch_for("gemma3_text", kernel_device, 9))
+    assert set(widths) == {4}
 
 
-def test_graphs_keep_the_window_at_padded_lengths(kernel_device, widths, monkeypatch):
-    if kernel_device.type == "cpu":
-        replaying.install(monkeypatch)
-    monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)
-    monkeypatch.setattr(cuda, "Stopwatch", replaying.stopwatches(iter(range(99, 0, -9))))
+def test_graphs_keep_the_window(kernel_device, widths, monkeypatch):
+    replaying.always(kernel_device, monkeypatch)
     model, fused, report = twins("gemma3_text", kernel_device, graphs=True)
-    for length in (*[9] * stack.WATCHED_PASSES, 12, 7):
-        if length == 12:
-            widths.clear()
-        compare(model, fused, batch_for("gemma3_text", kernel_device, length))
+    for _ in range(replay.WATCHED_PASSES + 2):
+        compare(model, fused, batch_for("gemma3_text", kernel_device, 9))
     assert report.graphs.replayed == 4 and set(widths) == {4}, report
-
-
-@pytest.mark.no_launch
-def test_an_interface_that_does_more_with_the_queries(kernel_device, widths, monkeypatch):
-    def interface(module, q, k, v, mask):
-        return functional.scaled_dot_product_attention(2 * q, k, v, mask, is_causal=mask is None)
-
-    monkeypatch.setattr(windows, "_INTERFACE", __name__)
-    q, k, v = torch.randn(3, 1, 2, 9, 8, device=kernel_device)
-    mask = windows.marked(window(9, 4, kernel_device), 4)
-    found = windows.attend(interface, None, q, k, v, mask)
-    torch.testing.assert_close(found, formula(2 * q, k, v, 4, None).float(), rtol=0, atol=1e-2)
-    assert not widths
-
-
-def test_only_a_plain_window_is_measured_as_one():
-    assert [windows.measure(window(9, width)) for width in (1, 4, 9, 20)] == [1, 4, 9, 9]
-    padded = window(9, 4).repeat(2, 1, 1, 1)
-    padded[1, :, :, 0] = False
-    others = (padded, window(9, 4).mT, window(9, 4).float(), window(9, 4)[:, :, 1:], window(9, 0))
-    assert not any(map(windows.measure, others))
-    mask = windows.marked(window(9, 4), 4)
-    assert [windows.width_of(each) for each in (mask, copy.deepcopy(mask), None)] == [4, 0, 0]

@@ -6,12 +6,12 @@ Importing this package loads neither PyTorch nor CUDA. Families load on first us
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Sequence
 
 from apex._core import imports as _imports
 
 if TYPE_CHECKING:
-    from apex._core.fuse import FuseReport
+    from apex._fuse.report import FuseReport
 
 __version__ = "0.2.0"
 __path__ = _imports.extended_path(__path__, __name__)
@@ -27,17 +27,42 @@ class FallbackWarning(RuntimeWarning):
     """An operation on an NVIDIA GPU ran plain PyTorch where a kernel was due."""
 
 
-def fuse(model: Any, *, loss: bool | None = None, graphs: bool = False) -> FuseReport:
+def fuse(
+    model: Any,
+    *,
+    loss: bool | None = None,
+    graphs: bool | None = None,
+    unpad: bool | None = None,
+    memory: float | str | bool | None = None,
+    exclude: Sequence[str] = (),
+) -> FuseReport:
     """Move onto our kernels, in place, the modules of `model` that provably compute the same.
 
-    With `loss=True`, a training call with labels computes its loss without building the logits.
-    With `graphs=True`, the layers' forward and backward are replayed as CUDA graphs.
-    `model` may also be a transformers `Trainer`, which gets `FusedAdam` too, and for which `loss`
-    is on by default. These need the family `apex-models`.
-    """
-    from apex._core.fuse import fuse
+    `model` may also be a transformers `Trainer`, which gets `FusedAdam` too. That and the first
+    four options need the family `apex-models`. An option that is None keeps the choice of an
+    earlier call for the same model.
 
-    return fuse(model, loss, graphs)
+    Args:
+        loss: A training call with labels computes its loss without building the logits. On by
+            default for a trainer.
+        graphs: The layers' forward and backward are replayed as CUDA graphs. On by default for a
+            trainer, for layers whose code all belongs to libraries that we know.
+        unpad: Batches run without their padding. On by default with `loss` or `graphs`, where
+            nothing reads a padded position. True also promises that nothing uses one.
+        memory: By default, checkpointed layers keep what fits and recompute the rest. A number caps
+            the reserved memory, in GiB. "least" also offloads. False leaves checkpointing alone.
+        exclude: Names of modules, with their children, or of rules, which are to be left out.
+    """
+    from apex._fuse import fuse, options
+
+    return fuse.fuse(model, options.checked(loss, graphs, unpad, memory, exclude))
+
+
+def unfuse(model: Any) -> None:
+    """Undo `fuse`, in place, for a model or a trainer."""
+    from apex._fuse.fuse import unfuse
+
+    unfuse(model)
 
 
 def paths() -> dict[str, dict[str, int]]:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from apex._cli import installation, trial
 from apex._cli.installation import Problem
-from apex._core import cache, driver, imports
+from apex._core import cache, driver, registry
 from apex._core.errors import DriverError, KernelUnavailable
 from apex._core.facts import Facts, interpreter_facts
 from apex._core.family import entry_points, how_to_install, module_table
@@ -102,7 +102,7 @@ def _installed(
     try:
         from apex._core import guards  # Needs `packaging`, which may be missing too.
 
-        with imports.unguarded():
+        with registry.unguarded():
             family = entry_points()[name].load()
     except Exception as error:
         why = f"{type(error).__name__}: {error}"
@@ -149,7 +149,7 @@ def _bad_settings() -> Iterator[Problem]:
         cache.named_folder,
     ]
     for point in entry_points().values():
-        with contextlib.suppress(Exception), imports.unguarded():  # `_installed` reports that.
+        with contextlib.suppress(Exception), registry.unguarded():  # `_installed` reports that.
             readers += point.load().settings
     for read in readers:
         try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Callable, Iterable
 
-from apex._core import imports
+from apex._core import registry
 from apex._core.lacking import advice
 from apex._core.report import installed_report
 from apex._core.variant import Variant
@@ -39,10 +39,8 @@ class Family:
     prebuilt: Callable[[int], Iterable[Variant]] | None = None
     # "module:function". Given a `torch.device`, runs one operation and raises if it is wrong.
     self_test: str | None = None
-    # "module:function". Given a module, returns the `Swap` that `apex.fuse` should apply, or None.
-    swaps: str | None = None
-    # "module:function". Does `apex.fuse` in place of core, to add what goes beyond swaps.
-    completes_fuse: str | None = None
+    # "module:name". Its `fuse` and `unfuse` act in place of core's, to add rules of their own.
+    extends_fuse: str | None = None
     # "module:name" of each `Operator`. The doctor runs the first example of the first.
     operators: tuple[str, ...] = ()
     # Functions that each read an environment variable, and raise `ValueError` if it is wrong.
@@ -71,13 +69,13 @@ def entry_points() -> dict[str, metadata.EntryPoint]:
 
 def installed_families() -> list[Family]:
     """Load every family that has registered its entry point, whether or not its guards hold."""
-    with imports.unguarded():
+    with registry.unguarded():
         return [point.load() for point in entry_points().values()]
 
 
 def module_table() -> dict[str, str]:
     """The distribution of each public module."""
-    return imports.MODULES
+    return registry.MODULES
 
 
 def how_to_install(distribution: str) -> str:

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import json
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from threading import get_ident
 from types import ModuleType
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Sequence
 
 from apex._core.lacking import LACKING
-
-# `nox -s generate` writes the table.
-with open(os.path.join(os.path.dirname(__file__), "modules.json"), "rb") as _file:
-    MODULES: dict[str, str] = json.load(_file)
-
-_enforcing_guards = True
+from apex._core.registry import MODULES, guards_are_enforced
 
 
 def extended_path(path: Sequence[str], package: str) -> list[str]:
@@ -59,23 +52,12 @@ class _AbsentFamilyError(ModuleNotFoundError):
     """Has no `name`: with one, `from apex import x` would replace it with a bare ImportError."""
 
 
-@contextlib.contextmanager
-def unguarded() -> Iterator[None]:
-    """For builds and the doctor, which import a family in order to judge its guards themselves."""
-    global _enforcing_guards
-    before, _enforcing_guards = _enforcing_guards, False
-    try:
-        yield
-    finally:
-        _enforcing_guards = before
-
-
 class _GuardedLoader(SourceFileLoader):
     """Loads a family's private package, which all its modules import, if its guards hold."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        if not _enforcing_guards:
+        if not guards_are_enforced():
             return
         from apex._core.facts import interpreter_facts
         from apex._core.guards import blocks_import

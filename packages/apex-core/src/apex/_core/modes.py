@@ -14,7 +14,7 @@ from apex._core.compat import HAS_CUSTOM_OP, state, tensors
 from apex._core.errors import KernelUnavailable
 
 _IS_ROCM = torch.version.hip is not None  # Its tensors call themselves CUDA tensors too.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
 
 
@@ -69,7 +69,7 @@ def obstacle(values: Sequence[Any]) -> KernelUnavailable | None:
         if not isinstance(value, Tensor):
             continue
         kind = type(value)
-        if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             traced = kind.__name__ in _TRACING_TYPES
             if not (traced and state.in_dispatch_mode()):
                 cause = f"kernels cannot address the memory of a {kind.__name__}"
@@ -117,7 +117,7 @@ def compiles_custom_operators(given: Sequence[Any]) -> bool:
     """Whether the graph that is being compiled or exported may hold our operators."""
     if state.is_exporting() or state.compiles_a_transform() or state.in_forward_ad():
         return False
-    plain = [tensor is None or type(tensor) in _PLAIN_TYPES for tensor in given]
+    plain = [tensor is None or type(tensor) in PLAIN_TYPES for tensor in given]
     return all(plain) or not torch.compiler.is_dynamo_compiling()
 
 

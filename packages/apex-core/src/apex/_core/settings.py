@@ -21,11 +21,11 @@ class Choice:
         return value
 
 
-def switch(name: str) -> bool:
-    """Read an on/off variable, which is off when unset."""
-    value = os.environ.get(name, "").strip().lower()
+def switch(name: str, default: bool = False) -> bool:
+    """Read an on/off variable."""
+    value = os.environ.get(name, "").strip().lower() or str(int(default))
     if value in ("1", "true", "yes", "on"):
         return True
-    if value in ("", "0", "false", "no", "off"):
+    if value in ("0", "false", "no", "off"):
         return False
     raise ValueError(f"{name} must be 1 or 0, got {os.environ[name]!r}")

@@ -47,5 +47,4 @@ FAMILY = Family(
         "apex._dense.experts.op:experts",
     ),
     settings=(FORWARD_PATH, BACKWARD_PATH),
-    swaps="apex._dense.swaps:choose",
 )

@@ -1,51 +1,82 @@
-"""This family's part in `apex.fuse`."""
+"""This family's part in `apex.fuse`: all rules in their order, and trainers."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from types import SimpleNamespace
+from typing import Any
 
-from torch import nn
-
-from apex._core.fuse import FuseReport, require_module, swap_modules
-from apex._core.swap import Swap
-from apex._models import experts, layers, lora, patches, trainer
-from apex._models.loss import fuse_loss
-from apex._models.replay.swaps import replay_layers
-
-# Each returns a swap, or None for a module that is not of its kind, or raises `Unproven`.
-_CHOOSERS: tuple[Callable[[nn.Module], Swap | None], ...] = (
-    experts.choose,
-    lora.choose,
-    patches.choose,
-    layers.choose,
+from apex._fuse import fuse as engine
+from apex._fuse.options import Options
+from apex._fuse.report import FuseReport
+from apex._models.head import loss
+from apex._models.libraries import diffusers, transformers
+from apex._models.rules import (
+    attention,
+    experts,
+    lora,
+    masks,
+    patch_embedding,
+    projections,
+    residual,
+    rotary,
 )
+from apex._models.tower import cuda
+from apex._models.tower import rules as tower
+from apex._models.trainer import attachment, optimizer
+
+RULES = (
+    *engine.RULES,
+    experts.RULE,
+    lora.RULE,
+    patch_embedding.RULE,
+    residual.RULE,
+    rotary.RULE,
+    *projections.RULES,
+    masks.RULE,
+    attention.RULE,
+)
+RULE_NAMES = (*(rule.name for rule in RULES), loss.NAME, *tower.NAMES)
 
 
-def choose(module: nn.Module) -> Swap | None:
-    return next(filter(None, (chooser(module) for chooser in _CHOOSERS)), None)
+def _fuse_model(model: Any, options: Options, is_trainers: bool, report: FuseReport) -> None:
+    rules = list(RULES)
+    if options.loss or (options.loss is None and is_trainers):
+        rules.append(loss.rule_for(model, report))
+    rules += tower.rules_for(model, options, is_trainers, report)
+    engine.apply_rules(model, rules, options, report)
+    diffusers.register_blocks(model)
 
 
-def fuse(target: Any, loss: bool | None, graphs: bool) -> FuseReport:
-    if not trainer.is_trainer(target):
-        return _fuse_model(target, bool(loss), graphs)
-    report = _fuse_model(target.model, loss is not False, graphs)
-    trainer.fuse_optimizer(target, report)
+def fuse(target: Any, options: Options, report: FuseReport) -> None:
+    is_trainer = transformers.is_trainer(target)
+    model = target.model if is_trainer else target
+    engine.require_module(model)
+    engine.check_exclusions(model, [*RULE_NAMES, optimizer.NAME], options.exclude)
+    options = options.after(engine.earlier_options(model))
+    _fuse_model(model, options, is_trainer, report)
+    if not is_trainer:
+        return
+    attachment.detach(target)
+    if optimizer.NAME not in options.exclude:
+        optimizer.fuse(target, report)
     make_model = target.call_model_init
 
     def make_fused_model(*args: Any, **kwargs: Any) -> Any:
         model = make_model(*args, **kwargs)
-        report.graphs = _fuse_model(model, loss is not False, graphs).graphs
+        notes = list(report.notes)
+        _fuse_model(model, options, True, report)
+        report.notes[:] = notes
         return model
 
-    target.call_model_init = make_fused_model
-    return report
+    attachment.attach(target, target, "call_model_init", make_fused_model)
 
 
-def _fuse_model(target: Any, loss: bool, graphs: bool) -> FuseReport:
-    require_module(target)
-    report = swap_modules(target)
-    if loss:
-        fuse_loss(target, report)
-    if graphs:
-        replay_layers(target, report)
-    return report
+def unfuse(target: Any) -> None:
+    is_trainer = transformers.is_trainer(target)
+    engine.restore(target.model if is_trainer else target)
+    cuda.lift_caps()
+    if is_trainer:
+        attachment.detach(target)
+
+
+EXTENSION = SimpleNamespace(fuse=fuse, unfuse=unfuse)

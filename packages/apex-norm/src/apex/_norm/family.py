@@ -54,5 +54,4 @@ FAMILY = Family(
         "apex._norm.row_norm.op:rms_norm",
         "apex._norm.group_norm.op:group_norm",
     ),
-    swaps="apex._norm.swaps:choose",
 )

@@ -1,4 +1,4 @@
-"""PyTorch's fused attention over packed sequences or in a window, as it has been since 2.8.
+"""PyTorch's fused attention over packed sequences, as it has been since 2.8.
 
 Heads are [tokens, heads, width], and aligned to 16 bytes. Rows that lie in no sequence are left
 unwritten, in results and in gradients.
@@ -110,23 +110,3 @@ def efficient(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, differentiated:
         differentiated, scale=pattern.scale,
     )[0]  # fmt: skip
     return out.squeeze(0)
-
-
-def takes_window(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
-    """Whether `attend_in_window` serves these, and the user allows flash attention."""
-    if not (_FORWARD.expected and torch.version.cuda) or q.shape[-1] % 8:
-        return False
-    if not q.is_cuda or not has_flash(q.device, q.dtype, q.shape[-1], False, True):
-        return False
-    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, grouped)
-    return bool(torch.backends.cuda.can_use_flash_attention(call))
-
-
-def attend_in_window(q: Tensor, k: Tensor, v: Tensor, width: int, scale: float | None) -> Tensor:
-    """Causal `scaled_dot_product_attention` in which a query sees its last `width` keys."""
-    length = q.shape[2]
-    y: Tensor = _flash_forward(
-        *[x.transpose(1, 2) for x in (q, k, v)], None, None, length, length, 0.0, True, False,
-        scale=scale, window_size_left=width - 1, window_size_right=0,
-    )[0]  # fmt: skip
-    return y.transpose(1, 2)

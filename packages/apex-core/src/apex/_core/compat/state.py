@@ -28,6 +28,8 @@ _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level")
 tracing_state: Callable[[], object] = Private("torch._C:_get_tracing_state").function()
 _GRAPH_TASK = Private("torch._C:_current_graph_task_id", since=(2, 0))
 _graph_task = _GRAPH_TASK.function()
+_forward_ad_is_enabled = Private("torch._C:_is_fwd_grad_enabled", since=(2, 0)).function()
+_is_checkpoint_valid = Private("torch.autograd:_is_checkpoint_valid").function()
 _set_tracing_state = Private("torch._C:_set_tracing_state").function()
 
 
@@ -103,6 +105,16 @@ def in_early_dispatch_mode() -> bool:
 def in_backward() -> bool:
     """Always False before PyTorch 2.0."""
     return _GRAPH_TASK.expected and bool(_graph_task() != -1)
+
+
+def in_function() -> bool:
+    """True inside the forward of an autograd Function, and in inference mode."""
+    return not _forward_ad_is_enabled()
+
+
+def accumulates_gradients() -> bool:
+    """Whether the running backward pass writes every `.grad`, as `autograd.grad` does not."""
+    return bool(_is_checkpoint_valid())
 
 
 def has_saved_tensor_hooks() -> bool:

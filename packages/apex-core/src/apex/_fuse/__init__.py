@@ -1,0 +1,1 @@
+"""The engine of `apex.fuse`, and its rules for norms and MLPs."""

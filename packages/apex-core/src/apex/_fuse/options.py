@@ -1,0 +1,34 @@
+"""The options of `apex.fuse`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+
+class Options(NamedTuple):
+    """None leaves the choice to us, or to an earlier call for the same model."""
+
+    loss: bool | None = None
+    graphs: bool | None = None
+    unpad: bool | None = None
+    memory: float | str | bool | None = None
+    exclude: tuple[str, ...] = ()
+
+    def after(self, earlier: Options) -> Options:
+        """These options, with those of an earlier call where they make no choice."""
+        chosen: Any = (old if new is None else new for new, old in zip(self, earlier))
+        return Options(*chosen)
+
+
+def checked(loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any) -> Options:
+    for name, value in (("loss", loss), ("graphs", graphs), ("unpad", unpad)):
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+    is_size = type(memory) in (int, float) and 0 < memory < math.inf
+    if not (is_size or memory is None or memory is False or memory == "least"):
+        raise ValueError(f'memory must be a number of GiB, "least" or False, got {memory!r}')
+    names = tuple(exclude) if isinstance(exclude, (list, tuple, set, frozenset)) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"exclude must be a list of names of modules or rules, got {exclude!r}")
+    return Options(loss, graphs, unpad, memory, names)

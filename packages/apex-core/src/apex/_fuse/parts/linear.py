@@ -1,0 +1,95 @@
+"""Recognizes the layers whose calls a rule may replace by its own products."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from apex._core import compat
+from apex._core.modes import PLAIN_TYPES
+from apex._fuse.proof.recognizer import Recognizer
+from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
+from apex._fuse.swap import fusion_of, is_bare, part_of
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    transposed: bool  # The weight is [in, out], as in GPT-2.
+
+
+class Adapted(NamedTuple):
+    """A linear layer with a low-rank adapter. The first five are what the dense functions take."""
+
+    weight: Tensor
+    bias: Tensor | None
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout: float
+    transposed: bool
+
+
+_x, _weight, _bias = given(), unknown("weight"), unknown("bias")
+_PLAIN = _x.derive("linear", _x, _weight, _bias)
+_product = _x.derive("addmm", _bias, _x.view(-1, _x.size(-1)), _weight)
+_TRANSPOSED = _product.view(_x.size()[:-1] + (unknown("width"),))  # noqa: RUF005
+
+
+def _interpret(term: Term) -> tuple[str, str | None, int | None] | None:
+    """The names of the weight and the bias, and the output's width if the weight is transposed."""
+    found = match(_PLAIN, term) or match(_TRANSPOSED, term)
+    weight = found and attribute_name(found["weight"])
+    if not (found and weight) or (found["bias"] is not None and not attribute_name(found["bias"])):
+        return None
+    return weight, attribute_name(found["bias"]), found.get("width")
+
+
+_names = Recognizer(_interpret)
+# The usual layer is proven once, and not for each instance in each call.
+_USUAL = (
+    nn.Linear.forward
+    if _names(nn.Linear(1, 1, device="meta")) == ("weight", "bias", None)
+    else None
+)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return _names(module) is not None
+
+
+def linear_of(module: Any) -> Linear | None:
+    """The parameters of a layer whose call would apply them, and do nothing else."""
+    if type(module) is nn.Linear and nn.Linear.forward is _USUAL:
+        table, others = compat.parameter_table(module), vars(module)
+        weight, bias = table.get("weight"), table.get("bias", False)
+        plain = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+        if plain and "weight" not in others and "bias" not in others and weight.dim() == 2:  # type: ignore[union-attr]
+            return None if compat.call_is_observed(module) else Linear(weight, bias, False)  # type: ignore[arg-type]
+    if not isinstance(module, nn.Module) or not is_bare(module):
+        return None
+    names = _names(module)
+    if names is None:
+        return None
+    weight_name, bias_name, width = names
+    weight = getattr(module, weight_name, None)
+    # A layer that had no bias may have been given one, which `_names` notices.
+    bias = getattr(module, bias_name, False) if bias_name else None
+    if type(weight) not in PLAIN_TYPES or not (bias is None or type(bias) in PLAIN_TYPES):
+        return None
+    if weight.dim() != 2 or width not in (None, weight.shape[1]):  # type: ignore[union-attr]
+        return None
+    return Linear(weight, bias, width is not None)  # type: ignore[arg-type]
+
+
+def has_adapter(module: nn.Module) -> bool:
+    fusion = fusion_of(module)
+    return fusion is not None and "LoRA" in fusion.offers
+
+
+def adapted_of(module: Any, dtype: torch.dtype, cast: Any) -> tuple[Any, ...] | None:
+    """For a node of several layers: what stands for a call on `dtype`, under this autocast."""
+    layer = part_of(module, dtype, cast) if has_adapter(module) else None
+    return None if layer is None or layer.dropout or layer.transposed else layer[:5]

@@ -1,0 +1,1 @@
+"""Ways to learn what a module's code computes."""

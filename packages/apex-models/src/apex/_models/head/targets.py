@@ -1,0 +1,92 @@
+"""Tells which of a loss's targets are ignored, without making the GPU wait for the host.
+
+The labels are copied to the host when the model's forward begins, so they have long arrived when
+the loss needs them. That serves only if the targets are those labels, moved about and padded.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from apex._core import compat
+from apex._core.compat import subclasses
+from apex._core.compat.tensors import version_of
+
+IGNORED = -100
+_MOVES = (Tensor.contiguous, Tensor.flatten, Tensor.reshape, Tensor.to, Tensor.view)
+
+
+def _copy_to_host(labels: Tensor) -> Callable[[], Tensor]:
+    copy = labels.to("cpu", non_blocking=True, copy=True)
+    arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def on_host() -> Tensor:
+        if arrived is not None:
+            arrived.synchronize()
+        return copy
+
+    return on_host
+
+
+class _Counted(Tensor):
+    """Labels whose values are `on_host` too, unless they have changed since `version`."""
+
+    on_host: Callable[[], Tensor]
+    version: int
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return compat.outside_compiler(cls._call)(func, types, args, kwargs or {})
+
+    @classmethod
+    def _call(cls, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        with subclasses.functions_disabled():
+            result = func(*args, **kwargs)
+            if args and _is_counted(args[0]) and _only_moves(func, args, kwargs):
+                if result.dtype is not torch.int64:
+                    return result
+                source, rest, shape = args[0].on_host, args[1:], result.shape
+                if func in _MOVES:
+                    return _marked(result, lambda: source().reshape(shape))
+                return _marked(result, lambda: func(source(), *rest, **kwargs))
+        return result
+
+
+def _is_counted(labels: Any) -> bool:
+    return isinstance(labels, _Counted) and version_of(labels) == labels.version
+
+
+def _only_moves(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is functional.pad:
+        return kwargs.get("mode", "constant") == "constant" and kwargs.get("value") == IGNORED
+    if func is Tensor.__getitem__:
+        index = args[1] if isinstance(args[1], tuple) else args[1:]
+        return all(part is Ellipsis or isinstance(part, slice) for part in index)
+    return func in _MOVES
+
+
+def _marked(labels: Tensor, on_host: Callable[[], Tensor]) -> Tensor:
+    marked = labels.as_subclass(_Counted)
+    marked.on_host, marked.version = on_host, version_of(labels)
+    return marked
+
+
+def counted(labels: Any) -> Any:
+    """`labels`, which are now being copied if they can be. A CUDA graph must serve any labels."""
+    if type(labels) is not Tensor or labels.dtype is not torch.int64 or labels.is_inference():
+        return labels
+    if torch.cuda.is_current_stream_capturing() if labels.is_cuda else labels.device.type != "cpu":
+        return labels
+    return _marked(labels, _copy_to_host(labels))
+
+
+def plain_and_copy(target: Any) -> tuple[Tensor, Tensor | None]:
+    """`target` as a plain tensor, and its copy on the host, if there is one."""
+    plain = target.as_subclass(Tensor) if isinstance(target, _Counted) else target
+    return plain, target.on_host() if _is_counted(target) else None

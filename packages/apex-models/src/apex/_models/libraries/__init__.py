@@ -1,0 +1,1 @@
+"""Each library's private names and habits, one file for each."""

@@ -1,0 +1,19 @@
+"""What we know of PEFT."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from apex._fuse.parts.linear import is_linear
+
+
+def why_no_formula(module: Any) -> str | None:
+    """Why the `forward` of a LoRA layer is not the plain formula. None for any other module."""
+    if not isinstance(getattr(module, "lora_A", None), nn.ModuleDict):
+        return None
+    base = getattr(module, "base_layer", None)
+    if base is not None and not is_linear(base):
+        return f"its base is a {type(base).__name__}, not a plain linear layer"
+    return "it does not apply exactly one plain adapter now, unmerged"

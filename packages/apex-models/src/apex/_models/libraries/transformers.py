@@ -1,0 +1,132 @@
+"""What we know of transformers. Nothing here imports it: a program that uses it has."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from apex._fuse.proof import source
+
+_MASKS, _EXPERTS = "transformers.masking_utils", "transformers.integrations.moe"
+_SDPA, _RECORDS = "transformers.integrations.sdpa_attention", "transformers.utils.output_capturing"
+# What we look up, as "module:name". A test checks that each resolves.
+NAMES = {
+    "attentions": "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS",
+    "mask makers": f"{_MASKS}:ALL_MASK_ATTENTION_FUNCTIONS",
+    "experts": f"{_EXPERTS}:ALL_EXPERTS_FUNCTIONS",
+    "experts' decorator": f"{_EXPERTS}:use_experts_implementation",
+    "collector": f"{_RECORDS}:_active_collector",
+    "Trainer": "transformers.trainer:Trainer",
+    "TrainerCallback": "transformers.trainer_callback:TrainerCallback",
+}
+MASK_ARGUMENT = "attention_mask"
+MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+CHECKPOINTING = "_gradient_checkpointing_func"  # The attribute of a layer that checkpoints it.
+CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")  # Of `Trainer`.
+TRAINING_LOOP = "transformers.trainer"
+
+
+def find(key: str) -> Any:
+    """One of `NAMES`, or None if its module has not been imported."""
+    module, _, name = NAMES[key].partition(":")
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_trainer(target: Any) -> bool:
+    return isinstance(target, find("Trainer") or ())
+
+
+def has_head(module: Any) -> bool:
+    try:
+        return module.get_output_embeddings() is not None
+    except (AttributeError, NotImplementedError):  # People also take a model's head off.
+        return False
+
+
+def is_mask_builder(function: Any) -> bool:
+    return source.is_from(function, _MASKS)
+
+
+def mask_maker(config: Any) -> Any:
+    """What turns a builder's pattern into a mask, unless it is a user's own function."""
+    maker = find("mask makers").get(config._attn_implementation)
+    return maker if source.is_from(maker, _MASKS) else None
+
+
+def is_sdpa(interface: Any) -> bool:
+    """Anyone else's attention may use the mask in a way of its own."""
+    is_pytorchs = inspect.isbuiltin(functional.scaled_dot_product_attention)
+    return is_pytorchs and source.is_from(interface, _SDPA)
+
+
+def sdpa_is_unpatched() -> bool:
+    return find("attentions") is None or is_sdpa(find("attentions").get("sdpa"))
+
+
+def has_window(module: Any) -> bool:
+    """This decides only whether it is worth looking at the module's masks."""
+    own, config = vars(module), vars(getattr(module, "config", module))
+    width = own.get("sliding_window", config.get("sliding_window"))
+    return type(width) is int and width > 0 and own.get("is_causal") is True
+
+
+def can_checkpoint(layer: nn.Module) -> bool:
+    """Whether the library vouches that the layer may run twice."""
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(layer).__mro__)
+
+
+def checkpointing_of(layer: Any) -> Any:
+    """The function with which the user has a layer checkpointed, or None."""
+    return vars(layer).get(CHECKPOINTING) if layer.gradient_checkpointing else None
+
+
+def is_plain_checkpointing(function: Any) -> bool:
+    """Whether it only recomputes, so that keeping the results instead changes nothing."""
+    if isinstance(function, functools.partial):
+        usual = function.keywords.keys() <= {"use_reentrant", "determinism_check"}
+        return usual and function.func is checkpoint
+    return function is checkpoint
+
+
+def is_cache(value: Any) -> bool:
+    return "Cache" in type(value).__name__
+
+
+def is_recorder(hook: Any) -> bool:
+    """Such a hook stays for ever, but is idle unless `records` has something."""
+    return source.home(hook) == _RECORDS
+
+
+def records() -> dict[str, Any]:
+    """The lists into which hooks collect outputs during the present call, by their names."""
+    collector = find("collector")
+    return (collector and collector.get()) or {}
+
+
+def is_experts(forward: Any) -> bool:
+    """Whether this is the `forward` that the decorator for experts makes."""
+    decorator = find("experts' decorator")
+    if decorator is None:
+        return False
+    inner = [getattr(constant, "co_consts", ()) for constant in decorator.__code__.co_consts]
+    return any(getattr(forward, "__code__", decorator) is code for codes in inner for code in codes)
+
+
+def experts_implementation(module: Any) -> Any:
+    return module.config._experts_implementation
+
+
+def config_for_experts(implementation: str) -> Any:
+    return SimpleNamespace(_experts_implementation=implementation)
+
+
+def functions_of_experts(kind: Any, implementation: Any) -> tuple[Any, ...]:
+    """What such a module's `forward` hands its work to."""
+    return kind._apply_gate, find("experts").get(implementation)

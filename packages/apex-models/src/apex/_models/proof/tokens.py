@@ -1,0 +1,223 @@
+"""Proves that a layer treats its tokens one by one, but for the calls that we know.
+
+The layer's own code runs on tensors without values, whose count of tokens is a symbol. The proof
+fails at any step along that axis, at any use of the count as a number, and at any branch on it.
+The backward of such steps is of the same kind. A layer with a backward of its own is not tried.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, Iterator, NoReturn, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from apex._core import compat
+from apex._core.compat import symbols
+from apex._core.compat.modules import tree_flatten
+from apex._core.compat.symbols import formula_of, is_symbol
+from apex._fuse.rule import Unproven
+from apex._fuse.swap import class_forward
+from apex._models.libraries import transformers
+from apex._models.tower.packing.batch import Batch
+
+_HINT = 1009
+# These may be told the count, and keep each token's values together if `_same_rows` holds.
+_RESHAPES = frozenset("view _unsafe_view reshape".split())
+_SHAPES = frozenset(
+    """
+    _to_copy alias clone detach empty empty_like expand full_like lift_fresh new_empty new_ones
+    new_zeros ones ones_like permute squeeze t transpose unsqueeze view_as_complex view_as_real
+    zeros zeros_like
+    """.split()
+)
+_ELEMENTWISE = frozenset(
+    """
+    add_ bernoulli bernoulli_ copy_ div_ fill_ masked_fill masked_fill_ mul_ native_dropout normal_
+    polar rand_like randn_like softplus sub_ uniform_ zero_
+    """.split()
+)
+_ROW_NORMS = frozenset("_fused_rms_norm native_layer_norm".split())
+_PRODUCTS = frozenset("addmm baddbmm bmm mm".split())
+# These work along their argument `dim`.
+_ALONG = frozenset(
+    """
+    _log_softmax _softmax amax amin any argmax cat cumsum gather index_select linalg_vector_norm
+    logsumexp max mean min scatter scatter_ select slice sort split split_with_sizes stack sum topk
+    unbind var var_mean
+    """.split()
+)
+
+
+class _Poison:
+    """Stands for a layer's number, so that one proof serves all layers that do not use theirs."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise Unproven("a layer uses its number")
+
+    __bool__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+class _Attention(Batch):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        shapes = [[formula_of(size) for size in x.shape] for x in (q, k, v)]
+        if any(len(s) != 4 or (s[0], s[2]) != (1, formula_of(self.size.tokens)) for s in shapes):
+            raise Unproven("a layer's attention is not one over its own tokens")
+        return q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, Tensor)]
+
+
+def _token_axes(tensor: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(tensor.shape) if is_symbol(size)]
+
+
+def _same_rows(before: Tensor, after: Tensor) -> bool:
+    """Whether as many elements lie outside the token axis, so that no two tokens interleave."""
+    outside = [
+        [formula_of(math.prod(t.shape[:axis])) for axis in _token_axes(t)] for t in (before, after)
+    ]
+    return outside[0] == outside[1]
+
+
+def _is_tokenwise(op: Any, name: str, named: dict[str, Any], result: Any) -> bool:
+    inputs, first = _tensors(named), next(iter(named.values()), None)
+    if name in _RESHAPES:
+        return _same_rows(first, result)
+    if name in _ELEMENTWISE or torch.Tag.pointwise in op.tags:
+        return True
+    if name in _ROW_NORMS:
+        return all(
+            axis < first.dim() - len(named["normalized_shape"]) for axis in _token_axes(first)
+        )
+    if name in _PRODUCTS:
+        return not is_symbol(inputs[-2].shape[-1])
+    if name == "embedding":
+        return not _token_axes(first)
+    if name == "repeat":
+        return all(named["repeats"][axis - first.dim()] == 1 for axis in _token_axes(first))
+    if name not in _ALONG:
+        return False
+    is_all = name == "slice" and not named["start"] and named["step"] == 1
+    if is_all and (named["end"] is None or named["end"] >= 2**62):
+        return True
+    whole, dims = result if name == "stack" else inputs[0], named.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(whole.dim())
+    return not any(
+        is_symbol(t.shape[dim])
+        for t in (whole, *_tensors(result)[:1])
+        if t.dim() == whole.dim()
+        for dim in dims
+    )
+
+
+def _step(op: Any, args: Any, kwargs: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if op.namespace == "prim" or name.startswith("sym_"):
+        return op(*args, **kwargs)
+    if op.namespace != "aten":
+        raise Unproven(f"a layer calls {op.namespace}.{name}, of which we know nothing")
+    named = symbols.arguments_of(op, args, kwargs)
+    if (
+        name not in _SHAPES
+        and name not in _RESHAPES
+        and any(map(is_symbol, tree_flatten(named)[0]))
+    ):
+        raise Unproven(f"a layer uses the count of its tokens, in {name}")
+    result = op(*args, **kwargs)
+    axes = [len(_token_axes(tensor)) for tensor in _tensors(result)]
+    has_effects = symbols.writes(op) or torch.Tag.nondeterministic_seeded in op.tags
+    if has_effects and not (axes and axes[0]):
+        raise Unproven(f"a layer writes or draws something for the whole batch, in {name}")
+    touches = any(axes) or any(map(_token_axes, _tensors(named)))
+    if max(axes, default=0) > 1 or (
+        touches and name not in _SHAPES and not _is_tokenwise(op, name, named, result)
+    ):
+        raise Unproven(f"a layer mixes its tokens, in {name}")
+    return result
+
+
+def _experts(x: Tensor, *routing: Tensor) -> Tensor:
+    """transformers' interface for experts treats all tokens alike, however many there are."""
+    if any(_token_axes(tensor) != [0] for tensor in (x, *routing)):
+        raise Unproven("a layer's experts do not get its tokens one by one")
+    return torch.empty_like(x)
+
+
+def numbers_of(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The attributes that, by their names, count the layers."""
+    return [
+        (module, name)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if type(value) is int and name.startswith("layer_") and name[6:] in ("id", "idx", "number")
+    ]
+
+
+@contextlib.contextmanager
+def _stand_ins(layer: nn.Module, any_number: bool) -> Iterator[None]:
+    changes: list[Any] = [(*place, _Poison()) for place in numbers_of(layer) if any_number]
+    experts = [m for m in layer.modules() if transformers.is_experts(class_forward(m))]
+    changes += [(module, "forward", _experts) for module in experts]
+    before = [(vars(module), dict(vars(module))) for module, _, _ in changes]
+    try:
+        for module, name, value in changes:
+            vars(module)[name] = value
+        yield
+    finally:
+        for table, copy in before:
+            table.clear()
+            table.update(copy)
+
+
+def prove(
+    layer: nn.Module,
+    run: Callable[[list[Any]], Any],
+    leaves: Sequence[Any],
+    by_token: Sequence[bool],
+    grad: bool,
+    any_number: bool,
+) -> None:
+    """Raises `Unproven` unless `run(leaves)` calls `layer`, and gives a row for each token.
+
+    `leaves` are packed arguments, and those that are `by_token` have the tokens on their axis 1.
+    """
+    device = _tensors(list(leaves))[0].device
+    cast = compat.autocast_dtype(device.type)
+
+    def attempt() -> None:
+        symbolic = symbols.Symbolic(_HINT)
+
+        def blank(leaf: Any, has_tokens: bool) -> Any:
+            if isinstance(leaf, Batch):
+                return _Attention(
+                    leaf.bounds, leaf.size._replace(tokens=symbolic.count), leaf.reach
+                )
+            if not has_tokens:
+                return leaf
+            shape = [symbolic.count] if leaf.dim() == 1 else [1, symbolic.count, *leaf.shape[2:]]
+            return symbolic.empty(shape, leaf).requires_grad_(leaf.requires_grad).clone()
+
+        autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
+        with torch.set_grad_enabled(grad), autocast:
+            blanks = list(map(blank, leaves, by_token))
+            with symbolic.running(_step):
+                results = _tensors(run(blanks))
+        rows = [[formula_of(size) for size in result.shape[:-1]] for result in results]
+        if rows != [[1, formula_of(symbolic.count)]]:
+            raise Unproven("a layer returns other tensors than its tokens' states")
+        if symbolic.tests():
+            raise Unproven(f"a layer takes a branch on its length ({symbolic.tests()[0]})")
+
+    # A new thread is in none of the caller's modes, such as checkpointing or recording outputs.
+    with _stand_ins(layer, any_number), ThreadPoolExecutor(1) as thread:
+        error = thread.submit(attempt).exception()
+    if error is not None:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+        needs = f"a layer needs real values or its own mask ({cause})"
+        raise Unproven(str(error) if isinstance(error, Unproven) else needs)

@@ -1,0 +1,1 @@
+"""The rules for single modules and their statements."""

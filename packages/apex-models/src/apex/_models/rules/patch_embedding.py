@@ -1,0 +1,78 @@
+"""Runs the convolution that cuts an image into patches as one matrix product.
+
+cuDNN pads an image's few channels to eight and transposes it, which takes several times as long.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from apex._core import modes
+from apex._fuse.proof.recognizer import Recognizer
+from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
+from apex._fuse.rule import Replacement, Rule, Unproven, is_plain
+
+_MOST_CHANNELS, _LEAST_SIDE = 4, 8
+_CONVOLUTION = given().derive(
+    "conv2d", given(), *map(unknown, ("weight", "bias", "stride")), (0, 0), (1, 1), 1
+)
+
+
+class _Convolution(NamedTuple):
+    """One with the module's own weight, and no other options than these."""
+
+    strides: tuple[int, ...]
+    adds_bias: bool
+
+
+def _interpret(term: Term) -> _Convolution | None:
+    found = match(_CONVOLUTION, term)
+    if found is None or attribute_name(found["weight"]) != "weight":
+        return None
+    adds_bias = found["bias"] is not None
+    if type(found["stride"]) is not Term or (adds_bias and attribute_name(found["bias"]) != "bias"):
+        return None
+    return _Convolution(tuple(found["stride"][1:]), adds_bias)
+
+
+_convolution = Recognizer(_interpret)
+
+
+def _patch_cutter(module: Any) -> _Convolution | None:
+    found = _convolution(module)
+    if found is None or nn.parameter.is_lazy(module.weight):
+        return None
+    return found if module.weight.shape[2:] == found.strides else None
+
+
+def _forward(module: Any, x: Tensor) -> Tensor:
+    cutter = _patch_cutter(module)
+    weight, bias = (module.weight, module.bias if cutter.adds_bias else None) if cutter else (0, 0)
+    if not (is_plain(weight) and (bias is None or is_plain(bias))):
+        raise Unproven("it no longer cuts patches with plain weights")
+    # In fp32 the two would follow different settings for TF32.
+    if (modes.autocast_dtype(x) or x.dtype) not in (torch.float16, torch.bfloat16):
+        raise Unproven("it does not run in 16 bits")
+    channels, high, wide = weight.shape[1:]
+    if x.dim() != 4 or x.shape[1] != channels or x.shape[2] % high or x.shape[3] % wide:
+        raise Unproven("its input is not a batch of whole patches")
+    # The original answers in the layout of its arguments. Of one channel, only the stride tells it.
+    if not (x.numel() and all(t.is_contiguous() and t.stride(1) > 1 for t in (x, weight))):
+        raise Unproven("its input or its weight is not contiguous")
+    patches = x.unflatten(3, (-1, wide)).unflatten(2, (-1, high)).permute(0, 2, 4, 1, 3, 5)
+    y = functional.linear(patches.flatten(3), weight.flatten(1), bias)
+    return y.permute(0, 3, 1, 2).contiguous()
+
+
+def _offer(module: nn.Module) -> Replacement | None:
+    if not isinstance(module, nn.Conv2d):
+        return None
+    pays = module.in_channels <= _MOST_CHANNELS and min(module.kernel_size) >= _LEAST_SIDE
+    return Replacement(_forward) if pays and _patch_cutter(module) else None
+
+
+RULE = Rule("patch embedding", _offer)

@@ -1,0 +1,160 @@
+"""Runs the linear layers that a module calls on our kernels, where that is faster.
+
+A trained bias gets its gradient from our kernel. Three layers that share their input, as q, k and v
+do, become one autograd node. Each call takes its result only if it still has the same module and
+the same, unchanged tensor.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, Collection, Container, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from apex._core import modes
+from apex._core.compat.tensors import version_of
+from apex._fuse.parts.linear import adapted_of, has_adapter, is_linear, linear_of
+from apex._fuse.proof import source
+from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
+from apex._fuse.swap import count
+from apex._models.libraries.transformers import has_head
+
+_JOINT, _BIAS = "joint projections", "bias gradients"
+_THREE, _ONE = "apex.fused_dense:fused_projections", "apex.fused_dense:fused_dense_function"
+# Our node costs 45 us more host time than PyTorch's, which only a large output pays for.
+LEAST_OUTPUT = 2**22
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
+
+
+def project(owner: nn.Module, layer: nn.Module, x: Any) -> Any:
+    linear = linear_of(layer) if torch.is_grad_enabled() and is_plain(x) else None
+    if linear is None or linear.bias is None or not linear.bias.requires_grad:
+        reason = "no plain layer's bias gets a gradient" if is_plain(x) else why_not_plain(x)
+    elif x.shape[:-1].numel() * len(linear.bias) < LEAST_OUTPUT:
+        reason = "its output is too small to gain"
+    else:
+        count(owner, _BIAS)
+        return public(_ONE)(x, linear.weight, linear.bias, transposed=linear.transposed)
+    count(owner, _BIAS, reason)
+    return layer(x)
+
+
+class Shared(NamedTuple):
+    """The results of some layers for `x`, as that was at `version`."""
+
+    x: Tensor
+    version: int
+    results: dict[nn.Module, Tensor]  # Those that no call has taken yet.
+
+
+def _joined(x: Any, layers: Sequence[nn.Module]) -> Any:
+    if not is_plain(x):
+        raise Unproven(why_not_plain(x))
+    if not torch.is_grad_enabled() or x.is_inference():
+        raise Unproven("gradients are off, so there is nothing to gain")
+    cast, found, trained = modes.autocast_dtype(x), [], False
+    for layer in layers:
+        linear = linear_of(layer)
+        if linear is not None and not linear.transposed:
+            found.append(linear[:2])
+            trained = trained or linear.weight.requires_grad
+        else:
+            adapted = adapted_of(layer, x.dtype, cast)
+            if adapted is None:
+                raise Unproven("one of its layers has a hook, or is neither plain nor plain LoRA")
+            found.append(adapted)
+            trained = trained or adapted[0].requires_grad or adapted[2].requires_grad
+    if not trained:  # PyTorch's layers then do not keep x for backward.
+        raise Unproven("none of its layers is trained")
+    return public(_THREE)(x, found)
+
+
+def share(owner: nn.Module, x: Any, *layers: nn.Module) -> Shared | None:
+    try:
+        results = _joined(x, layers)
+    except Unproven as reason:
+        count(owner, _JOINT, str(reason))
+        return None
+    count(owner, _JOINT)
+    return Shared(x, version_of(x), dict(zip(layers, results)))
+
+
+def take(layer: nn.Module, x: Any, shared: Shared | None) -> Any:
+    if shared and shared.x is x and shared.version == version_of(x) and layer in shared.results:
+        return shared.results.pop(layer)
+    return layer(x)
+
+
+def _only_call(statement: Any, layers: Container[str]) -> tuple[ast.Call, str, str] | None:
+    """The call of one of `layers` on a name, which an assignment always makes, and both names."""
+    parts = list(ast.walk(statement)) if isinstance(statement, ast.Assign) else []
+    if any(isinstance(part, _CONDITIONAL) for part in parts):
+        return None
+    calls: list[Any] = [
+        (part, found["LAYER"], found["X"].id)
+        for part in parts
+        for found in [source.match("self.LAYER(X)", part)]
+        if found and found["LAYER"] in layers and isinstance(found["X"], ast.Name)
+    ]
+    return calls[0] if len(calls) == 1 else None
+
+
+def _join(definition: ast.FunctionDef, namespace: Any, layers: Collection[str], name: str) -> bool:
+    """`layers` are the names of the module's linear layers, with or without adapters."""
+    changed = False
+    for block in source.blocks(definition):
+        for place in reversed(range(len(block) - 2)):
+            statements = block[place : place + 3]
+            found = [call for call in (_only_call(s, layers) for s in statements) if call]
+            names, inputs = [layer for _, layer, _ in found], {x for _, _, x in found}
+            if len(set(names)) != 3 or len(inputs) != 1:
+                continue
+            holes = {"X": inputs.pop(), "SHARED": f"_apex_shared_{statements[0].lineno}"}
+            rebound = [target for statement in statements[:2] for target in statement.targets]
+            if any(source.mentions(target, ast.Name(holes["X"])) for target in rebound):
+                continue
+            for statement, (call, layer, _) in zip(statements, found):
+                taken = source.fill("_apex_take(self.LAYER, X, SHARED)", call, LAYER=layer, **holes)
+                source.replace(statement, call, taken)
+            template = "SHARED = _apex_share(self, X, self.Q, self.K, self.V)"
+            block.insert(
+                place, source.fill(template, statements[0], **dict(zip("QKV", names)), **holes)
+            )
+            changed = True
+    if not changed and "Attention" in name and len(layers) > 2:  # A name decides only the report.
+        raise Unproven("its projections stay apart, since no three in a row read the same input")
+    return changed
+
+
+def _route(definition: ast.FunctionDef, namespace: Any, biased: Container[str]) -> bool:
+    """`biased` are the names of the module's linear layers that train a bias."""
+    changed = False
+    for call in list(ast.walk(definition)):
+        found = source.match("self.LAYER(X)", call)
+        if found and found["LAYER"] in biased and not isinstance(found["X"], ast.Starred):
+            assert isinstance(call, ast.Call)
+            call.args = [source.fill("self", call), call.func, *call.args]
+            call.func = source.fill("_apex_project", call)
+            changed = True
+    return changed
+
+
+def _offer_joint(module: nn.Module) -> Edit | None:
+    layers = names_of(module, lambda child: has_adapter(child) or is_linear(child))
+    return Edit(_join, (layers, type(module).__name__), (share, take)) if layers else None
+
+
+def _trains_bias(layer: nn.Module) -> bool:
+    linear = linear_of(layer)
+    return linear is not None and linear.bias is not None and linear.bias.requires_grad
+
+
+def _offer_bias(module: nn.Module) -> Edit | None:
+    # A model's head is left to the rule for the loss.
+    biased = () if has_head(module) else names_of(module, _trains_bias)
+    return Edit(_route, (biased,), (project,)) if biased else None
+
+
+RULES = (Rule(_JOINT, _offer_joint, [_THREE]), Rule(_BIAS, _offer_bias, [_ONE]))

@@ -1,0 +1,1 @@
+"""What belongs to a whole pass through a list of like layers."""

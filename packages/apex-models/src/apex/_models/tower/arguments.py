@@ -1,0 +1,74 @@
+"""A layer's arguments as a flat list."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, Callable, NamedTuple, Sequence
+
+from torch import Tensor, nn
+
+from apex._core import modes
+from apex._core.compat.modules import tree_flatten, tree_unflatten
+from apex._fuse.proof.symbolic import CONSTANTS
+from apex._fuse.rule import Unproven
+from apex._fuse.swap import class_forward
+from apex._models.libraries import transformers
+
+_NESTS = (tuple, list, dict)
+
+
+@functools.lru_cache(maxsize=None)
+def parameters_of(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+class Arguments(NamedTuple):
+    """The first leaf is the layer's input. Only nested arguments pay for PyTorch's pytree."""
+
+    leaves: list[Any]
+    # How many arguments are positional, the others' names, and each nested one's place and form.
+    nesting: tuple[int, tuple[str, ...], tuple[tuple[int, int, Any], ...]]
+    mask_at: Any = None  # The place of the mask among the leaves.
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    def nested(self, leaves: Sequence[Any] | None = None) -> tuple[list[Any], dict[str, Any]]:
+        """`args` and `kwargs`, with other leaves if there are any."""
+        values, (count, names, nests) = list(leaves or self.leaves), self.nesting
+        for place, size, form in nests:
+            values[place : place + size] = [tree_unflatten(values[place : place + size], form)]
+        return values[:count], dict(zip(names, values[count:]))
+
+    def call(self, function: Callable[..., Any], layer: Any, leaves: Any = None) -> Any:
+        args, kwargs = self.nested(leaves)
+        return function(layer, *args, **kwargs)
+
+
+def flatten(
+    args: Sequence[Any], kwargs: dict[str, Any], layer: nn.Module | None = None
+) -> Arguments:
+    """With `layer`, it also finds the mask."""
+    names = [] if layer is None else [*parameters_of(class_forward(layer))[: len(args)], *kwargs]
+    leaves: list[Any] = []
+    nests, mask_at = [], None
+    for place, value in enumerate((*args, *kwargs.values())):
+        if isinstance(value, _NESTS):
+            inner, form = tree_flatten(value)
+            nests.append((place, len(inner), form))
+            leaves += inner
+            continue
+        if len(names) == len(args) + len(kwargs) and names[place] == transformers.MASK_ARGUMENT:
+            mask_at = len(leaves)
+        leaves.append(value)
+    return Arguments(leaves, (len(args), tuple(kwargs), tuple(nests)), mask_at)
+
+
+def constant(leaf: Any) -> tuple[type, Any]:
+    """The description of a leaf that is no plain tensor. Raises unless it is a constant."""
+    if type(leaf) in CONSTANTS:
+        return type(leaf), leaf
+    advice = "; set model.config.use_cache = False" * transformers.is_cache(leaf)
+    odd = "tensor on another device" if type(leaf) in modes.PLAIN_TYPES else type(leaf).__name__
+    raise Unproven(f"a layer is given or returns a {odd}{advice}")

@@ -1,0 +1,1 @@
+"""Keeps for backward what fits into memory, and recomputes the rest."""

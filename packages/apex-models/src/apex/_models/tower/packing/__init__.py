@@ -1,0 +1,1 @@
+"""Runs a batch as one row of tokens, without its padding and without a dense mask."""

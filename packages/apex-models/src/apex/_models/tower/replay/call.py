@@ -1,0 +1,196 @@
+"""One layer, called with arguments of one form, and its recording as two graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from apex._fuse.rule import Unproven, is_plain
+from apex._models.proof.conduct import Conduct
+from apex._models.proof.snapshot import Snapshot, Weights
+from apex._models.tower import cuda
+from apex._models.tower.arguments import Arguments, constant, flatten
+from apex._models.tower.packing.batch import Batch, Size
+
+
+class Spec(NamedTuple):
+    """A tensor's description. In a packed pass, "tokens" and "bounds" stand for sizes."""
+
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    def layout(self, size: Size | None) -> tuple[list[int], torch.dtype]:
+        named = {} if size is None else {"tokens": size.tokens, "bounds": size.sequences + 1}
+        return [named.get(each, each) for each in self.shape], self.dtype
+
+
+class Form(NamedTuple):
+    """All about a call's arguments, or about its result, but for its tensors' values."""
+
+    nesting: Any
+    leaves: list[Any]
+    specs: list[Spec]
+
+    def filled(self, tensors: Sequence[Tensor], size: Size | None) -> Arguments:
+        given, leaves = iter(tensors), []
+        for kind, value in self.leaves:
+            if kind is Batch:
+                reach, has_blind, own_size = value
+                bounds, blind = next(given), next(given) if has_blind else None
+                value = Batch(bounds, own_size or size, reach, blind)
+            leaves.append(next(given) if kind is Tensor else value)
+        return Arguments(leaves, self.nesting)
+
+
+def describe(given: Arguments, size: Size | None) -> tuple[Form, list[Tensor]]:
+    """With a `size`, the form serves packed passes of other sizes too."""
+    leaves: list[Any] = []
+    specs, tensors = [], []
+
+    def add(tensor: Tensor, shape: tuple[Any, ...]) -> None:
+        if size is not None and shape[:2] in ((1, size.tokens), (size.tokens,)):
+            shape = (1, "tokens", *shape[2:]) if len(shape) > 1 else ("tokens",)
+        specs.append(Spec(shape, tensor.dtype, tensor.requires_grad))
+        tensors.append(tensor)
+
+    for leaf in given.leaves:
+        if isinstance(leaf, Batch):
+            leaves.append(
+                (Batch, (leaf.reach, leaf.blind is not None, None if size else leaf.size))
+            )
+            add(leaf.bounds, ("bounds",) if size else tuple(leaf.bounds.shape))
+            if leaf.blind is not None:
+                add(leaf.blind, tuple(leaf.blind.shape))
+        elif is_plain(leaf) and not (tensors and leaf.device != tensors[0].device):
+            leaves.append((Tensor, None))
+            add(leaf, tuple(leaf.shape))
+        else:
+            leaves.append(constant(leaf))
+    return Form(given.nesting, leaves, specs), tensors
+
+
+def describe_result(found: Any, size: Size | None) -> tuple[Form, list[Tensor]]:
+    return describe(flatten([found], {}), size)
+
+
+class Call:
+    def __init__(
+        self,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        form: Form,
+        result: Form,
+        conduct: Conduct,
+    ) -> None:
+        self.layer, self.forward, self.form, self.result = layer, forward, form, result
+        self.snapshot = Snapshot(layer, conduct.reads)
+        self.weights = Weights(layer, self.snapshot)
+        if not all(map(is_plain, self.weights.tensors)):
+            raise Unproven("a layer holds a tensor that is sharded, quantized or not on the GPU")
+        self.outcomes: Any = None  # What its rules count in one call.
+        self.autocast: torch.dtype | None = None
+
+    def holds(self) -> bool:
+        return self.snapshot.holds(self.layer) and self.weights.hold()
+
+    def run(self, tensors: Sequence[Tensor], size: Size | None) -> list[Tensor]:
+        """The layer's results, under the autocast that it was called with."""
+        with cuda.autocast_without_cache(tensors[0].device, self.autocast):
+            found = self.form.filled(tensors, size).call(self.forward, self.layer)
+        form, results = describe_result(found, size)
+        if form != self.result:
+            raise Unproven("the form of a layer's result changes")
+        return results
+
+    def recompute(
+        self, tensors: Sequence[Tensor], grads: Sequence[Tensor], size: Size | None
+    ) -> list[Any]:
+        """The gradients of the tensors and of the trained weights, without a graph."""
+        further = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases keep one input's gradient from including a path through another input.
+            tensors = [tensor.view_as(tensor) for tensor in tensors]
+            with contextlib.nullcontext(None) if further else self.weights.aliased() as weights:
+                results = self.run(tensors, size)
+            leaves = [*tensors, *(self.weights.trained if weights is None else weights)]
+            return _gradients(results, leaves, grads, further)
+
+
+class Recording:
+    """A call's two graphs at one size. Backward is recorded after all later layers' graphs.
+
+    If it `recomputes`, forward keeps nothing, and backward takes the arguments again.
+    """
+
+    def __init__(self, call: Call, size: Size | None, recomputes: bool) -> None:
+        self.call, self.size, self.recomputes = call, size, recomputes
+        self.outcomes: list[Any] = []  # What a replay adds to the report's counts.
+        self._arguments = [spec.layout(size) for spec in call.form.specs]
+        self._results = [spec.layout(size) for spec in call.result.specs]
+
+    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        pairs = zip(tensors, self.call.form.specs)
+        leaves = [tensor.detach().requires_grad_(spec.requires_grad) for tensor, spec in pairs]
+        with torch.enable_grad(), self.call.weights.aliased() as weights:
+            results = self.call.run(leaves, self.size)
+        self._unfinished = results, [*leaves, *weights]
+        return [result.detach() for result in results]
+
+    def _forward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.recomputes:
+            return self._run(tensors)
+        # With gradients on, so that the same kernels run as in the recomputation.
+        with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+            results = self._run(tensors)
+        del self._unfinished
+        return results
+
+    def _backward(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        grads = tensors[: len(self._results)]
+        if self.recomputes:
+            self._run(tensors[len(grads) :])
+        results, leaves = vars(self).pop("_unfinished")
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return _gradients(results, leaves, grads, False)
+
+    def warm_up(self, tensors: Sequence[Tensor]) -> None:
+        """Run once, so that libraries load kernels and make plans before any capture."""
+        grads = [torch.zeros_like(result) for result in self._forward(tensors)]
+        self._backward([*grads, *tensors[: len(tensors) * self.recomputes]])
+
+    def blanks(self, device: torch.device) -> list[Tensor]:
+        """Valid arguments without a meaning. Empty sequences follow the bounds of full ones."""
+        tensors = [
+            torch.ones(shape, dtype=dtype, device=device) for shape, dtype in self._arguments
+        ]
+        for leaf in self.call.form.filled(tensors, self.size).leaves:
+            if isinstance(leaf, Batch):
+                tokens, sequences, longest = leaf.size
+                leaf.bounds.copy_((torch.arange(sequences + 1) * longest).clamp(max=tokens))
+        return [
+            t if t.dtype in (torch.bool, torch.int32) or t.is_floating_point() else t.zero_()
+            for t in tensors
+        ]
+
+    def record_forward(self, pool: cuda.Pool) -> None:
+        self.forward = pool.record(self._forward, self._arguments)
+
+    def record_backward(self, pool: cuda.Pool) -> None:
+        self.backward = pool.record(
+            self._backward, self._results + self._arguments * self.recomputes
+        )
+
+
+def _gradients(
+    results: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor], further: bool
+) -> list[Any]:
+    """One for each leaf: None if it needs none, or has no part in the results."""
+    ys, dys = zip(*[(y, dy) for y, dy in zip(results, grads) if y.requires_grad])
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=further, allow_unused=True))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]

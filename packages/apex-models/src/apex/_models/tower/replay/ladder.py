@@ -1,0 +1,61 @@
+"""The few sizes at which packed passes are recorded. A batch takes the next one above its own."""
+
+from __future__ import annotations
+
+from apex._models.tower.packing.batch import Size
+
+_MOST_RUNGS = 20
+_MISSES = 3  # So many batches must have missed the ladder before it is made anew.
+
+
+def bucket(tokens: int) -> int:
+    """`tokens`, rounded up by at most 63 or an eighth."""
+    step = max(64, 2 ** (tokens.bit_length() - 1) // 8)
+    return -(-tokens // step) * step
+
+
+class Ladder:
+    """All rungs are recorded at once, the largest first, so that the others fit into its memory."""
+
+    def __init__(self) -> None:
+        self.rungs: list[Size] = []  # In ascending order.
+        self.ceiling = 2**62  # A count of tokens that has kept the GPU busy.
+        self._seen: list[Size] = []
+        self._misses, self._patience = 0, _MISSES
+
+    def note(self, size: Size) -> None:
+        self._seen = [*self._seen[-63:], size]
+
+    def fit(self, size: Size) -> Size | None:
+        self.note(size)
+        if size.tokens > self.ceiling:
+            return None
+        rung = next((rung for rung in self.rungs if rung.holds(size)), None)
+        if rung is None or rung.tokens > 1.25 * bucket(size.tokens):
+            self._misses += 1
+            if not self.rungs or self._misses >= self._patience:
+                self._misses, self._patience = 0, self._patience * (2 if self.rungs else 1)
+                self._build()
+                return next((rung for rung in self.rungs if rung.holds(size)), None)
+        return rung
+
+    def _build(self) -> None:
+        seen = [size for size in self._seen if size.tokens <= self.ceiling]
+        counts = [size.tokens for size in seen]
+        least, most = min(counts), max(counts)
+        sequences, longest = (
+            max(size.sequences for size in seen),
+            max(size.longest for size in seen),
+        )
+        if least < most:  # Later batches will differ by more than these few do.
+            least, most = least * 3 // 4, min(most * 5 // 4, self.ceiling)
+            longest = 2 ** (longest * 5 // 4).bit_length()
+            sequences += sequences // 4 * (len({size.sequences for size in seen}) > 1)
+        tokens = [bucket(max(least, 1))]
+        while tokens[-1] < most:
+            tokens.append(bucket(tokens[-1] + 1))
+        while len(tokens) > _MOST_RUNGS:  # The small ones waste the least time.
+            del tokens[: _MOST_RUNGS // 2 : 2]
+        longest = max(longest, 64)
+        spare = [-((below - count) // longest) for below, count in zip([0, *tokens], tokens)]
+        self.rungs = [Size(n, sequences + more, min(longest, n)) for n, more in zip(tokens, spare)]

@@ -1,0 +1,127 @@
+"""The rules that act on a whole pass. Each switches on its part of the layer's tower."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from torch import nn
+
+from apex._core.compat.symbols import HAS_SYMBOLS
+from apex._fuse.options import Options
+from apex._fuse.parts.norm import formula_of
+from apex._fuse.report import GRAPH_RULE, FuseReport, Graphs
+from apex._fuse.rule import Rule, Unproven, Wrapper
+from apex._fuse.rules import mlp
+from apex._fuse.swap import class_forward
+from apex._models.libraries import transformers
+from apex._models.tower import cuda, tower
+from apex._models.tower.arguments import parameters_of
+from apex._models.tower.memory import plan, tiles
+from apex._models.tower.packing import batch, packing, scope
+from apex._models.tower.replay.replay import Replay
+
+NAMES = (packing.WINDOW, packing.UNPAD, plan.RULE, GRAPH_RULE)
+
+
+def _takes_mask(layer: nn.Module) -> bool:
+    forward = class_forward(layer)
+    return forward is not None and transformers.MASK_ARGUMENT in parameters_of(forward)
+
+
+def _packing_of(owner: tower.Tower) -> packing.Packing:
+    if not HAS_SYMBOLS:
+        raise Unproven("packing needs PyTorch 2.8 or newer")
+    owner.packing = owner.packing or packing.Packing()
+    return owner.packing
+
+
+def rules_for(
+    model: nn.Module, options: Options, is_trainers: bool, report: FuseReport
+) -> list[Rule]:
+    lists = list(tower.find(model))
+    trained = sum(
+        p.numel() for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)
+    )
+    towers: dict[int, tower.Tower] = {}
+    for layers in lists:
+        towers.update(dict.fromkeys(map(id, layers), tower.Tower(layers, options.memory, trained)))
+    inside = {id(module) for layers in lists for layer in layers for module in layer.modules()}
+    windowed = {
+        id(towers[id(ls[0])])
+        for ls in lists
+        if any(transformers.has_window(m) for each in ls for m in each.modules())
+    }
+    packs = any(_takes_mask(layers[0]) for layers in lists)
+
+    def for_layers(offer: Callable[[tower.Tower, Any], Any]) -> Callable[[Any], Wrapper | None]:
+        def for_module(module: Any) -> Wrapper | None:
+            owner = towers.get(id(module))
+            return Wrapper(owner.call, owner.forward) if owner and offer(owner, module) else None
+
+        return for_module
+
+    @for_layers
+    def window(owner: tower.Tower, layer: nn.Module) -> bool:
+        if id(owner) in windowed and _takes_mask(layer):
+            _packing_of(owner).windows = True
+        return bool(owner.packing and owner.packing.windows)
+
+    @for_layers
+    def unpad_layer(owner: tower.Tower, layer: nn.Module) -> bool:
+        if _takes_mask(layer):
+            _packing_of(owner).unpads, _packing_of(owner).promised = True, bool(options.unpad)
+        return _takes_mask(layer)
+
+    def unpad(module: nn.Module) -> Wrapper | None:
+        if id(module) in inside or not packs:
+            return unpad_layer(module)
+        if module is model:
+            return Wrapper(scope.enclose, listed=False)
+        return Wrapper(scope.by_token, listed=False) if formula_of(module) else None
+
+    @for_layers
+    def memory_of_layer(owner: tower.Tower, layer: nn.Module) -> bool:
+        owner.plans_memory = transformers.can_checkpoint(layer)
+        return owner.plans_memory
+
+    def memory(module: nn.Module) -> Wrapper | None:
+        if (
+            options.memory
+            and id(module) in inside
+            and id(module) not in towers
+            and mlp.is_mlp(module)
+        ):
+            return Wrapper(forward=tiles.in_tiles, listed=False)
+        return memory_of_layer(module)
+
+    @for_layers
+    def graphs(owner: tower.Tower, layer: nn.Module) -> bool:
+        owner.replay = owner.replay or Replay(known_code_only=options.graphs is None)
+        return True
+
+    rules = [Rule(packing.WINDOW, window, [batch.KERNEL])]
+    unpads = options.unpad
+    if unpads is None:
+        unpads = is_trainers or options.loss or options.graphs
+    if unpads:
+        rules.append(Rule(packing.UNPAD, unpad, [batch.KERNEL]))
+    if options.unpad and not packs:
+        report.notes.append(
+            "unpad=True does nothing here: no list of like layers takes an attention_mask"
+        )
+    if options.memory is not False and cuda.HAS_MEMORY_PLANS:
+        rules.append(Rule(plan.RULE, memory))
+    if options.memory and not (
+        cuda.HAS_MEMORY_PLANS and any(transformers.can_checkpoint(ls[0]) for ls in lists)
+    ):
+        report.notes.append(
+            "memory does nothing here: it needs PyTorch 2.5, and layers that can be checkpointed"
+        )
+    if options.graphs or (options.graphs is None and is_trainers):
+        objection = cuda.why_no_graphs() or ("the model has no list of like layers" * (not lists))
+        if not objection:
+            rules.append(Rule(GRAPH_RULE, graphs))
+            report.graphs = Graphs(report)
+        elif options.graphs:
+            report.notes.append(f"graphs=True does nothing here: {objection}")
+    return rules

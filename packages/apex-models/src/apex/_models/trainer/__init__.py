@@ -1,0 +1,1 @@
+"""What `apex.fuse` changes in a transformers `Trainer`, beside its model."""

@@ -54,14 +54,13 @@ class Pool:
         """Work on the stream that records."""
         torch.cuda.synchronize(self.device)
         if not self._graphs:
+            _anchor_workspaces(self.device)
             make_room()
         before, stream = torch.cuda.memory_reserved(self.device), _stream(self.device, "recording")
         try:
             # A collection might destroy somebody's graph or event in a capture.
             with without_collections(), torch.cuda.stream(stream), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-                if not self._graphs:
-                    _anchor_workspaces(self.device)
                 yield
         finally:
             torch.cuda.synchronize(self.device)
@@ -102,20 +101,27 @@ def _stream(device: torch.device, purpose: str) -> Any:
 
 
 def _anchor_workspaces(device: torch.device) -> None:
-    """Have cuBLAS allocate this stream's workspaces in a pool that nothing reuses or frees.
+    """Have cuBLAS allocate its workspaces for recording in a pool that nothing reuses or frees.
 
     Graphs point to them, and `torch.compile(mode="reduce-overhead")` takes them from PyTorch.
     """
+
+    def multiply() -> None:
+        x = torch.ones(16, 16, device=device, requires_grad=True)
+        y = torch.nn.functional.linear(x @ x, x, x[0])
+        y.register_hook(lambda dy: torch.nn.functional.linear(dy, dy, dy[0]))
+        torch.autograd.grad(y.sum(), x)  # Backward has a thread, and so workspaces, of its own.
+
     graph = torch.cuda.CUDAGraph()
     with torch.enable_grad(), torch.autocast("cuda", enabled=False):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            x = torch.ones(16, 16, device=device, requires_grad=True)
-            y = torch.nn.functional.linear(x @ x, x, x[0])
-            y.register_hook(lambda dy: torch.nn.functional.linear(dy, dy, dy[0]))
-            torch.autograd.grad(y.sum(), x)  # Backward has a thread, and so workspaces, of its own.
-        finally:
-            graph.capture_end()
+        multiply()  # No handle can be made during a capture.
+        torch.cuda.synchronize(device)
+        with torch.cuda.stream(_stream(device, "recording")):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                multiply()
+            finally:
+                graph.capture_end()
     _anchors.append(graph)
 
 

@@ -102,9 +102,9 @@ def test_adapters_in_the_dtype_of_the_base(kernel_device):
     compare(fused.half(), plain.half(), 2, torch.float16, share=0.01)
 
 
-def test_dropout_follows_the_mode(kernel_device):
+def test_dropout_follows_the_mode_and_keeps_the_nodes(kernel_device):
     fused, plain, _ = twins(kernel_device, lora_dropout=0.3)
-    compare(fused, plain, 4)
+    compare(fused, plain, 2)
     compare(fused.eval(), plain.eval(), 2)
 
 

@@ -9,10 +9,11 @@ from apex._fuse import fuse as engine
 from apex._fuse.options import Options
 from apex._fuse.report import FuseReport
 from apex._models.head import loss
-from apex._models.libraries import diffusers, transformers
+from apex._models.libraries import diffusers, transformers, trl
 from apex._models.rules import (
     attention,
     experts,
+    four_bit,
     lora,
     masks,
     patch_embedding,
@@ -27,6 +28,7 @@ from apex._models.trainer import attachment, optimizer
 RULES = (
     *engine.RULES,
     experts.RULE,
+    four_bit.RULE,
     lora.RULE,
     patch_embedding.RULE,
     residual.RULE,
@@ -47,6 +49,19 @@ def _fuse_model(model: Any, options: Options, is_trainers: bool, report: FuseRep
     diffusers.register_blocks(model)
 
 
+def _fuse_reference(trainer: Any, options: Options, report: FuseReport) -> None:
+    """It must round as the model does. Its calls count in the same report."""
+    reference = trl.reference_of(trainer)
+    if reference is None:
+        return
+    swapped, left_alone, notes = report.swapped, report.left_alone, report.notes
+    report.swapped, report.left_alone, report.notes = {}, {}, []
+    _fuse_model(reference, options._replace(graphs=False, memory=False), True, report)
+    for known, new in ((swapped, report.swapped), (left_alone, report.left_alone)):
+        known.update({f"ref_model.{name}".rstrip("."): text for name, text in new.items()})
+    report.swapped, report.left_alone, report.notes = swapped, left_alone, notes
+
+
 def fuse(target: Any, options: Options, report: FuseReport) -> None:
     is_trainer = transformers.is_trainer(target)
     model = target.model if is_trainer else target
@@ -57,6 +72,7 @@ def fuse(target: Any, options: Options, report: FuseReport) -> None:
     if not is_trainer:
         return
     attachment.detach(target)
+    _fuse_reference(target, options, report)
     if optimizer.NAME not in options.exclude:
         optimizer.fuse(target, report)
     make_model = target.call_model_init
@@ -77,6 +93,8 @@ def unfuse(target: Any) -> None:
     cuda.lift_caps()
     if is_trainer:
         attachment.detach(target)
+        if trl.reference_of(target) is not None:
+            engine.restore(target.ref_model)
 
 
 EXTENSION = SimpleNamespace(fuse=fuse, unfuse=unfuse)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from apex._core import compat
+from apex._core.compat.state import in_function
 from apex._core.modes import PLAIN_TYPES
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
 from apex._fuse.swap import fusion_of, is_bare, part_of
+
+# The rules whose modules say what their calls would do, as a `Dense`.
+LORA, FOUR_BITS = "LoRA", "four bits"
+# Up to here bitsandbytes decodes inside its product, and so moves a ninth of the bytes.
+_FEW_TOKENS = 64
 
 
 class Linear(NamedTuple):
@@ -20,16 +26,18 @@ class Linear(NamedTuple):
     transposed: bool  # The weight is [in, out], as in GPT-2.
 
 
-class Adapted(NamedTuple):
-    """A linear layer with a low-rank adapter. The first five are what the dense functions take."""
+class Dense(NamedTuple):
+    """A call of a layer, with or without an adapter. The dense functions take the first six."""
 
-    weight: Tensor
+    weight: Any  # A tensor, or a `FourBitWeight`.
     bias: Tensor | None
-    a: Tensor
-    b: Tensor
+    a: Tensor | None
+    b: Tensor | None
     scale: float
     dropout: float
     transposed: bool
+    compute: torch.dtype  # That of its products.
+    result: torch.dtype
 
 
 _x, _weight, _bias = given(), unknown("weight"), unknown("bias")
@@ -84,12 +92,45 @@ def linear_of(module: Any) -> Linear | None:
     return Linear(weight, bias, width is not None)  # type: ignore[arg-type]
 
 
-def has_adapter(module: nn.Module) -> bool:
+def has_rule(module: nn.Module, rule: str) -> bool:
     fusion = fusion_of(module)
-    return fusion is not None and "LoRA" in fusion.offers
+    return fusion is not None and rule in fusion.offers
 
 
-def adapted_of(module: Any, dtype: torch.dtype, cast: Any) -> tuple[Any, ...] | None:
-    """For a node of several layers: what stands for a call on `dtype`, under this autocast."""
-    layer = part_of(module, dtype, cast) if has_adapter(module) else None
-    return None if layer is None or layer.dropout or layer.transposed else layer[:5]
+def is_dense(module: nn.Module) -> bool:
+    """Whether it is a linear layer of any format, with or without an adapter."""
+    return has_rule(module, LORA) or has_rule(module, FOUR_BITS) or is_linear(module)
+
+
+def needs_no_backward() -> bool:
+    """Gradients are also off in the first pass of reentrant checkpointing, which is repeated."""
+    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or not in_function())
+
+
+def has_few_tokens(x: Tensor) -> bool:
+    """Whether this call is like a step of generation."""
+    return needs_no_backward() and x.shape[:-1].numel() <= _FEW_TOKENS
+
+
+def dense_of(module: Any, dtype: torch.dtype, cast: Any, few: bool) -> Dense | None:
+    """What stands for a call on `dtype` under this autocast. `few` is from `has_few_tokens`."""
+    fusion = fusion_of(module)
+    if fusion is not None and (LORA in fusion.offers or FOUR_BITS in fusion.offers):
+        return part_of(module, dtype, cast, few)  # type: ignore[no-any-return]
+    linear = linear_of(module)
+    if linear is None:
+        return None
+    dtype = cast if cast and dtype is not torch.float64 else dtype
+    return Dense(linear.weight, linear.bias, None, None, 1.0, 0.0, linear.transposed, dtype, dtype)
+
+
+def fit_one_node(layers: Sequence[Dense | None]) -> bool:
+    first = layers[0]
+    for layer in layers:
+        if layer is None or layer.transposed or layer.compute is not first.compute:  # type: ignore[union-attr]
+            return False
+    return True
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)

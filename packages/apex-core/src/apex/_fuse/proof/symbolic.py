@@ -155,6 +155,8 @@ class Run:
             return functools.partial(self.callable(function.func), **keywords)
         if function is torch.jit.is_scripting:
             return lambda: False
+        if function is torch.is_autocast_enabled:
+            return lambda *device_type: self.decide()
         if not isinstance(function, (FunctionType, BuiltinFunctionType)):
             raise Opaque
         name = function.__name__

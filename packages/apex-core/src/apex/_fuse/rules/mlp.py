@@ -13,7 +13,15 @@ from torch import Tensor, nn
 
 from apex._core import modes
 from apex._fuse.parts.activation import activation_name
-from apex._fuse.parts.linear import Linear, adapted_of, is_linear, linear_of
+from apex._fuse.parts.linear import (
+    Linear,
+    dense_of,
+    fit_one_node,
+    has_few_tokens,
+    in_dtype,
+    is_linear,
+    linear_of,
+)
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Symbol, Term, given, match, unknown
 from apex._fuse.rule import Replacement, Rule, Unproven, is_plain, public
@@ -127,19 +135,27 @@ def _plain(
 
 def _gated(x: Tensor, first: Any, up: Any, activation: str, rest: Sequence[Any]) -> tuple[Any, Any]:
     """The same with a gate. Without `up`, the first layer makes both of its inputs."""
-    if rest:
-        layers: Any = [linear_of(layer) for layer in (first, rest[0], up) if layer is not None]
-        if all(layer and not layer.transposed for layer in layers):
-            weights, biases = ([*column, None][:3] for column in list(zip(*layers))[:2])
-            parameters: Any = [column[at] for column in (weights, biases) for at in (0, 2, 1)]
-            return public(_GATED)(x, *parameters, activation=activation), rest[1:]
-        cast = modes.autocast_dtype(x)
-        inputs = (first, x.dtype), (up, x.dtype), (rest[0], cast or x.dtype)
-        layers = [adapted_of(layer, dtype, cast) for layer, dtype in inputs if layer is not None]
-        if None not in layers:
-            # Only the last adapter reads the gate's output, which is cheap to compute again.
-            return public(_ADAPTED)(x, layers, activation=activation, recompute=True), rest[1:]
+    cast, few = modes.autocast_dtype(x), has_few_tokens(x)
+    gate = dense_of(first, x.dtype, cast, few) if rest else None
+    if gate is not None:
+        layers: Any = [gate] if up is None else [gate, dense_of(up, x.dtype, cast, few)]
+        if fit_one_node(layers) and layers[-1].result is gate.result:
+            layers.append(dense_of(rest[0], gate.result, cast, few))
+            if fit_one_node(layers):
+                y = _one_node(in_dtype(x, gate.compute), layers, activation)
+                return in_dtype(y, layers[-1].result), rest[1:]
     return _gate_of(first(x), None if up is None else up(x), activation), rest
+
+
+def _one_node(x: Tensor, layers: Sequence[Any], activation: str) -> Any:
+    gate, down = layers[0], layers[-1]
+    if gate.a is None and layers[1].a is None and down.a is None:
+        up = layers[1][:2] if len(layers) == 3 else (None, None)
+        parameters = gate.weight, up[0], down.weight, gate.bias, up[1], down.bias
+        return public(_GATED)(x, *parameters, activation=activation)
+    # Only the last adapter reads the gate's output, which is cheap to compute again.
+    layers = [layer[:6] for layer in layers]
+    return public(_ADAPTED)(x, layers, activation=activation, recompute=True)
 
 
 def _gate_of(gate: Any, up: Any, activation: str) -> Tensor:

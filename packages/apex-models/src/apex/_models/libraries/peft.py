@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from apex._fuse.parts.linear import is_linear
+from apex._fuse.parts.linear import is_dense
 
 
 def why_no_formula(module: Any) -> str | None:
@@ -14,6 +14,6 @@ def why_no_formula(module: Any) -> str | None:
     if not isinstance(getattr(module, "lora_A", None), nn.ModuleDict):
         return None
     base = getattr(module, "base_layer", None)
-    if base is not None and not is_linear(base):
-        return f"its base is a {type(base).__name__}, not a plain linear layer"
+    if base is not None and not is_dense(base):
+        return f"its base is a {type(base).__name__}, not a linear layer that we read"
     return "it does not apply exactly one plain adapter now, unmerged"

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from apex._core import compat
 from apex._core.compat.modules import PARAMETERS, hooks_of
+from apex._core.compat.subclasses import functions_disabled
 from apex._core.compat.tensors import version_of
 from apex._fuse.proof import source
 from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import KEY, Fusion, fusion_of
-from apex._models.libraries import transformers
+from apex._models.libraries import bitsandbytes, transformers
 from apex._models.proof.conduct import is_known
 
 _INERT = (*CONSTANTS, bytes, complex, frozenset, range, slice, enum.Enum, re.Pattern)
@@ -71,6 +72,9 @@ class Snapshot:
         skipped = (KEY, PARAMETERS, "forward")
         waiting += [v for k, v in _own(layer).items() if "_hook" not in k and k not in skipped]
         waiting += type(layer).__mro__
+        packed = list(filter(bitsandbytes.is_packed, layer.parameters()))
+        self._fields += [(weight, bitsandbytes.STATE) for weight in packed]
+        waiting += [getattr(weight, bitsandbytes.STATE, None) for weight in packed]
         seen = {id(layer), *(id(vars(module)[PARAMETERS]) for module in self._modules)}
         held = []  # An id stands for its object only while that lives.
         while waiting:
@@ -180,13 +184,17 @@ class Weights:
 
     def buffers(self) -> list[Tensor]:
         """Those that are small enough to copy, so that a write through `.data` shows."""
-        return [tensor for tensor in self.tensors if tensor.numel() <= _LARGEST_BUFFER]
+        small = [tensor for tensor in self.tensors if tensor.numel() <= _LARGEST_BUFFER]
+        # As bytes, because four-bit codes that are stored as floats may spell NaN.
+        return [t.data.view(torch.uint8) if t.stride()[-1:] == (1,) else t for t in small]
 
     def _locate(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.tensors))
+        with functions_disabled():  # A four-bit Parameter's are slow.
+            return list(map(Tensor.data_ptr, self.tensors))
 
     def _describe(self) -> list[Any]:
-        return [(t.dtype, t.shape, t.stride(), t.requires_grad) for t in self.tensors]
+        with functions_disabled():
+            return [(t.dtype, t.shape, t.stride(), t.requires_grad) for t in self.tensors]
 
     def are_in_place(self) -> bool:
         """Whether every tensor still has the memory that it had."""

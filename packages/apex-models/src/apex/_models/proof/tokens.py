@@ -21,7 +21,7 @@ from apex._core.compat.modules import tree_flatten
 from apex._core.compat.symbols import formula_of, is_symbol
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import class_forward
-from apex._models.libraries import transformers
+from apex._models.libraries import bitsandbytes, transformers
 from apex._models.tower.packing.batch import Batch
 
 _HINT = 1009
@@ -164,6 +164,8 @@ def _stand_ins(layer: nn.Module, any_number: bool) -> Iterator[None]:
     changes: list[Any] = [(*place, _Poison()) for place in numbers_of(layer) if any_number]
     experts = [m for m in layer.modules() if transformers.is_experts(class_forward(m))]
     changes += [(module, "forward", _experts) for module in experts]
+    coded = filter(bitsandbytes.has_known_code, filter(bitsandbytes.is_four_bit, layer.modules()))
+    changes += [(module, "forward", bitsandbytes.stand_in(module)) for module in coded]
     before = [(vars(module), dict(vars(module))) for module, _, _ in changes]
     try:
         for module, name, value in changes:

@@ -15,7 +15,15 @@ from torch import Tensor, nn
 
 from apex._core import modes
 from apex._core.compat.tensors import version_of
-from apex._fuse.parts.linear import adapted_of, has_adapter, is_linear, linear_of
+from apex._fuse.parts.linear import (
+    Dense,
+    dense_of,
+    fit_one_node,
+    in_dtype,
+    is_dense,
+    linear_of,
+    needs_no_backward,
+)
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
@@ -49,26 +57,30 @@ class Shared(NamedTuple):
     results: dict[nn.Module, Tensor]  # Those that no call has taken yet.
 
 
+def _is_trained(layer: Dense) -> bool:
+    if layer.a is not None and layer.a.requires_grad:
+        return True
+    return isinstance(layer.weight, Tensor) and layer.weight.requires_grad
+
+
 def _joined(x: Any, layers: Sequence[nn.Module]) -> Any:
     if not is_plain(x):
         raise Unproven(why_not_plain(x))
-    if not torch.is_grad_enabled() or x.is_inference():
+    # A pass that checkpointing repeats must draw its dropout's masks in the same order both times.
+    if needs_no_backward() or x.is_inference():
         raise Unproven("gradients are off, so there is nothing to gain")
-    cast, found, trained = modes.autocast_dtype(x), [], False
-    for layer in layers:
-        linear = linear_of(layer)
-        if linear is not None and not linear.transposed:
-            found.append(linear[:2])
-            trained = trained or linear.weight.requires_grad
-        else:
-            adapted = adapted_of(layer, x.dtype, cast)
-            if adapted is None:
-                raise Unproven("one of its layers has a hook, or is neither plain nor plain LoRA")
-            found.append(adapted)
-            trained = trained or adapted[0].requires_grad or adapted[2].requires_grad
-    if not trained:  # PyTorch's layers then do not keep x for backward.
+    dtype, cast = x.dtype, modes.autocast_dtype(x)
+    found: Any = [dense_of(layer, dtype, cast, False) for layer in layers]
+    if not fit_one_node(found):
+        raise Unproven(
+            "one of its layers has a hook, computes in another dtype, or is neither plain, "
+            "four-bit nor plain LoRA"
+        )
+    if not any(map(_is_trained, found)):  # PyTorch's layers then do not keep x for backward.
         raise Unproven("none of its layers is trained")
-    return public(_THREE)(x, found)
+    given = [layer[:2] if layer.a is None else layer[:6] for layer in found]
+    results = public(_THREE)(in_dtype(x, found[0].compute), given)
+    return [in_dtype(y, layer.result) for y, layer in zip(results, found)]
 
 
 def share(owner: nn.Module, x: Any, *layers: nn.Module) -> Shared | None:
@@ -142,7 +154,7 @@ def _route(definition: ast.FunctionDef, namespace: Any, biased: Container[str]) 
 
 
 def _offer_joint(module: nn.Module) -> Edit | None:
-    layers = names_of(module, lambda child: has_adapter(child) or is_linear(child))
+    layers = names_of(module, is_dense)
     return Edit(_join, (layers, type(module).__name__), (share, take)) if layers else None
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from apex._core.compat.modules import hooks_of
 from apex._fuse.parts.activation import activation_name
-from apex._fuse.parts.linear import has_adapter, is_linear
+from apex._fuse.parts.linear import is_dense
 from apex._fuse.rule import is_plain
 from apex._models.tower.memory.kept import running
 
@@ -33,7 +33,7 @@ class _Saved(torch.autograd.Function):
 
 def _is_tokenwise(part: nn.Module) -> bool:
     idle = type(part) in (nn.Dropout, nn.Identity)
-    known = idle or has_adapter(part) or is_linear(part) or activation_name(part) is not None
+    known = idle or is_dense(part) or activation_name(part) is not None
     return known and not any(map(hooks_of, part.modules()))
 
 

@@ -13,7 +13,7 @@ from apex._core.compat.modules import tree_flatten
 from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import KEY
-from apex._models.libraries import transformers
+from apex._models.libraries import bitsandbytes, transformers
 from apex._models.proof import tokens
 from apex._models.proof.conduct import Conduct
 from apex._models.proof.snapshot import Snapshot, uncounted, versions
@@ -173,7 +173,8 @@ def _compare(layer: nn.Module, forward: Any, arguments: Any, layout: Layout) -> 
             del transformers.records()[name][count:]
     count = layout.count
     sighted = slice(None) if layout.sequences.blind is None else ~layout.sequences.blind
-    if not is_close(packed[0, :count][sighted], layout.pack(plain)[0, :count][sighted]):
+    packed, plain = packed[0, :count][sighted], layout.pack(plain)[0, :count][sighted]
+    if not is_close(packed, plain, *bitsandbytes.compute_dtypes(layer)):
         raise Unproven("a layer's results changed when it was tried without its padding")
 
 
@@ -181,11 +182,12 @@ def first_tensor(result: Any) -> Tensor:
     return next(leaf for leaf in tree_flatten(result)[0] if isinstance(leaf, Tensor))
 
 
-def is_close(found: Tensor, plain: Tensor) -> bool:
+def is_close(found: Tensor, plain: Tensor, *rounded_to: torch.dtype) -> bool:
     """Token by token, but for the few that a router may have rounded to other experts."""
     # Under autocast or TF32 an fp32 result is no more exact than a 16-bit one.
     coarse = compat.autocast_dtype(found.device.type) or found.dtype
-    rounding = max(torch.finfo(coarse).eps, 1e-3 if compat.matmul_uses_tf32() else 1e-4)
+    rounding = max(torch.finfo(dtype).eps for dtype in (coarse, *rounded_to))
+    rounding = max(rounding, 1e-3 if compat.matmul_uses_tf32() else 1e-4)
     errors, sizes = ((x.float()).norm(dim=-1) for x in (found - plain, plain))
     return bool((errors <= _ROUNDINGS * rounding * sizes).float().mean() >= 0.9)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from apex._fuse.rule import Unproven, is_plain
+from apex._models.libraries.bitsandbytes import is_packed
 from apex._models.proof.conduct import Conduct
 from apex._models.proof.snapshot import Snapshot, Weights
 from apex._models.tower import cuda
@@ -90,7 +91,7 @@ class Call:
         self.layer, self.forward, self.form, self.result = layer, forward, form, result
         self.snapshot = Snapshot(layer, conduct.reads)
         self.weights = Weights(layer, self.snapshot)
-        if not all(map(is_plain, self.weights.tensors)):
+        if not all(is_plain(t.data if is_packed(t) else t) for t in self.weights.tensors):
             raise Unproven("a layer holds a tensor that is sharded, quantized or not on the GPU")
         self.outcomes: Any = None  # What its rules count in one call.
         self.autocast: torch.dtype | None = None

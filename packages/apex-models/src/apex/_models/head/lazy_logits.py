@@ -23,7 +23,6 @@ from apex._fuse.rule import public
 from apex._models.head import targets
 from apex._models.libraries import fsdp
 from apex._models.tower import cuda
-from apex._models.tower.packing.layout import spare_tokens
 from apex._models.tower.packing.padded import Padded
 
 FUSED_LOSS = "apex.contrib.xentropy:fused_linear_cross_entropy"
@@ -278,7 +277,7 @@ def _fused_loss(
     most = places = None
     if isinstance(x, Padded) and target.shape == x.shape[:1]:
         on_host = target.cpu() if on_host is None else on_host
-        x, target, places = _labelled(x, on_host, ignored)
+        x, target, places = targets.labelled(x, on_host, ignored)
     elif on_host is not None:
         most = int((on_host != ignored).sum())
     if outer is not None:
@@ -293,16 +292,3 @@ def _fused_loss(
         places = cuda.upload(places, loss.device)
         loss = loss.new_zeros(len(logits)).index_copy(0, places, loss[: len(places)])
     return loss.to(logits.dtype) if modes.autocast_dtype(x) is None else loss
-
-
-def _labelled(x: Padded, target: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens that have a target, those targets, and their places. `target` is on the host.
-
-    Ignored copies of a token fill the last tile, so that the products have few shapes.
-    """
-    places = (target != ignored).nonzero().flatten()
-    spare = spare_tokens(len(places)) if len(places) else 8
-    kept = (x.held.index >= 0).nonzero().flatten()
-    fillers = kept[torch.arange(spare, device="cpu") % len(kept)] if len(kept) else places[:0]
-    targets = functional.pad(target[places], (0, len(fillers)), value=ignored)
-    return x.tokens_at(torch.cat((places, fillers))), cuda.upload(targets, x.device), places

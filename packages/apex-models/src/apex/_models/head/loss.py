@@ -5,6 +5,7 @@ The model's own `forward` and loss function run as they are, so nothing here kno
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -15,12 +16,11 @@ from apex import FallbackWarning
 from apex._core import compat, modes
 from apex._core.compat import subclasses
 from apex._fuse import swap
-from apex._fuse.proof import source
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Rule, Unproven, Wrapper
-from apex._models.head import targets
+from apex._models.head import scores, targets
 from apex._models.head.lazy_logits import FUSED_LOSS, Head
-from apex._models.libraries import fsdp, transformers
+from apex._models.libraries import fsdp, transformers, trl
 from apex._models.tower.arguments import parameters_of
 from apex._models.tower.packing.padded import Padded
 
@@ -123,28 +123,69 @@ def _owns_a_head(module: Any) -> bool:
     return labelled and transformers.has_head(module)
 
 
-def _offer(module: nn.Module) -> Wrapper:
+def _under_trl(
+    path: str, habits: scores.Habits, inner: Any, root: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Around the whole model, since PEFT calls the `forward` of the one at `path` directly."""
+    model = root.get_submodule(path) if kwargs.get(trl.SWITCH) else None
+    scorer = model and trl.scorer_of(model)
+    if model is None or scorer is None:
+        return inner(root, *args, **kwargs)
+    try:
+        trl.settings_of(scorer)
+    except Unproven as reason:
+        swap.count(root, NAME, str(reason))
+        return inner(root, *args, **kwargs)
+    taken = (trl.SWITCH, trl.ROUTER_WEIGHT, *trl.OTHER_SCORES)
+    own = {name: kwargs.pop(name) for name in taken if name in kwargs}
+
+    def forward(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Inside the model's hooks, where sharded weights are whole."""
+        try:
+            settings = scores.check(model, scorer, habits, own)
+        except Unproven as reason:
+            swap.count(root, NAME, str(reason))
+            return scorer(model, *args, **kwargs, **own)
+        swap.count(root, NAME)
+        weight = own.get(trl.ROUTER_WEIGHT)
+        return scores.score(model, scorer, settings, habits, weight, *args, **kwargs)
+
+    with trl.diverted(scorer, forward):
+        return inner(root, *args, **kwargs)
+
+
+def _offer(module: Any, path: str | None) -> Wrapper:
+    """`path` leads to the module that has TRL's `forward`, if one has."""
     try:
         if not subclasses.HAS_WRAPPERS:
             raise Unproven("it needs PyTorch 2.1 or newer")
-        if source.home(vars(module).get("forward")).startswith("trl."):
-            raise Unproven("TRL computes its own, which needs no logits either")
-        _head_of(module)
+        if path is None:
+            _head_of(module)
+            return Wrapper(forward=_forward)
     except Unproven as reason:
         raise Unproven(f"the loss, since {reason}") from None
-    return Wrapper(forward=_forward)
+    return Wrapper(functools.partial(_under_trl, path, scores.Habits()))
 
 
 def rule_for(model: nn.Module, report: FuseReport) -> Rule:
     """For the outermost modules that take `labels` and own a head, as transformers' models do."""
     owners: dict[str, nn.Module] = {}
+    paths: dict[int, str | None] = {}
     for name, module in model.named_modules():
-        if not name.startswith(tuple(owners)) and _owns_a_head(module):
-            owners[name and f"{name}."] = module
+        if name.startswith(tuple(owners)):
+            continue
+        scorer = trl.scorer_of(module)
+        if scorer is not None:
+            owners[name and f"{name}."], paths[id(model)] = module, name
+            try:
+                trl.settings_of(scorer)
+            except Unproven as reason:
+                report.leave_alone(name, type(module).__name__, f"the loss, since {reason}")
+        elif _owns_a_head(module):
+            owners[name and f"{name}."], paths[id(module)] = module, None
     if not owners:
         report.notes.append(
             "The loss is left alone: no module takes `labels` and has a head that "
             "`get_output_embeddings()` returns. Call fused_linear_cross_entropy yourself."
         )
-    chosen = set(map(id, owners.values()))
-    return Rule(NAME, lambda module: _offer(module) if id(module) in chosen else None, [FUSED_LOSS])
+    return Rule(NAME, lambda m: _offer(m, paths[id(m)]) if id(m) in paths else None, [FUSED_LOSS])

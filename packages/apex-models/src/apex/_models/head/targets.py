@@ -15,6 +15,9 @@ from torch.nn import functional
 from apex._core import compat
 from apex._core.compat import subclasses
 from apex._core.compat.tensors import version_of
+from apex._models.tower import cuda
+from apex._models.tower.packing.layout import spare_tokens
+from apex._models.tower.packing.padded import Padded
 
 IGNORED = -100
 _MOVES = (Tensor.contiguous, Tensor.flatten, Tensor.reshape, Tensor.to, Tensor.view)
@@ -90,3 +93,20 @@ def plain_and_copy(target: Any) -> tuple[Tensor, Tensor | None]:
     """`target` as a plain tensor, and its copy on the host, if there is one."""
     plain = target.as_subclass(Tensor) if isinstance(target, _Counted) else target
     return plain, target.on_host() if _is_counted(target) else None
+
+
+def labelled(x: Tensor, target: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens that have a target, those targets, and their places. `target` is on the host.
+
+    Ignored copies of a token fill the last tile, so that the products have few shapes.
+    """
+    places = (target != ignored).nonzero().flatten()
+    spare = spare_tokens(len(places)) if len(places) else 8
+    is_padded = isinstance(x, Padded)
+    kept = (x.held.index >= 0).nonzero().flatten() if is_padded else places  # type: ignore[attr-defined]
+    kept = kept if is_padded or len(kept) else places.new_zeros(1)
+    fillers = kept[torch.arange(spare, device="cpu") % len(kept)] if len(kept) else places[:0]
+    targets = functional.pad(target[places], (0, len(fillers)), value=ignored)
+    chosen = torch.cat((places, fillers))
+    rows = x.tokens_at(chosen) if is_padded else x.index_select(0, cuda.upload(chosen, x.device))  # type: ignore[attr-defined]
+    return rows, cuda.upload(targets, x.device), places

@@ -24,3 +24,8 @@ def is_hook(hook: Any) -> bool:
 def only_waits(hook: Any) -> bool:
     """Whether a tensor's hook only waits for backward to begin, and so needs no gradient."""
     return is_hook(hook) or source.home(hook).startswith("deepspeed.")
+
+
+def is_partitioned(weight: Any) -> bool:
+    """Whether DeepSpeed's ZeRO-3 holds the weight's values, and lends them only to its module."""
+    return hasattr(weight, "ds_status")

@@ -13,6 +13,8 @@ from apex._core.compat.names import Private
 
 _FAKE_MODE = Private("torch._subclasses.fake_tensor:FakeTensorMode", since=(2, 8))
 _DISPATCH_MODE = Private("torch.utils._python_dispatch:TorchDispatchMode", since=(2, 8))
+# Some of PyTorch's composite operators, as they are written in C++, would fix the symbol.
+_IN_PYTHON = Private("torch._dispatch.python:enable_python_dispatcher", since=(2, 8))
 _SCHEMA = Private("torch:ops.aten.add.Tensor._schema", since=(2, 8))
 HAS_SYMBOLS = _FAKE_MODE.expected
 
@@ -28,6 +30,9 @@ class Symbolic:
         dynamic = shapes.StatelessSymbolicContext([shapes.DimDynamic.DYNAMIC])
         sample = torch.empty(hint, device="meta")
         self.count = self._mode.from_tensor(sample, symbolic_context=dynamic).shape[0]
+        # Without a GPU, the first thread to enter lends PyTorch an object for good.
+        with self._mode:
+            pass
 
     def empty(self, shape: Sequence[Any], like: Tensor) -> Tensor:
         with self._mode:
@@ -54,7 +59,7 @@ class Symbolic:
         log = logging.getLogger(type(self._mode).__module__)  # It logs what it then raises.
         was_disabled, log.disabled = log.disabled, True
         try:
-            with self._mode, Steps():
+            with _IN_PYTHON.get()(), self._mode, Steps():
                 yield
         finally:
             log.disabled = was_disabled

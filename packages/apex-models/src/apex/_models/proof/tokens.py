@@ -52,11 +52,14 @@ _ALONG = frozenset(
 )
 
 
+USES_NUMBER = "a layer uses its number"
+
+
 class _Poison:
     """Stands for a layer's number, so that one proof serves all layers that do not use theirs."""
 
     def _refuse(self, *args: Any) -> NoReturn:
-        raise Unproven("a layer uses its number")
+        raise Unproven(USES_NUMBER)
 
     __bool__ = __eq__ = __hash__ = __repr__ = _refuse
 
@@ -192,9 +195,9 @@ def prove(
     device = _tensors(list(leaves))[0].device
     cast = compat.autocast_dtype(device.type)
 
-    def attempt() -> None:
-        symbolic = symbols.Symbolic(_HINT)
+    symbolic = symbols.Symbolic(_HINT)
 
+    def attempt() -> None:
         def blank(leaf: Any, has_tokens: bool) -> Any:
             if isinstance(leaf, Batch):
                 return _Attention(
@@ -219,6 +222,8 @@ def prove(
     # A new thread is in none of the caller's modes, such as checkpointing or recording outputs.
     with _stand_ins(layer, any_number), ThreadPoolExecutor(1) as thread:
         error = thread.submit(attempt).exception()
+    if error is not None and _Poison.__name__ in str(error):
+        raise Unproven(USES_NUMBER)
     if error is not None:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
         needs = f"a layer needs real values or its own mask ({cause})"

@@ -354,7 +354,8 @@ class Pass:
         before, plain = cuda.random_state(device), _plain(step)
         is_repeatable = torch.equal(before, cuda.random_state(device))
         with torch.no_grad():
-            if is_repeatable and not is_close(rows[:count], self.layout.pack(plain)[0, :count]):
+            both = rows[:count], self.layout.pack(plain)[0, :count]
+            if is_repeatable and not is_close(*both, *self.packing.proofs.rounded_to):
                 raise RuntimeError(
                     "apex.fuse had skipped the padding of this batch, and the model has changed "
                     "since. Read its results earlier, or fuse with unpad=False"

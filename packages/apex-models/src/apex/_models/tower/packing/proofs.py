@@ -37,6 +37,7 @@ class Proofs:
     def __init__(self) -> None:
         self._verdicts: dict[int, list[_Verdict]] = {}  # By the layer's place.
         self._objections: list[tuple[Any, str | None]] = []  # By what layers have in common.
+        self.rounded_to: set[torch.dtype] = set()  # Inside layers, whatever their results have.
 
     def is_known(self, place: int, layer: nn.Module, form: Any = None) -> bool:
         """False if the layer must be examined. Raises `Unproven` if it has been, in vain."""
@@ -64,6 +65,7 @@ class Proofs:
         conduct, given = Conduct(), arguments[0].tensors()
         before = versions(given)
         found = conduct.watch(call, layout.device)
+        self.rounded_to.update(bitsandbytes.compute_dtypes(layer))
         try:
             snapshot = Snapshot(layer, conduct.reads)
         except Unproven as reason:
@@ -96,7 +98,7 @@ class Proofs:
     ) -> str | None:
         """Like layers share a proof. That of a layer which uses its number serves no other."""
         packed, grad = arguments[1], form[0][0]
-        for any_number in (True, False) if tokens.numbers_of(layer) else (True,):
+        for any_number in (True, False):
             key = (form, _signature(layer, any_number))
             known = [objection for other, objection in self._objections if other == key]
             if not known and len(self._objections) >= _MOST_PROOFS:
@@ -116,7 +118,7 @@ class Proofs:
                     if not snapshot.holds(layer):
                         snapshot.restore(layer)
                 self._objections.append((key, known[0]))
-            if known[0] is None:
+            if known[0] != tokens.USES_NUMBER:
                 break
         return known[0]
 

@@ -98,7 +98,7 @@ class Route:
                 self.calls.pop(place, None)
             elif not (held and call.holds()):
                 raise Unproven(_CHANGES)
-            elif not all(torch.equal(*pair) for pair in buffers):
+            elif not all(torch.allclose(*pair, 0, 0, True) for pair in buffers):
                 raise Unproven("a layer writes to its buffers")
             else:
                 call.autocast, call.outcomes = (

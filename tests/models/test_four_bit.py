@@ -342,6 +342,40 @@ def test_a_model_that_peft_has_prepared(kernel_device, cast):
     assert not any(pair.report.calls(rule).declined for rule in WHOLE)
 
 
+@needs_packing
+def test_reading_the_padding_allows_for_the_compute_dtype(kernel_device):
+    model = qlora(kernel_device, BF16, prepare=True)
+    model.gradient_checkpointing_disable()
+    pair, batch = Pair(model, kernel_device), real_batch("right", kernel_device)
+    pair.step(share=0.1)
+    logits = pair.fused(**batch).logits
+    assert pair.fused_calls("unpad") == 2
+    # On a GPU, products of other sizes round otherwise by about this much.
+    with torch.no_grad():
+        pair.fused.base_model.model.model.layers[0].input_layernorm.weight.data.mul_(1.002)
+        expected = pair.plain(**batch).logits
+    torch.testing.assert_close(logits.detach(), expected, rtol=0, atol=0.05 * expected.max().item())
+
+
+def test_a_checkpoint_that_holds_four_bits(kernel_device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    load, config = (
+        transformers.AutoModelForCausalLM.from_pretrained,
+        transformers.BitsAndBytesConfig,
+    )
+    build("llama", "cpu").save_pretrained(tmp_path / "plain")
+    options = {"dtype": BF16, "device_map": {"": kernel_device}}
+    config = config(
+        load_in_4bit=True, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="bfloat16"
+    )
+    load(tmp_path / "plain", quantization_config=config, **options).save_pretrained(
+        tmp_path / "four"
+    )
+    pair = Pair(adapt(load(tmp_path / "four", **options).train(), "all-linear"), kernel_device)
+    assert pair.step(rule=LORA, share=0.1, use_cache=False) == 2
+    assert not any(pair.report.calls(rule).declined for rule in WHOLE)
+
+
 def test_reentrant_checkpointing_repeats_the_dropout(kernel_device):
     found = []
     for checkpoints in (False, True):

@@ -21,7 +21,7 @@ from apex._fuse.swap import class_forward, probe
 
 WEIGHT, _NESTED = "apex.fused_dense:FourBitWeight", "apex.fused_dense:NestedScales"
 _LAYERS, _PRODUCTS = "bitsandbytes.nn.modules", "bitsandbytes.autograd._functions"
-# All that `Linear4bit.forward` names in the releases that we have read.
+# All that `Linear4bit.forward` names in 0.49 and 0.51, which we have read.
 _NAMES = frozenset(
     """
     _convert_weight_packed_for_cpu bias bnb compute_dtype compute_type_is_set data device dtype
@@ -132,8 +132,11 @@ def read(module: Any, dtype: torch.dtype) -> tuple[Any, Tensor | None, torch.dty
     if not has_known_code(module):
         raise Unproven(UNKNOWN_CODE)
     table = compat.parameter_table(module)
-    weight = _weight(module, table["weight"] if "weight" in table else module.weight)
-    bias = table["bias"] if "bias" in table else module.bias
+    try:
+        stored, bias = table["weight"], table["bias"]
+    except KeyError:  # FSDP has put tensors in their place.
+        stored, bias = module.weight, module.bias
+    weight = _weight(module, stored)
     if bias is not None and type(bias) not in modes.PLAIN_TYPES:
         raise Unproven("its bias is not a plain tensor")
     compute = module.compute_dtype or dtype

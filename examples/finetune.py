@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import importlib.util
 import tempfile
 import time
 from pathlib import Path
@@ -41,7 +42,15 @@ def load_model(args: argparse.Namespace) -> Any:
     bf16 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     dtype = torch.bfloat16 if bf16 and args.lora else torch.float32
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    options = {}
+    if args.four_bit:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **options)
     model.config.use_cache = False
     if args.lora:
         import peft
@@ -112,11 +121,17 @@ def main() -> None:
     parser.add_argument("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
     parser.add_argument("--lora", action="store_true", help="train adapters, with PEFT")
+    parser.add_argument(
+        "--four-bit", action="store_true", help="the same on four-bit weights, with bitsandbytes"
+    )
     parser.add_argument("--batch", type=int, default=batch, help="rows in a batch")
     parser.add_argument("--length", type=int, default=length, help="tokens in a row")
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--save", metavar="FOLDER", help="where to keep the fused run's model")
     args = parser.parse_args()
+    args.lora |= args.four_bit
+    if args.four_bit and importlib.util.find_spec("bitsandbytes") is None:
+        parser.error("--four-bit needs bitsandbytes: pip install bitsandbytes")
     for name, least in (("batch", 1), ("length", 2), ("steps", UNTIMED_STEPS + 1)):
         if getattr(args, name) < least:
             parser.error(f"--{name} must be at least {least}, got {getattr(args, name)}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.models.architectures import VOCABULARY, build
 
@@ -41,6 +42,16 @@ def test_both_runs_learn_alike(finetune, lora, tmp_path):
     ours, plain = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) -> (\S+),", output))
     assert ours == pytest.approx(plain, abs=0.02) and ours[1] < ours[0]
     assert "FusedAdam" in output and list((tmp_path / "tuned").glob("*.safetensors"))
+
+
+def test_four_bit_weights(finetune, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    with torch.compiler.set_stance("force_eager"):  # On a CPU it would compile for half a minute.
+        output = finetune("--length", "16", "--four-bit", "--save", str(tmp_path / "tuned"))
+    ours, plain = (list(map(float, pair)) for pair in re.findall(r"loss (\S+) -> (\S+),", output))
+    assert ours == pytest.approx(plain, abs=0.02) and ours[1] < ours[0]
+    assert "four bits: in 14 modules" in output and "LoRA: in 14 modules" in output
+    assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

@@ -324,20 +324,24 @@ def test_a_llama_runs_packed(kernel_device, form):
     assert not any(pair.report.calls(rule).declined for rule in WHOLE)
 
 
+def with_autocast(enabled):
+    def run(model, batch):
+        model.zero_grad()
+        with torch.autocast(batch["labels"].device.type, BF16, enabled=enabled):
+            loss = model(**batch).loss
+        loss.backward()
+        return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
+
+    return run
+
+
 @needs_packing
 @pytest.mark.parametrize("cast", [False, True])
 def test_a_model_that_peft_has_prepared(kernel_device, cast):
     pair = Pair(qlora(kernel_device, BF16, prepare=True), kernel_device)
     assert pair.fused.base_model.model.model.norm.weight.dtype is F32
 
-    def run(model, batch):
-        model.zero_grad()
-        with torch.autocast(kernel_device.type, BF16, enabled=cast):
-            loss = model(**batch).loss
-        loss.backward()
-        return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
-
-    assert [pair.step(run=run, share=0.1) for _ in range(2)] == [0, 2]
+    assert [pair.step(run=with_autocast(cast), share=0.1) for _ in range(2)] == [0, 2]
     assert all(pair.fused_calls(rule) for rule in WHOLE)
     assert not any(pair.report.calls(rule).declined for rule in WHOLE)
 
@@ -400,6 +404,23 @@ def test_least_memory_runs_in_tiles(kernel_device, monkeypatch):
     assert pair.step(rule=MLP) == 2 * 3
 
 
+def until_replayed(pair, run=outcome):
+    while not pair.fused_calls(GRAPH):
+        assert sum(pair.report.calls(GRAPH).declined.values()) < 30, pair.report
+        run(pair.fused, real_batch("right", pair.device))
+
+
+@needs_packing
+@pytest.mark.parametrize("prepare, memory", [(False, None), (False, "least"), (True, None)])
+def test_replay_in_bf16(kernel_device, monkeypatch, prepare, memory):
+    replaying.always(kernel_device, monkeypatch)
+    model, run = qlora(kernel_device, BF16, prepare), with_autocast(prepare)
+    pair = Pair(model, kernel_device, not prepare, graphs=True, memory=memory)
+    until_replayed(pair, run)
+    assert pair.step(lengths=(7, 8, 3), run=run, rule=GRAPH, share=0.1) == 2
+    assert not any(pair.report.calls(rule).declined for rule in WHOLE)
+
+
 def new_state(model):
     weight = model.base_model.model.model.layers[1].mlp.up_proj.base_layer.weight
     weight.quant_state = copy.deepcopy(weight.quant_state)
@@ -422,10 +443,7 @@ def test_replay_notices_other_weights(kernel_device, monkeypatch, change):
     model = qlora(kernel_device, quant_storage=F32)
     model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.data[0] = torch.nan
     pair = Pair(model, kernel_device, checkpoints=True, graphs=True)
-    batch = real_batch("right", kernel_device)
-    while not pair.fused_calls(GRAPH):
-        assert sum(pair.report.calls(GRAPH).declined.values()) < 30, pair.report
-        outcome(pair.fused, batch)
+    until_replayed(pair)
     assert pair.step(rule=GRAPH) == 2
     pair.each(change)
     assert pair.step(rule=GRAPH) < 2

@@ -87,7 +87,6 @@ def test_a_layer_and_a_whole_mlp_are_one_node_each(kernel_device, options):
         (BF16, torch.float32, BF16, 2),
         (torch.float32, torch.float32, BF16, 2),
         (torch.float16, torch.float16, torch.float16, 2),
-        (torch.float16, torch.float16, None, 0),
     ],
 )
 def test_fp32_adapters_in_each_precision(kernel_device, stored, given, cast, expected):
@@ -95,6 +94,25 @@ def test_fp32_adapters_in_each_precision(kernel_device, stored, given, cast, exp
     assert fused.first.lora_A.default.weight.dtype is torch.float32
     with torch.autocast(kernel_device.type, cast or BF16, enabled=cast is not None):
         compare(fused, plain, expected, given, share=0.03)
+
+
+def test_fp32_adapters_beside_fp16_without_autocast(kernel_device):
+    fused, plain, report = twins(kernel_device, torch.float16)
+    compare(fused, plain, 0, torch.float16, share=0.01)
+    assert report.calls("LoRA") == report.calls("SwiGLU") == (1, {})
+
+
+def test_an_mlp_with_one_adapter_is_one_node(kernel_device):
+    fused, plain, report = twins(kernel_device, target_modules=["up"])
+    compare(fused, plain, 1)
+    assert report.calls("LoRA").fused == 0
+
+
+def test_fp64_beside_fp32_adapters(kernel_device):
+    fused, plain, _ = twins(kernel_device, torch.float64)
+    for model in (fused, plain):
+        model.mlp.up.lora_A.float(), model.mlp.up.lora_B.float()
+    compare(fused, plain, 0, torch.float64)
 
 
 def test_adapters_in_the_dtype_of_the_base(kernel_device):

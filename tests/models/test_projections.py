@@ -72,14 +72,20 @@ def test_three_layers_on_one_input(kernel_device, change):
     assert nodes() - before == expected
 
 
-@pytest.mark.parametrize("targets", [None, ["q_proj", "v_proj"], "all-linear"], ids=str)
-def test_each_attention_of_llama_is_one_node(kernel_device, targets):
+@pytest.mark.parametrize(
+    "targets, dropout",
+    [(None, 0), (["q_proj", "v_proj"], 0), ("all-linear", 0), ("all-linear", 0.3)],
+    ids=str,
+)
+def test_each_attention_of_llama_is_one_node(kernel_device, targets, dropout):
     model, batch = build("llama", kernel_device), batch_for("llama", kernel_device)
     if targets:
         peft = pytest.importorskip("peft")
-        adapters = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        adapters = peft.LoraConfig(
+            r=4, target_modules=targets, init_lora_weights=False, lora_dropout=dropout
+        )
         model = peft.get_peft_model(model, adapters)
     fused, before = copy.deepcopy(model), nodes()
     apex.fuse(fused)
-    assert_alike(outcome(fused, batch), outcome(model, batch))
+    assert_alike(*[(torch.manual_seed(1), outcome(each, batch))[1] for each in (fused, model)])
     assert nodes() - before == model.config.num_hidden_layers

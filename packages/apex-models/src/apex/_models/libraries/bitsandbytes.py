@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from apex._core import compat, modes
 from apex._core.compat.state import dispatch_modes_paused
+from apex._core.compat.subclasses import functions_disabled
 from apex._fuse.proof import source
 from apex._fuse.rule import Unproven, public
 from apex._fuse.swap import class_forward, probe
@@ -105,7 +106,8 @@ def _weight(module: Any, weight: Any) -> Any:
     state = _state(module, weight)
     if state is None:
         raise Unproven("its weight has not been quantized yet")
-    packed = weight.data if is_packed(weight) or type(weight) in modes.PLAIN_TYPES else None
+    with functions_disabled():  # Its own take several times as long.
+        packed = weight.data if is_packed(weight) or type(weight) in modes.PLAIN_TYPES else None
     shape, scales, inner = state.shape, state.absmax, state.state2
     if type(packed) is not Tensor or 2 * packed.nbytes < shape[0] * shape[-1]:
         raise Unproven("its weight is sharded")

@@ -54,6 +54,15 @@ def test_four_bit_weights(finetune, tmp_path):
     assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
 
 
+def test_the_comparison_of_formats(finetune, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(sys, "argv", ["formats.py", "--model", str(tmp_path), "--steps", "2"])
+    with torch.compiler.set_stance("force_eager"):
+        runpy.run_path(str(EXAMPLES / "formats.py"), run_name="__main__")
+    losses = re.findall(r"MiB, held-out loss (\S+) -> (\S+)", capsys.readouterr().out)
+    assert len(set(losses)) == 3 and all(float(after) < float(before) for before, after in losses)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--length", "65"], "at most 64"), (["--length", "64", "--batch", "3"], "has 128 tokens")],

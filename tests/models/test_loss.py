@@ -94,9 +94,8 @@ def test_lora(head):
         twins("LlamaForCausalLM")[0], peft.LoraConfig(task_type="CAUSAL_LM", **config)
     )
     twin, report = copy.deepcopy(model), apex.fuse(model, loss=True)
-    outcome = (report.left_alone if head else report.swapped)["base_model.model"]
-    assert ("not a plain Linear" if head else "loss without logits") in outcome
-    compare(model, twin, batch(), lazy=not head)
+    assert "loss without logits" in report.swapped["base_model.model"]
+    compare(model, twin, batch(), lazy=True)
 
 
 def wrappers(device, ranks):

@@ -34,12 +34,13 @@ def fuse(
     graphs: bool | None = None,
     unpad: bool | None = None,
     memory: float | str | bool | None = None,
+    optimizer: bool | None = None,
     exclude: Sequence[str] = (),
 ) -> FuseReport:
     """Move onto our kernels, in place, the modules of `model` that provably compute the same.
 
     `model` may also be a transformers `Trainer`, which gets `FusedAdam` too. That and the first
-    four options need the family `apex-models`. An option that is None keeps the choice of an
+    five options need the family `apex-models`. An option that is None keeps the choice of an
     earlier call for the same model.
 
     Args:
@@ -51,11 +52,13 @@ def fuse(
             nothing reads a padded position. True also promises that nothing uses one.
         memory: By default, checkpointed layers keep what fits and recompute the rest. A number caps
             the reserved memory, in GiB. "least" also offloads. False leaves checkpointing alone.
+        optimizer: By default, a trainer's `torch.optim.AdamW` becomes `FusedAdam`. True also
+            replaces bitsandbytes' 8-bit AdamW, whose checkpoints differ. False replaces none.
         exclude: Names of modules, with their children, or of rules, which are to be left out.
     """
     from apex._fuse import fuse, options
 
-    return fuse.fuse(model, options.checked(loss, graphs, unpad, memory, exclude))
+    return fuse.fuse(model, options.checked(loss, graphs, unpad, memory, exclude, optimizer))
 
 
 def unfuse(model: Any) -> None:
@@ -63,6 +66,24 @@ def unfuse(model: Any) -> None:
     from apex._fuse.fuse import unfuse
 
     unfuse(model)
+
+
+def compare(
+    model: Any, batch: Any = None, *, steps: int = 5, quiet: bool = False, **options: Any
+) -> Any:
+    """Run forward and backward fused and plain, without dropout, and print how they compare.
+
+    `model` must return its loss for `batch`: a dict of keywords, a tuple or one argument. It may
+    also be a transformers `Trainer`, whose own first batch is the default. `options` are those of
+    `fuse`. Weights, gradients, optimizer, random state and what is fused stay as they were. The
+    result has the figures: `plain`, `fused`, `gradient_difference` and `report`.
+    """
+    from apex._fuse import fuse
+
+    found = fuse.compare(model, batch, steps, options)
+    if not quiet:
+        print(found)
+    return found
 
 
 def paths() -> dict[str, dict[str, int]]:

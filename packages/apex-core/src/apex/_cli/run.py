@@ -19,6 +19,7 @@ _SWITCHES = {
     "loss": "compute the loss without building the logits",
     "graphs": "replay the layers as CUDA graphs",
     "unpad": "skip the padding, and promise that padded positions are not used",
+    "optimizer": "also replace bitsandbytes' 8-bit AdamW, whose checkpoints differ from ours",
 }
 
 
@@ -50,6 +51,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--exclude", action="append", metavar="NAME", help="leave this out; may be repeated"
     )
     command.add_argument(
+        "--compare",
+        action="store_const",
+        const=True,
+        help="before training, print time, memory and differences of a plain and a fused step",
+    )
+    command.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program, or a .py file"
     )
 
@@ -64,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     if words[0].endswith(".py") and os.path.isfile(words[0]):
         words = [sys.executable, *words]
 
-    given = {name: getattr(args, name) for name in (*_SWITCHES, "memory", "exclude")}
+    given = {name: getattr(args, name) for name in (*_SWITCHES, "memory", "exclude", "compare")}
     waiting = os.path.join(tempfile.gettempdir(), f"apex-run-{secrets.token_hex(8)}")
     environment = {
         **os.environ,

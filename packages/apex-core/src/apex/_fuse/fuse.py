@@ -41,7 +41,7 @@ def fuse(target: Any, options: Options) -> FuseReport:
         extension.fuse(target, options, report)
     else:
         require_module(target)
-        for name in ("loss", "graphs", "unpad", "memory"):
+        for name in ("loss", "graphs", "unpad", "memory", "optimizer"):
             if getattr(options, name):
                 remedy = how_to_install("apex-models")
                 raise ModuleNotFoundError(f"the option {name} needs apex-models. {remedy}")
@@ -52,6 +52,14 @@ def fuse(target: Any, options: Options) -> FuseReport:
 def unfuse(target: Any) -> None:
     extension = _extension()
     (restore if extension is None else extension.unfuse)(target)
+
+
+def compare(*arguments: Any) -> Any:
+    extension = _extension()
+    if extension is None:
+        remedy = how_to_install("apex-models")
+        raise ModuleNotFoundError(f"apex.compare needs apex-models. {remedy}")
+    return extension.compare(*arguments)
 
 
 def restore(model: nn.Module) -> None:

@@ -14,6 +14,7 @@ class Options(NamedTuple):
     unpad: bool | None = None
     memory: float | str | bool | None = None
     exclude: tuple[str, ...] = ()
+    optimizer: bool | None = None
 
     def after(self, earlier: Options) -> Options:
         """These options, with those of an earlier call where they make no choice."""
@@ -21,8 +22,11 @@ class Options(NamedTuple):
         return Options(*chosen)
 
 
-def checked(loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any) -> Options:
-    for name, value in (("loss", loss), ("graphs", graphs), ("unpad", unpad)):
+def checked(
+    loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any, optimizer: Any
+) -> Options:
+    switches = {"loss": loss, "graphs": graphs, "unpad": unpad, "optimizer": optimizer}
+    for name, value in switches.items():
         if value is not None and not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {value!r}")
     is_size = type(memory) in (int, float) and 0 < memory < math.inf
@@ -31,4 +35,4 @@ def checked(loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any) -> Op
     names = tuple(exclude) if isinstance(exclude, (list, tuple, set, frozenset)) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"exclude must be a list of names of modules or rules, got {exclude!r}")
-    return Options(loss, graphs, unpad, memory, names)
+    return Options(loss, graphs, unpad, memory, names, optimizer)

@@ -18,14 +18,28 @@ class _Run:
     report: Any = None
 
 
+def _compare(trainer: Any, options: dict[str, Any]) -> None:
+    """The plain model may not even fit into memory, and that must not end the run."""
+    try:
+        found: Any = apex.compare(trainer, quiet=True, **options)
+    except Exception as error:
+        found = f"apex run could not compare: {type(error).__name__}: {error}"
+    if trainer.is_world_process_zero():
+        print(found, file=sys.stderr, flush=True)
+
+
 def install(kind: Any, options: str, on_fuse: Callable[[], object]) -> None:
-    """`kind` is the class `Trainer`, and `options` those of `apex.fuse`, as JSON."""
+    """`kind` is the class `Trainer`, and `options` those of `apex.fuse` and "compare", as JSON."""
+    chosen = json.loads(options)
+    compares = chosen.pop("compare", False)
     plain_train, plain_model_init = kind.train, kind.call_model_init
 
     def fuse(trainer: Any, run: _Run) -> None:
         if run.model is not trainer.model:
             on_fuse()
-            run.report, run.model = apex.fuse(trainer, **json.loads(options)), trainer.model
+            if compares and run.model is None:
+                _compare(trainer, chosen)
+            run.report, run.model = apex.fuse(trainer, **chosen), trainer.model
 
     @functools.wraps(plain_train)
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from apex._fuse import fuse as engine
 from apex._fuse.options import Options
 from apex._fuse.report import FuseReport
+from apex._models.compare import compare
 from apex._models.head import loss
 from apex._models.libraries import diffusers, transformers, trl
 from apex._models.rules import (
@@ -23,7 +24,7 @@ from apex._models.rules import (
 )
 from apex._models.tower import cuda
 from apex._models.tower import rules as tower
-from apex._models.trainer import attachment, optimizer
+from apex._models.trainer import attachment, losses, optimizer, window
 
 RULES = (
     *engine.RULES,
@@ -66,15 +67,21 @@ def fuse(target: Any, options: Options, report: FuseReport) -> None:
     is_trainer = transformers.is_trainer(target)
     model = target.model if is_trainer else target
     engine.require_module(model)
-    engine.check_exclusions(model, [*RULE_NAMES, optimizer.NAME], options.exclude)
+    if options.optimizer and not is_trainer:
+        raise ValueError("optimizer=True needs a transformers Trainer, but a model was given")
+    engine.check_exclusions(model, [*RULE_NAMES, optimizer.NAME, window.NAME], options.exclude)
     options = options.after(engine.earlier_options(model))
     _fuse_model(model, options, is_trainer, report)
     if not is_trainer:
         return
     attachment.detach(target)
     _fuse_reference(target, options, report)
-    if optimizer.NAME not in options.exclude:
-        optimizer.fuse(target, report)
+    if options.optimizer is not False and optimizer.NAME not in options.exclude:
+        optimizer.fuse(target, bool(options.optimizer), report)
+    if options.loss is not False and loss.NAME not in options.exclude:
+        losses.fuse(target)
+    if not options.memory and window.NAME not in options.exclude:
+        window.fuse(target, report)
     make_model = target.call_model_init
 
     def make_fused_model(*args: Any, **kwargs: Any) -> Any:
@@ -97,4 +104,4 @@ def unfuse(target: Any) -> None:
             engine.restore(target.ref_model)
 
 
-EXTENSION = SimpleNamespace(fuse=fuse, unfuse=unfuse)
+EXTENSION = SimpleNamespace(fuse=fuse, unfuse=unfuse, compare=compare)

@@ -2,7 +2,8 @@
 
 They stand in the autograd graph as real logits would, so whatever a model does with them is right.
 A few operations are only noted: views of whole rows, casts, scalar factors and one tanh. Any other
-builds the real logits. Cross entropy of noted operations alone runs fused with the head.
+builds the real logits. Cross entropy of noted operations alone runs fused with the head, and
+their `argmax` a few rows at a time.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from apex._models.tower.packing.padded import Padded
 
 FUSED_LOSS = "apex.contrib.xentropy:fused_linear_cross_entropy"
 _aten = torch.ops.aten
+_CHUNK = 2**26  # The logits that `argmax` holds at a time.
 # These reach the values without an operator, so they are called on the real logits.
 _RAW = {"data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
 _RAW |= {"__array__", "__deepcopy__", "__dlpack__", "__reduce_ex__"}
@@ -49,6 +51,8 @@ class Head:
         self.members: list[weakref.ref[_Values]] = []
         self.watched = self.is_bypassed = False  # The latter, once a fused loss has been taken.
         self.built_for: str | None = None  # What needed the values.
+        self.records = torch.is_grad_enabled()
+        self.on_loss: Callable[[], None] = lambda: None  # For a loss that is taken after the call.
 
     def logits(self) -> Tensor:
         logits: Tensor = _Linear.apply(self, *self.layer)
@@ -93,16 +97,36 @@ class Head:
         layer: Any = [None if t is None else t.detach().to(self.dtype) for t in (x, *others)]
         return functional.linear(*layer).contiguous()
 
-    def build(self, cause: str) -> None:
-        """Give values to all of its logits at once, since one of them may be changed next."""
-        if self.built_for is not None:
-            return
+    def likeliest(self, form: _Form) -> Tensor:
+        """Each row's `argmax`. The steps run as they were written, since rounding makes ties."""
+        self._check_current()
+        x, *others = self.layer
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            x = x.whole("the logits") if isinstance(x, Padded) else x
+            for view in form.views:
+                x = view(x)
+            weight, bias = (t if t is None else t.to(self.dtype) for t in others)
+            found = []
+            for rows in x.reshape(-1, x.shape[-1]).split(max(1, _CHUNK // len(weight))):
+                logits = functional.linear(rows.to(self.dtype), weight, bias)
+                for step in form.steps:
+                    logits = step(logits)
+                found.append(logits.argmax(-1))
+        return torch.cat(found).view(x.shape[:-1])
+
+    def _check_current(self) -> None:
         if not (self.is_current() and torch.allclose(self._sample(), self.sample, 0, 0, True)):
             raise RuntimeError(
                 "apex.fuse(loss=True) did not compute these logits, and their weights may have "
                 "changed since. Use them before backward (logits.detach() keeps them), or fuse "
                 "with loss=False."
             )
+
+    def build(self, cause: str) -> None:
+        """Give values to all of its logits at once, since one of them may be changed next."""
+        if self.built_for is not None:
+            return
+        self._check_current()
         members = [member for member in (ref() for ref in self.members) if member is not None]
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for member in members:
@@ -129,6 +153,7 @@ class _Form(NamedTuple):
     outer: float | None = None
     # Applied to the head's input, these select and arrange the same rows.
     views: tuple[Callable[[Tensor], Tensor], ...] = ()
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()  # Those that change each value.
 
 
 def _note(form: _Form, func: Any, shadow: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -163,6 +188,7 @@ def _note(form: _Form, func: Any, shadow: Tensor, *args: Any, **kwargs: Any) -> 
             form = form._replace(outer=form.outer * factor)
     else:
         return None
+    form = form._replace(steps=(*form.steps, lambda logits: func(logits, *args, **kwargs)))
     return form, torch.empty(shadow.shape, dtype=dtype, device="meta")
 
 
@@ -203,7 +229,7 @@ class LazyLogits(Tensor):
             if first is not None:
                 if name in _WATCHING:
                     first.head.watch(name, args[-1])
-                elif name in _RAW or name in ("data", "detach"):
+                elif name in _RAW or (name in ("data", "detach") and first.head.records):
                     first.head.build(name)
                     args = (first.held.tensor, *args[1:]) if name in _RAW else args
             return func(*args, **kwargs)
@@ -212,12 +238,15 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyLogits) and first.head.built_for is None:
+            if func is _aten.argmax.default and args[1:2] in ((-1,), (first.shadow.dim() - 1,)):
+                found = first.head.likeliest(first.form)
+                return found.unsqueeze(-1) if any(args[2:]) else found
             stays = kwargs.get("device") in (None, first.head.device)
             noted = _note(first.form, func, first.shadow, *args[1:], **kwargs) if stays else None
             if noted is not None:
                 (form, shadow), source, rest = noted, first.held, args[1:]
                 followed = torch.is_grad_enabled() and func is not _aten.detach.default
-                tracked = first.tracked and followed
+                tracked = first.tracked and (followed or not first.head.records)
                 return cls(
                     first.head, shadow, form, tracked, lambda: func(source.tensor, *rest, **kwargs)
                 )
@@ -264,7 +293,7 @@ def _fused_loss(
     logits: LazyLogits, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> Tensor | None:
     """`cross_entropy` of these arguments, or None if it needs the real logits."""
-    head, (inner, outer, views) = logits.head, logits.form
+    head, (inner, outer, views, _) = logits.head, logits.form
     others_given = [options.pop(name, None) is not None for name in ("size_average", "reduce")]
     usual = logits.dim() == 2 and target.dtype is torch.int64 and not any(others_given)
     intact = logits.tracked and head.built_for is None and not head.watched and head.is_current()

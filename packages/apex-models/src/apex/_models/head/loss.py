@@ -5,49 +5,60 @@ The model's own `forward` and loss function run as they are, so nothing here kno
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 import warnings
-from typing import Any
+import weakref
+from typing import Any, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from apex import FallbackWarning
-from apex._core import compat, modes
 from apex._core.compat import subclasses
 from apex._fuse import swap
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Rule, Unproven, Wrapper
-from apex._models.head import scores, targets
+from apex._models.head import layer, scores, targets
 from apex._models.head.lazy_logits import FUSED_LOSS, Head
-from apex._models.libraries import fsdp, transformers, trl
+from apex._models.libraries import transformers, trl
 from apex._models.tower.arguments import parameters_of
-from apex._models.tower.packing.padded import Padded
 
 NAME = "loss without logits"
 
 
-def _path(module: nn.Module, head: nn.Module) -> list[nn.Module]:
-    """The modules from a child of `module` down to `head`, which is usually the last one."""
-    for child in reversed(list(module.children())):
-        below = [] if child is head else _path(child, head)
-        if below or child is head:
-            return [child, *below]
-    return []
+class _Calls(threading.local):
+    """What a trainer has told us of the present calls."""
+
+    labels_follow = False
+    evaluated: weakref.WeakSet[Head] | None = None
 
 
-def _head_of(model: Any) -> tuple[nn.Linear, list[nn.Module]]:
-    """The head, and the modules around it that FSDP2 shards. Both may change after the swap."""
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or swap.class_forward(head) is not nn.Linear.forward:
-        kind = type(head)
-        raise Unproven(f"its head is a {kind.__module__}.{kind.__name__}, not a plain Linear")
-    if not swap.is_bare(head) and not compat.call_is_observed(head):
-        raise Unproven("its head is excluded")
-    observed = list(filter(compat.call_is_observed, _path(model, head)))
-    if "forward" in vars(head) or not all(map(fsdp.is_sharded, observed)):
-        raise Unproven("its head has a hook, which may move the weight or read the logits")
-    return head, observed
+_calls = _Calls()
+
+
+@contextlib.contextmanager
+def labels_follow() -> Iterator[None]:
+    """The trainer keeps the labels from the model, and takes a cross entropy itself."""
+    before, _calls.labels_follow = _calls.labels_follow, True
+    try:
+        yield
+    finally:
+        _calls.labels_follow = before
+
+
+@contextlib.contextmanager
+def evaluation() -> Iterator[None]:
+    """No weight changes meanwhile. Logits that somebody still holds at the end get their values."""
+    before, heads = _calls.evaluated, weakref.WeakSet()  # type: ignore[var-annotated]
+    _calls.evaluated = heads
+    try:
+        yield
+    finally:
+        _calls.evaluated = before
+    for head in list(heads):
+        head.build("the end of the evaluation")
 
 
 def _tell(model: nn.Module, reason: str) -> None:
@@ -61,59 +72,47 @@ def _tell(model: nn.Module, reason: str) -> None:
 
 
 def _forward(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _lazily(model, model, functools.partial(original, model), *args, **kwargs)
+
+
+def _lazily(owner: nn.Module, model: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`call` runs the model, and `owner` has our rule."""
+    evaluated = None if torch.is_grad_enabled() else _calls.evaluated
+    trains = model.training and torch.is_grad_enabled()
+    if not trains and (evaluated is None or torch.is_inference_mode_enabled()):
+        swap.count(owner, NAME, "the model is evaluating, or gradients are off")
+        return call(*args, **kwargs)
     given = {**dict(zip(parameters_of(swap.class_forward(model)), args)), **kwargs}
-    if not (model.training and torch.is_grad_enabled()):
-        swap.count(model, NAME, "the model is evaluating, or gradients are off")
-        return original(model, *args, **kwargs)
-    if given.get("labels") is None:
-        swap.count(
-            model, NAME, "the call has no labels, as under label smoothing or a trainer's own loss"
-        )
-        return original(model, *args, **kwargs)
+    if given.get("labels") is None and not _calls.labels_follow:
+        swap.count(owner, NAME, "the call has no labels, as under a trainer's own loss")
+        return call(*args, **kwargs)
     try:
-        layer, sharded = _head_of(model)
+        found = layer.find(model)
     except Unproven as reason:
-        _tell(model, str(reason))
-        return original(model, *args, **kwargs)
-    heads: list[Head] = []
-
-    def lazily(input: Tensor) -> Tensor:
-        tensors = [t for t in (input, layer.weight, layer.bias) if t is not None]
-        if not modes.is_traced() and _are_plain(tensors):
-            heads.append(Head(input, layer.weight, layer.bias, sharded))
-            return heads[-1].logits()
-        return nn.Linear.forward(layer, input)
-
+        _tell(owner, str(reason))
+        return call(*args, **kwargs)
     name = "labels" if given.get("shift_labels") is None else "shift_labels"
     if name in kwargs:
         kwargs[name] = targets.counted(kwargs[name])
-    vars(layer)["forward"] = lazily
-    try:
-        output = original(model, *args, **kwargs)
-    finally:
-        vars(layer).pop("forward", None)
+    with layer.lazy(*found) as heads:
+        output = call(*args, **kwargs)
     if not heads:
-        _tell(model, "its head was not called eagerly, on plain tensors and with gradients")
+        _tell(owner, "its head was not called eagerly, on plain tensors and with gradients")
     for head in heads:
-        if head.built_for is not None:
-            _tell(model, f"it needs the logits for {head.built_for}")
+        if evaluated is not None:
+            evaluated.add(head)
+        if given.get("labels") is None:
+            head.on_loss = functools.partial(_count, owner, weakref.proxy(head))
         else:
-            swap.count(
-                model, NAME, None if head.is_bypassed else "the model takes no cross entropy"
-            )
+            _count(owner, head)
     return output
 
 
-def _are_plain(tensors: list[Tensor]) -> bool:
-    """Whether these make a valid call of a linear layer, which autograd alone follows."""
-    x, weight = tensors[:2]
-    plain = tensors[isinstance(x, Padded) :]
-    if any(type(t) not in modes.PLAIN_TYPES for t in plain) or modes.obstacle(plain):
-        return False
-    if x.device != weight.device or x.device.type not in ("cuda", "cpu"):
-        return False
-    alike = modes.autocast_dtype(x) is not None or x.dtype is weight.dtype
-    return alike and x.dim() > 1 and x.shape[-1] == weight.shape[1] and torch.is_grad_enabled()
+def _count(owner: nn.Module, head: Head) -> None:
+    if head.built_for is not None:
+        _tell(owner, f"it needs the logits for {head.built_for}")
+    else:
+        swap.count(owner, NAME, None if head.is_bypassed else "the model takes no cross entropy")
 
 
 def _owns_a_head(module: Any) -> bool:
@@ -127,7 +126,8 @@ def _under_trl(
     path: str, habits: scores.Habits, inner: Any, root: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Around the whole model, since PEFT calls the `forward` of the one at `path` directly."""
-    model = root.get_submodule(path) if kwargs.get(trl.SWITCH) else None
+    is_due = kwargs.get(trl.SWITCH) or kwargs.get("labels") is not None or _calls.labels_follow
+    model = root.get_submodule(path) if is_due else None
     scorer = model and trl.scorer_of(model)
     if model is None or scorer is None:
         return inner(root, *args, **kwargs)
@@ -136,6 +136,9 @@ def _under_trl(
     except Unproven as reason:
         swap.count(root, NAME, str(reason))
         return inner(root, *args, **kwargs)
+    if not kwargs.get(trl.SWITCH):
+        with trl.diverted(scorer, functools.partial(_lazily, root, model)):
+            return inner(root, *args, **kwargs)
     taken = (trl.SWITCH, trl.ROUTER_WEIGHT, *trl.OTHER_SCORES)
     own = {name: kwargs.pop(name) for name in taken if name in kwargs}
 
@@ -160,7 +163,7 @@ def _offer(module: Any, path: str | None) -> Wrapper:
         if not subclasses.HAS_WRAPPERS:
             raise Unproven("it needs PyTorch 2.1 or newer")
         if path is None:
-            _head_of(module)
+            layer.find(module)
             return Wrapper(forward=_forward)
     except Unproven as reason:
         raise Unproven(f"the loss, since {reason}") from None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Iterator
 
 from torch import nn
 from torch.nn import functional
@@ -25,11 +26,13 @@ NAMES = {
     "collector": f"{_RECORDS}:_active_collector",
     "Trainer": "transformers.trainer:Trainer",
     "TrainerCallback": "transformers.trainer_callback:TrainerCallback",
+    "LabelSmoother": "transformers.trainer_pt_utils:LabelSmoother",
 }
 MASK_ARGUMENT = "attention_mask"
 MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 CHECKPOINTING = "_gradient_checkpointing_func"  # The attribute of a layer that checkpoints it.
 CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")  # Of `Trainer`.
+LOOP_METHOD, INPUTS_METHOD = "_inner_training_loop", "_prepare_inputs"
 TRAINING_LOOP = "transformers.trainer"
 
 
@@ -41,6 +44,35 @@ def find(key: str) -> Any:
 
 def is_trainer(target: Any) -> bool:
     return isinstance(target, find("Trainer") or ())
+
+
+def has_whole_weights(trainer: Any) -> bool:
+    """Else weights, gradients or the optimizer belong to a library that shards them."""
+    return trainer.accelerator.distributed_type in ("NO", "MULTI_GPU", "MULTI_CPU")
+
+
+def first_batch(trainer: Any) -> Any:
+    """The accelerator keeps a list of its loaders, and saves and follows each."""
+    loaders = trainer.accelerator._dataloaders
+    known, loader = len(loaders), trainer.get_train_dataloader()
+    del loaders[known:]
+    return next(iter(getattr(loader, "base_dataloader", loader)))
+
+
+@contextlib.contextmanager
+def as_in_training(trainer: Any) -> Iterator[None]:
+    """With the checkpointing that `train` would switch on."""
+    model, args = trainer.model, trainer.args
+    word = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    wanted = args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
+    with contextlib.ExitStack() as stack:
+        if wanted and not getattr(model, f"is_{word}_checkpointing", True):
+            options = getattr(args, f"{word}_checkpointing_kwargs", None)
+            getattr(model, f"{word}_checkpointing_enable")(
+                options or args.gradient_checkpointing_kwargs
+            )
+            stack.callback(getattr(model, f"{word}_checkpointing_disable"))
+        yield
 
 
 def has_head(module: Any) -> bool:

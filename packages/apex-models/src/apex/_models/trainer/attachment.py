@@ -17,3 +17,10 @@ def detach(trainer: Any) -> None:
     for owner, name, before, value in reversed(vars(trainer).pop(_KEY, [])):
         if vars(owner).get(name) is value:
             delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+
+def detach_twin(twin: Any, trainer: Any) -> None:
+    """`twin` is a copy of `trainer`. The parts that they share stay as they are."""
+    entries = vars(twin).get(_KEY, [])
+    vars(twin)[_KEY] = [(twin, *rest) for owner, *rest in entries if owner is trainer]
+    detach(twin)

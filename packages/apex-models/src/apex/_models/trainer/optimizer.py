@@ -8,7 +8,7 @@ import math
 from typing import Any, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Unproven, public
@@ -18,8 +18,9 @@ from apex._models.trainer.attachment import attach
 NAME = "optimizer"
 _ADAM_KEYWORDS = {"lr", "betas", "eps", "weight_decay"}
 _IMPLEMENTATION_KEYWORDS = {"fused", "foreach"}
-# Under the others, gradients or the optimizer belong to a library that clips them its own way.
-_WHOLE_GRADIENTS = ("NO", "MULTI_GPU", "MULTI_CPU")
+_GROUP_KEYWORDS = {"params", "optimizer_dict"}  # The trainer takes the groups out of these.
+_BITSANDBYTES_KEYWORDS = {"optim_bits", "is_paged"}
+_BITSANDBYTES_STATE = {"state1", "__bnb_optimizer_quant_state__"}
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
@@ -33,7 +34,16 @@ def _adam() -> Any:
 
         def state_dict(self) -> Any:
             has_more = self.master_weights or self.remainder_bits  # From a checkpoint of ours.
+            has_more = has_more or self.state_bits == 8
             return super().state_dict() if has_more else self.torch_state_dict()
+
+        def load_state_dict(self, state_dict: Any, **options: Any) -> None:
+            if any(_BITSANDBYTES_STATE & own.keys() for own in state_dict["state"].values()):
+                raise ValueError(
+                    "this checkpoint is of bitsandbytes' AdamW, so "
+                    "FusedAdam cannot resume it. Fuse without optimizer=True."
+                )
+            super().load_state_dict(state_dict, **options)
 
         def step(self, closure: Any = None) -> Any:
             loss = super().step(closure)
@@ -47,20 +57,51 @@ def _adam() -> Any:
     return FusedAdam
 
 
-def _as_fused(chosen: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+def _with_wide_embeddings(groups: Any, *, model: nn.Module, **keywords: Any) -> Any:
+    """A rare token's moments would round to nothing beside a common one's."""
+    wide = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    parts = [
+        {**group, "params": [w for w in group["params"] if (id(w) in wide) == is_wide], **more}
+        for is_wide, more in ((False, {}), (True, {"state_bits": 32}))
+        for group in groups
+    ]
+    return _adam()([part for part in parts if part["params"]], state_bits=8, **keywords)
+
+
+def _as_fused(
+    chosen: tuple[Any, dict[str, Any]], model: nn.Module, is_asked: bool
+) -> tuple[Any, dict[str, Any]]:
     """Our class and keywords in place of the trainer's. Raises `Unproven` for any but AdamW."""
     kind, keywords = chosen
-    if kind is not torch.optim.AdamW or set(keywords) - _ADAM_KEYWORDS - _IMPLEMENTATION_KEYWORDS:
-        raise Unproven(f"it is {getattr(kind, '__name__', kind)} with {sorted(keywords)}")
-    own = {name: value for name, value in keywords.items() if name in _ADAM_KEYWORDS}
-    # PyTorch keeps moments in the dtype of their weights, and we take no more memory than that.
-    return _adam(), {"weight_decay": 1e-2, **own, "state_bits": "auto"}
+    known = _ADAM_KEYWORDS | _GROUP_KEYWORDS
+    own = {"weight_decay": 1e-2, **{name: keywords[name] for name in known & keywords.keys()}}
+    if kind is torch.optim.AdamW and keywords.keys() <= known | _IMPLEMENTATION_KEYWORDS:
+        # PyTorch keeps moments in the dtype of their weights, and we take no more memory than that.
+        return _adam(), {**own, "state_bits": "auto"}
+    name = getattr(kind, "__name__", kind)
+    is_narrow = name == "AdamW" and kind.__module__.startswith("bitsandbytes.")
+    is_narrow = is_narrow and keywords.get("optim_bits") == 8
+    if not (is_narrow and keywords.keys() <= known | _BITSANDBYTES_KEYWORDS):
+        raise Unproven(f"it is {name} with {sorted(keywords)}")
+    if not is_asked:
+        raise Unproven(
+            "it is bitsandbytes' 8-bit AdamW. optimizer=True puts FusedAdam with 8-bit state in "
+            "its place, whose checkpoints differ"
+        )
+
+    class EightBitAdam(torch.optim.Optimizer):
+        """The trainer wants a class."""
+
+        def __new__(cls, groups: Any, **keywords: Any) -> Any:
+            return _with_wide_embeddings(groups, model=model, **keywords)
+
+    return EightBitAdam, own
 
 
 def _why_clip_first(trainer: Any) -> str | None:
     """Why the gradients must be clipped before the step, if they must."""
     accelerator = trainer.accelerator
-    if accelerator.distributed_type not in _WHOLE_GRADIENTS:
+    if not transformers.has_whole_weights(trainer):
         return f"under {accelerator.distributed_type.value} the gradients are sharded"
     if accelerator.scaler is not None:
         return "fp16 training unscales the gradients first"
@@ -104,14 +145,14 @@ def _with_gradients(weights: Iterable[Tensor]) -> set[int]:
     return {id(weight) for weight in weights if weight.grad is not None}
 
 
-def fuse(trainer: Any, report: FuseReport) -> None:
+def fuse(trainer: Any, is_asked: bool, report: FuseReport) -> None:
     original = trainer.get_optimizer_cls_and_kwargs
 
     def choose(*args: Any, **kwargs: Any) -> Any:
         """The trainer calls this as it starts, with the arguments that it has by then."""
         chosen = original(*args, **kwargs)
         try:
-            return _as_fused(chosen)
+            return _as_fused(chosen, trainer.model, is_asked)
         except Unproven:
             return chosen
 
@@ -122,7 +163,7 @@ def fuse(trainer: Any, report: FuseReport) -> None:
             raise Unproven("the trainer has been given one, or has made one already")
         if trainer.is_deepspeed_enabled:
             raise Unproven("DeepSpeed runs it")
-        _as_fused(original(trainer.args, trainer.model))
+        kind, _ = _as_fused(original(trainer.args, trainer.model), trainer.model, is_asked)
         attach(trainer, trainer, "get_optimizer_cls_and_kwargs", choose)
         attach(trainer, trainer.accelerator, "clip_grad_norm_", _Clipping(trainer))
     except Unproven as reason:
@@ -130,6 +171,7 @@ def fuse(trainer: Any, report: FuseReport) -> None:
         return
     reason_to_wait = _why_clip_first(trainer)
     clipping = "in its step" if reason_to_wait is None else f"before its step: {reason_to_wait}"
-    report.notes.append(f"the optimizer is FusedAdam, and gradients are clipped {clipping}")
+    state = "" if kind is _adam() else " with 8-bit state, which is never paged"
+    report.notes.append(f"the optimizer is FusedAdam{state}, and gradients are clipped {clipping}")
     if type(trainer).create_optimizer is not transformers.find("Trainer").create_optimizer:
         report.notes[-1] += f", unless {type(trainer).__name__}.create_optimizer makes another"

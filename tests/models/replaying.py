@@ -20,10 +20,11 @@ class Pool:
         return contextlib.nullcontext()
 
     def record(self, function, layouts):
+        recording = function.__self__
         inputs = [torch.ones(size, dtype=dtype) for size, dtype in layouts]
-        tokens = inputs[0].shape[1] if inputs[0].dim() == 3 else 0
-        for bounds in (tensor for tensor in inputs if tensor.dtype is torch.int32):
-            bounds.copy_((64 * torch.arange(len(bounds))).clamp(max=tokens))[-1] = tokens
+        if function == recording._forward or recording.recomputes:
+            blanks = recording.blanks(self.device)
+            inputs[len(inputs) - len(blanks) :] = blanks
         outputs = [None if tensor is None else tensor.clone() for tensor in function(inputs)]
         self.outputs += [tensor for tensor in outputs if tensor is not None]
 
@@ -38,7 +39,7 @@ class Pool:
                     place.copy_(tensor)
 
         def uncounted():
-            return snapshot.uncounted(function.__self__.call.layer)
+            return snapshot.uncounted(recording.call.layer)
 
         return cuda.Graph(inputs, replay, outputs)
 

@@ -167,7 +167,7 @@ class Twins:
         return self.compare(procedure, share)
 
     def recordings(self):
-        return fusion_of(self.fused.layers[0]).offers["CUDA graph"].call.__self__.replay.recordings
+        return fusion_of(self.fused.layers[0]).offers["CUDA graph"].call.__self__.replays[True].recordings
 
     def declined(self, text):
         return any(text in reason for reason in self.counts.eager)

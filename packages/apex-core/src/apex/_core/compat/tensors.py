@@ -26,6 +26,22 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor.retains_grad)
+
+
+def indices_of_lookup(node: Any) -> Tensor:
+    """Those that an embedding's node in the autograd graph has saved."""
+    return node._saved_indices  # type: ignore[no-any-return]
+
+
+def is_scaling(node: Any) -> bool:
+    """Whether a node multiplies its first input by one constant number."""
+    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
+        return False
+    return bool(node._saved_other.numel() == 1)
+
+
 def _has_address(tensor: Tensor) -> bool:
     try:
         tensor.data_ptr()

@@ -65,7 +65,10 @@ class _Poison:
 
 
 class _Attention(Batch):
+    looks_ahead = False
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        self.looks_ahead |= self.reach is None and not options[1]
         shapes = [[formula_of(size) for size in x.shape] for x in (q, k, v)]
         if any(len(s) != 4 or (s[0], s[2]) != (1, formula_of(self.size.tokens)) for s in shapes):
             raise Unproven("a layer's attention is not one over its own tokens")
@@ -187,15 +190,18 @@ def prove(
     by_token: Sequence[bool],
     grad: bool,
     any_number: bool,
-) -> None:
+) -> bool:
     """Raises `Unproven` unless `run(leaves)` calls `layer`, and gives a row for each token.
 
     `leaves` are packed arguments, and those that are `by_token` have the tokens on their axis 1.
+    Tells whether attention without a mask lets a token see later ones.
     """
     device = _tensors(list(leaves))[0].device
     cast = compat.autocast_dtype(device.type)
 
     symbolic = symbols.Symbolic(_HINT)
+
+    blanks: list[Any] = []
 
     def attempt() -> None:
         def blank(leaf: Any, has_tokens: bool) -> Any:
@@ -210,7 +216,7 @@ def prove(
 
         autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
         with torch.set_grad_enabled(grad), autocast:
-            blanks = list(map(blank, leaves, by_token))
+            blanks.extend(map(blank, leaves, by_token))
             with symbolic.running(_step):
                 results = _tensors(run(blanks))
         rows = [[formula_of(size) for size in result.shape[:-1]] for result in results]
@@ -228,3 +234,4 @@ def prove(
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
         needs = f"a layer needs real values or its own mask ({cause})"
         raise Unproven(str(error) if isinstance(error, Unproven) else needs)
+    return any(leaf.looks_ahead for leaf in blanks if isinstance(leaf, _Attention))

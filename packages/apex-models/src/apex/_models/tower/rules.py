@@ -17,10 +17,10 @@ from apex._models.libraries import transformers
 from apex._models.tower import cuda, tower
 from apex._models.tower.arguments import parameters_of
 from apex._models.tower.memory import plan, tiles
-from apex._models.tower.packing import batch, packing, scope
+from apex._models.tower.packing import batch, packing, passes, prompts, scope
 from apex._models.tower.replay.replay import Replay
 
-NAMES = (packing.WINDOW, packing.UNPAD, plan.RULE, GRAPH_RULE)
+NAMES = (passes.WINDOW, passes.UNPAD, prompts.RULE, plan.RULE, GRAPH_RULE)
 
 
 def _takes_mask(layer: nn.Module) -> bool:
@@ -80,6 +80,12 @@ def rules_for(
         return Wrapper(scope.by_token, listed=False) if formula_of(module) else None
 
     @for_layers
+    def share(owner: tower.Tower, layer: nn.Module) -> bool:
+        if owner.packing is not None and owner.packing.unpads:
+            owner.packing.shares = any(vars(m).get("is_causal") is True for m in layer.modules())
+        return bool(owner.packing and owner.packing.shares)
+
+    @for_layers
     def memory_of_layer(owner: tower.Tower, layer: nn.Module) -> bool:
         owner.plans_memory = transformers.can_checkpoint(layer)
         return owner.plans_memory
@@ -96,15 +102,19 @@ def rules_for(
 
     @for_layers
     def graphs(owner: tower.Tower, layer: nn.Module) -> bool:
-        owner.replay = owner.replay or Replay(known_code_only=options.graphs is None)
+        if not owner.replays:
+            owner.replays = {grad: Replay(options.graphs is None) for grad in (False, True)}
         return True
 
-    rules = [Rule(packing.WINDOW, window, [batch.KERNEL])]
+    rules = [Rule(passes.WINDOW, window, [batch.KERNEL])]
     unpads = options.unpad
     if unpads is None:
         unpads = is_trainers or options.loss or options.graphs
     if unpads:
-        rules.append(Rule(packing.UNPAD, unpad, [batch.KERNEL]))
+        rules += [
+            Rule(passes.UNPAD, unpad, [batch.KERNEL]),
+            Rule(prompts.RULE, share, [batch.KERNEL]),
+        ]
     if options.unpad and not packs:
         report.notes.append(
             "unpad=True does nothing here: no list of like layers takes an attention_mask"

@@ -23,6 +23,8 @@ from apex._models.tower import cuda
 from apex._models.tower.arguments import flatten
 from apex._models.tower.memory import plan as memory
 from apex._models.tower.packing import packing
+from apex._models.tower.packing.padded import Padded
+from apex._models.tower.packing.passes import Pass
 from apex._models.tower.replay.replay import Replay
 
 
@@ -42,7 +44,7 @@ def find(module: nn.Module) -> Iterator[list[nn.Module]]:
 class _Pass:
     def __init__(self, place: int) -> None:
         self.first = self.place = place
-        self.packing: packing.Pass | str = ""  # Or why there is none.
+        self.packing: Pass | str = ""  # Or why there is none.
         self.plan: memory.Plan | None = None
         self.padded = 1  # The batch's positions.
         self.has_begun = self.is_inside = False
@@ -71,7 +73,12 @@ class Tower:
         self.memory = memory.Memory(limit, trained)
         self.plans_memory = False
         self.packing: packing.Packing | None = None
-        self.replay: Replay | None = None
+        # By whether gradients are on. A reference pass may come between a forward and its backward.
+        self.replays: dict[bool, Replay] = {}
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.replays.get(torch.is_grad_enabled())
 
     def call(
         self, inner: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any
@@ -108,7 +115,7 @@ class Tower:
         if function is None and not self._limit:
             return False
         inside = (hook for part in layer.modules() if part is not layer for hook in hooks_of(part))
-        if not (is_plain(x) or isinstance(x, packing.Padded)) or not cuda.has_memory(x.device):  # type: ignore[union-attr]
+        if not (is_plain(x) or isinstance(x, Padded)) or not cuda.has_memory(x.device):  # type: ignore[union-attr]
             reason = why_not_plain(x, None)
         elif function is None and any(map(transformers.is_cache, (*args, *kwargs.values()))):
             reason = "a layer is given a cache; set model.config.use_cache = False"
@@ -132,8 +139,8 @@ class Tower:
             current.padded = max(1, args[0].shape[:-1].numel())
         if self.packing is None:
             return inner(layer, *args, **kwargs)
-        given = flatten(args, kwargs, layer)
         if current.place == current.first:
+            given = flatten(args, kwargs, layer)
             fit = self.replay.fit if self.replay else lambda size: None
             try:
                 current.packing = self.packing.begin([each() for each in self._layers], given, fit)
@@ -142,7 +149,7 @@ class Tower:
         if isinstance(current.packing, str):
             count(layer, self.packing.rule, current.packing)
             return inner(layer, *args, **kwargs)
-        return current.packing.call(current.place, inner, layer, given)
+        return current.packing.call(current.place, inner, layer, flatten(args, kwargs, layer))
 
     def forward(
         self, inner: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any
@@ -182,16 +189,19 @@ class Tower:
         assert self.replay is not None
 
         def recomputed(tokens: int) -> int:
+            if not torch.is_grad_enabled():
+                return self.memory.check_forward_graphs(x.device, tokens * x[0, 0].nbytes)
             extent, layers = memory.Extent(tokens, max(tokens, current.padded)), len(self._layers)
             return self.memory.recomputed_in_graphs(
                 x.device, extent, layers, current.is_ours_to_plan
             )
 
         self.replay.begin(current.place, layer, given, size, recomputed)
-        is_other = self.replay.recordings and is_plain(x) and not _trains(layer)
+        training = self.replays[True]
+        is_other = training.recordings and is_plain(x) and not _trains(layer)
         # What evaluation or generation will need is unknown. Each of their passes looks again.
         if is_other and 2 * cuda.pooled(x.device) > self.memory.capacity(x.device):
-            self.replay.release()
+            training.release()
 
     def _plan(self, current: _Pass, layer: nn.Module, x: Any) -> memory.Plan | None:
         """Without checkpointing, a plan only measures what replay needs to know."""

@@ -22,6 +22,7 @@ RULE = "memory"
 TILE = 4096  # Tokens. Products this tall are as fast as taller ones.
 _FREE_SHARE = 0.1  # Of the card.
 _SLACK = 0.95  # Of a cap on reserved memory, the part that allocations can use.
+_FORWARD_INPUTS = 400  # In a layer's inputs: ten times what such graphs take, for the next step.
 _STATE_BYTES = 8  # What an optimizer may yet allocate for each trained value.
 
 
@@ -99,6 +100,12 @@ class Memory:
             return 0
         kept = 0 if self.limit == "least" else room * self._share // self.layer_bytes(extent.tokens)
         return layers - min(layers, int(kept))
+
+    def check_forward_graphs(self, device: torch.device, input_bytes: int) -> int:
+        """The same for graphs without a backward, which hold one layer's values at a time."""
+        if self.capacity(device) < _FORWARD_INPUTS * input_bytes:
+            raise Unproven("there is too little free memory for graphs")
+        return 0
 
     def note_failure(self) -> None:
         self._share /= 2

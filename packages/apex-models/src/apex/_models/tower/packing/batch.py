@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional, Tuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,12 +22,25 @@ class Size(NamedTuple):
     tokens: int
     sequences: int
     longest: int  # No sequence is longer.
+    keys: int = 0  # If sequences share tokens: their lengths' sum, in which those count each time.
+
+    @property
+    def bounds(self) -> int:
+        return self.sequences + 1
 
     def holds(self, other: Size) -> bool:
-        """Whether `other` fits, with further sequences for the spare tokens."""
-        spare = -((other.tokens - self.tokens) // self.longest)
-        fits = self.tokens >= other.tokens and self.longest >= other.longest
-        return fits and self.sequences >= other.sequences + spare
+        """Whether `other` fits, with further sequences for the spare tokens and keys."""
+        spare = max(self.tokens - other.tokens, self.keys - other.keys)
+        fits = (
+            self.tokens >= other.tokens
+            and self.keys >= other.keys
+            and self.longest >= other.longest
+        )
+        return fits and self.sequences >= other.sequences - (-spare // self.longest)
+
+
+# The tensors of a `Batch`, and the member of `Size` that gives the length of each.
+TENSORS = {"bounds": "bounds", "blind": "tokens", "keys": "keys", "key_bounds": "bounds"}
 
 
 @dataclass(eq=False)
@@ -37,6 +51,9 @@ class Batch:
     size: Size
     reach: Reach | None  # None where the model passed no mask, so that attention decides.
     blind: Tensor | None = None  # Marks the tokens that see nothing, not even themselves.
+    # If sequences share tokens: the token of each key, and where each sequence's keys start.
+    keys: Tensor | None = None
+    key_bounds: Tensor | None = None
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, scale: float | None
@@ -44,13 +61,25 @@ class Batch:
         """Of heads as `scaled_dot_product_attention` takes and gives them."""
         left, right = self.reach or (None, 0 if causal else None)
         window = None if left is None and not right else (left, right)
+        (q, k, v), longest = (x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.size.longest
+        apart = {}
+        if self.keys is not None:
+            k, v = k.index_select(0, self.keys), v.index_select(0, self.keys)
+            apart = {"key_bounds": self.key_bounds, "longest_key": longest}
         y: Tensor = public(KERNEL)(
-            *[x.squeeze(0).transpose(0, 1) for x in (q, k, v)], self.bounds, self.size.longest,
-            causal=right == 0, window=window, dropout=dropout, scale=scale, check_bounds=False,
+            q, k, v, self.bounds, longest, causal=right == 0, window=window, dropout=dropout,
+            scale=scale, check_bounds=False, **apart,
         )  # fmt: skip
         if self.blind is not None:
             y = y.masked_fill(self.blind[:, None, None], 0)
         return y.transpose(0, 1).unsqueeze(0)
+
+    def fill_bounds(self) -> None:
+        """With any sequences that fit."""
+        starts = torch.arange(self.size.bounds, device=self.bounds.device) * self.size.longest
+        self.bounds.copy_(starts.clamp(max=self.size.tokens))
+        if self.key_bounds is not None:
+            self.key_bounds.copy_(starts.clamp(max=self.size.keys))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Decides, for each pass through a tower and each layer in it, whether to run it packed.
+"""Decides, for each pass through a tower, whether to run it packed, and in which layout.
 
 The first pass of each kind of call is *watched*: it runs as the model wrote it, while its layers
 are proven and while we see what reads their results.
@@ -6,60 +6,38 @@ are proven and while we see what reads their results.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from apex._core import compat, modes
+from apex._core import modes
 from apex._core.compat import state
-from apex._core.compat.modules import hooks_of, tree_map
-from apex._core.ranges import in_range
 from apex._fuse.rule import Unproven, is_plain, why_not_plain
 from apex._fuse.swap import count
 from apex._models.libraries import fsdp, transformers
-from apex._models.proof.snapshot import check_hooks
 from apex._models.rules import masks
 from apex._models.tower import cuda
-from apex._models.tower.arguments import Arguments, constant, flatten
-from apex._models.tower.packing import scope, sequences
-from apex._models.tower.packing.batch import Reach, Size
-from apex._models.tower.packing.layout import Layout, rounded
-from apex._models.tower.packing.padded import Family, Held, Padded, merged, padded, with_modes
-from apex._models.tower.packing.proofs import Proofs, first_tensor, is_close
+from apex._models.tower.arguments import Arguments
+from apex._models.tower.packing import prompts, scope, sequences
+from apex._models.tower.packing.batch import Size
+from apex._models.tower.packing.layout import Layout, rounded, size_of
+from apex._models.tower.packing.passes import NO_GAIN, UNPAD, WINDOW, Kind, Pass, mask_of
+from apex._models.tower.packing.proofs import Proofs
 from apex._models.tower.packing.sequences import Sequences
 
-UNPAD, WINDOW = "unpad", "sliding window"
-_WATCHED = "the first call of each kind is watched"
-_NO_GAIN = "the batch has no padding, and needs no mask"
 _LONG = 4096  # From here on, cuDNN's attention on whole rows gains more than its planning costs.
-
-
-class Kind:
-    """What is known about calls of one kind."""
-
-    def __init__(self) -> None:
-        self.passes, self.is_watched = 0, False
-        self.refusal, self.until = "", 0.0  # Passes before the one numbered `until` are not packed.
-
-    def refuse(self, reason: str, for_ever: bool = False) -> None:
-        """A layer may change, so it is looked at again, ever more seldom."""
-        if self.until != math.inf:
-            self.refusal, self.until = reason, math.inf if for_ever else 2 * self.passes + 8
-        self.is_watched = False
 
 
 class Packing:
     """That of one tower."""
 
     def __init__(self) -> None:
-        self.unpads = self.windows = False
+        self.unpads = self.windows = self.shares = False
         self.promised = False  # Whether the user has promised that padded positions are not used.
         self.proofs, self.reaches = Proofs(), {}  # type: ignore[var-annotated]
         self._kinds: dict[Any, Kind] = {}
-        self._shapes: set[tuple[int, int]] = set()
 
     @property
     def rule(self) -> str:
@@ -69,7 +47,7 @@ class Packing:
         self, layers: Sequence[Any], given: Arguments, fit: Callable[[Size], Size | None]
     ) -> Pass:
         """`fit` gives the size of a recorded graph. Raises `Unproven` unless any layer may pack."""
-        x, mask, outer = given.leaves[0], _mask_of(given), scope.current.scope
+        x, mask, outer = given.leaves[0], mask_of(given), scope.current.scope
         if not is_plain(x):
             raise Unproven(why_not_plain(x))
         if x.dim() != 3 or x.shape[1] < 2 or not x.numel():
@@ -83,7 +61,6 @@ class Packing:
         if not transformers.sdpa_is_unpatched():
             raise Unproven("another library has replaced the attention function")
         shape = (x.shape[0], x.shape[1])
-        self._shapes.update([shape] * (len(self._shapes) < 2))
         may_hide = self.unpads and (outer is not None or self.promised) and not cuda.is_capturing()
         key = (outer and outer.kind, torch.is_grad_enabled(), layers[0].training)
         kinds = [self._kinds.setdefault((key, drops), Kind()) for drops in (False, True)]
@@ -94,8 +71,14 @@ class Packing:
         kind.passes += 1
         if kind.passes < kind.until:
             raise Unproven(kind.refusal)
-        is_usual = found.are_rows and (len(self._shapes) == 1 or shape[1] >= _LONG)
+        kind.shapes.append(shape)
+        may_share = self.shares and may_hide and outer is not None
+        sharing = kind.prompts.find(found, outer.ids) if may_share else None  # type: ignore[union-attr]
+        recurs = 2 * kind.shapes.count(shape) > len(kind.shapes) or shape[1] >= _LONG
+        is_usual = found.are_rows and recurs and (sharing is None or kind.prompts.objection)
         if is_usual or not (may_hide or found.drops):
+            if mask is None and not self.windows:
+                raise Unproven(NO_GAIN)
             return Pass(self, kind, Layout(found, found.size, x.device), mask, None)
         if not may_hide:
             raise Unproven("it is not called through the model that was fused; or pass unpad=True")
@@ -104,8 +87,11 @@ class Packing:
         is_sharded = any(map(fsdp.is_sharded, layers))
         if is_sharded and not all(self.proofs.is_known(*each) for each in enumerate(layers)):
             kind.is_watched = False
-        size = (kind.is_watched and fit(found.size)) or rounded(found.size)
-        return Pass(self, kind, Layout(found, size, x.device), mask, len(layers) - 1, is_sharded)
+        if sharing is not None:
+            sharing = _checked(sharing, found, given, kind, layers, outer)
+        size = size_of(found, sharing)
+        layout = Layout(found, (kind.is_watched and fit(size)) or rounded(size), x.device, sharing)
+        return Pass(self, kind, layout, mask, len(layers) - 1, is_sharded)
 
     def sequences_in(self, mask: Any, shape: tuple[int, int]) -> Sequences:
         if mask is None:
@@ -123,10 +109,34 @@ class Packing:
         return memory[shape]  # type: ignore[no-any-return]
 
 
-def _mask_of(given: Arguments) -> Any:
-    if given.mask_at is None:
-        raise Unproven("a layer is not given an attention_mask")
-    return given.leaves[given.mask_at]
+def _checked(
+    sharing: prompts.Sharing,
+    found: Sequences,
+    given: Arguments,
+    kind: Kind,
+    layers: Any,
+    outer: Any,
+) -> prompts.Sharing | None:
+    """`sharing`, if it changes nothing."""
+    x, *others = given.leaves
+    try:
+        if not kind.is_watched or kind.prompts.objection:
+            raise Unproven(kind.prompts.objection or "the first call of each kind is watched")
+        if transformers.records():
+            raise Unproven("a router loss counts each copy of a token")
+        layout = Layout(found, size_of(found, sharing), x.device, sharing)
+        others = [
+            leaf
+            for at, leaf in enumerate(others, 1)
+            if at != given.mask_at and layout.has_tokens(leaf)
+        ]
+        if any(leaf.requires_grad for leaf in others):
+            raise Unproven("a layer's further arguments need gradients")
+        layout.check_shared([x, *others, *prompts.lookups_behind(x, outer.embeds_unseen())])
+    except Unproven as reason:
+        count(layers[0], prompts.RULE, str(reason), len(layers))
+        return None
+    return sharing
 
 
 def _check_reads(found: Sequences, outer: scope.Scope) -> None:
@@ -141,256 +151,3 @@ def _check_reads(found: Sequences, outer: scope.Scope) -> None:
             read = torch.nn.functional.pad(read[:, 1:], (0, 1))
         if int(read.sum()) != int(read.flatten()[found.places].sum()):
             raise Unproven("the batch has labels on its padding")
-
-
-class _Step:
-    """A packed layer's call as the model made it, in case the padding is needed after all."""
-
-    def __init__(self, before: Any, call: Callable[[Tensor], Any], device: torch.device) -> None:
-        self._run = with_modes(lambda: first_tensor(call(_plain(before))), device)
-        self.result: Tensor | None = None
-
-
-def _plain(step: Any) -> Any:
-    if isinstance(step, _Step):
-        if step.result is None:
-            step.result = step._run()
-        return step.result
-    return step
-
-
-class Pass:
-    """Without the place of the `last` layer, it only takes dense masks away, and hides nothing."""
-
-    def __init__(
-        self,
-        packing: Packing,
-        kind: Kind,
-        layout: Layout,
-        mask: Any,
-        last: Any,
-        sharded: bool = False,
-    ) -> None:
-        self.packing, self.kind, self.layout = packing, kind, layout
-        self._last, self._is_sharded = last, sharded
-        self._masks = {id(mask): (mask, layout.sequences)}
-        self._drops = layout.sequences.drops
-        self._is_lazy = self._drops and not packing.promised
-        self.is_packed = last is not None and kind.is_watched  # Else it is watched.
-        self._latest: Any = None  # The family of the last result, and its `_Step`.
-        self._exam: Any = None
-        self._spoiler = (
-            ""  # Why a layer ran code that we have not seen, and that may change a mask.
-        )
-        if last is not None and not (self._drops and packing.promised and torch.is_grad_enabled()):
-            kind.is_watched = True  # Unless something objects.
-
-    @property
-    def size(self) -> Size | None:
-        """That of the row, if other batches may be packed to the same."""
-        return self.layout.size if self.is_packed else None
-
-    def call(
-        self, place: int, inner: Callable[..., Any], layer: nn.Module, given: Arguments
-    ) -> Any:
-        x, rule = given.leaves[0], self.packing.rule
-        is_ours = isinstance(x, Padded) and self._latest and x.held is self._latest[0]()
-        if isinstance(x, Padded) and (not is_ours or x.held.family.was_read):
-            x, is_ours = x.whole("a layer"), False
-        if self._is_lazy and self._latest and not is_ours:
-            self.is_packed = False
-            self.kind.refuse("the model changes the states between its layers", for_ever=True)
-        try:
-            reach, form = self._describe(place, layer, given, x)
-            rule = (
-                WINDOW
-                if self._last is None and reach and reach[0] and self.packing.windows
-                else rule
-            )
-            if not self.packing.proofs.is_known(place, layer, form):
-                check_hooks(layer)
-                self._exam = (place, form, reach)
-                raise Unproven(_WATCHED)
-            if self._last is not None and not self.is_packed:
-                raise Unproven(
-                    _WATCHED if self.kind.passes >= self.kind.until else self.kind.refusal
-                )
-        except Unproven as error:
-            reason = str(error)
-        else:
-            count(layer, rule)
-            return self._packed(place, inner, layer, given, x, reach)
-        count(layer, rule, reason)
-        if reason not in (_WATCHED, _NO_GAIN):
-            self._spoiler = reason
-        if self._last is not None and reason not in (_WATCHED, self.kind.refusal):
-            self.kind.refuse(reason)
-        return self._unpacked(place, inner, layer, given, x)
-
-    def _describe(self, place: int, layer: nn.Module, given: Arguments, x: Any) -> tuple[Any, Any]:
-        """The reach of the layer's mask, and all about its arguments that a proof rests on."""
-        mask, layout = _mask_of(given), self.layout
-        if self._spoiler:
-            raise Unproven(self._spoiler)
-        if not all(fsdp.is_hook(h) or transformers.is_recorder(h) for h in hooks_of(layer)):
-            raise Unproven("a layer has a hook or is compiled, and would see the packed tokens")
-        if mask is None and self._last is None:
-            if self._masks.keys() != {id(None)} or self.packing.windows:
-                check_hooks(layer)
-            raise Unproven(_NO_GAIN)
-        if id(mask) not in self._masks:
-            found = self.packing.sequences_in(mask, layout.sequences.shape)
-            self._masks[id(mask)] = mask, found if found.are(layout.sequences) else None
-        found = self._masks[id(mask)][1]
-        if found is None or not layout.has_tokens(x) or x.shape[:-1] != layout.sequences.shape:
-            raise Unproven("the layers differ in their sequences or their device")
-        reach = found.reach(self.packing.reaches.get(place))
-        self.packing.reaches[place] = reach or self.packing.reaches.get(place)
-        leaves: list[Any] = []
-        for at, leaf in enumerate([x, *given.leaves[1:]]):
-            if at == given.mask_at:
-                leaves.append(mask is None)
-            elif at == 0 or type(leaf) in modes.PLAIN_TYPES:
-                by_token = layout.has_tokens(leaf)
-                leaves.append((by_token, leaf.dim(), leaf.shape[2 * by_token :], leaf.dtype))
-            else:
-                leaves.append(constant(leaf))
-        cast = compat.autocast_dtype(layout.device.type)
-        return reach, (torch.is_grad_enabled(), cast, given.nesting, leaves)
-
-    def _pack(self, given: Arguments, rows: Tensor, reach: Reach | None) -> Arguments:
-        layout = self.layout
-        leaves = [rows]
-        for at, leaf in enumerate(given.leaves[1:], 1):
-            if at == given.mask_at:
-                leaf = layout.batch(reach)
-            leaves.append(layout.pack_once(leaf) if layout.has_tokens(leaf) else leaf)
-        return given._replace(leaves=leaves)
-
-    def forward(
-        self, call: Callable[[], Any], forward: Any, layer: Any, args: Any, kwargs: Any
-    ) -> Any:
-        """Inside the layer's hooks, where sharded weights are whole."""
-        exam, self._exam = self._exam, None
-        if exam is None:
-            return call()
-        (place, form, reach), given = exam, flatten(args, kwargs, layer)
-        with torch.no_grad():
-            packed = self._pack(given, self.layout.pack(given.leaves[0]), reach)
-        self.layout.forget()
-        found, objection = self.packing.proofs.examine(
-            place, layer, form, call, forward, (given, packed), self.layout
-        )
-        if objection is not None:
-            self.kind.refuse(objection)
-        return found
-
-    def _unpacked(self, place: int, inner: Any, layer: Any, given: Arguments, x: Any) -> Any:
-        if isinstance(x, Padded):
-            family = x.held.family
-            family.on_read = self._on_fallback
-            x = x.whole("a layer")
-            family.on_read, family.was_read = self._on_read, False
-        self.is_packed = False
-        found = given.call(inner, layer, [x, *given.leaves[1:]])
-        if self._last is None or self.kind.passes < self.kind.until:
-            self._latest = None
-            return found
-
-        def watched(y: Any) -> Any:
-            if not isinstance(y, Tensor):
-                return y
-            if place == self._last and not self._is_lazy:
-                return self._guarded(y, is_watched=True)
-            return self._issue(Held(Family(self._on_read), self.layout.index, whole=y), None)
-
-        return tree_map(watched, found)
-
-    def _packed(
-        self, place: int, inner: Any, layer: Any, given: Arguments, x: Any, reach: Any
-    ) -> Any:
-        layout, step = self.layout, None
-        is_rows = isinstance(x, Padded) and x.held.rows is not None
-        whole = x.held.whole if isinstance(x, Padded) else x
-        rows = x.held.take_rows().unsqueeze(0) if is_rows else layout.pack(whole)
-        records = [(entries, len(entries)) for entries in transformers.records().values()]
-        found = self._pack(given, rows, reach).call(inner, layer)
-        for entries, known in records:
-            entries[known:] = [self._recorded(entry) for entry in entries[known:]]
-        if self._is_lazy:
-            rest = given._replace(leaves=given.leaves[1:])
-            call = lambda x: rest.call(inner, layer, [x, *rest.leaves])  # noqa: E731
-            step = _Step(self._latest[1] if is_rows else whole, call, layout.device)
-
-        def hidden(y: Any) -> Any:
-            if not isinstance(y, Tensor):
-                return y
-            rows = y.squeeze(0)
-            if self._last is None or (place == self._last and step is None):
-                return self._guarded(layout.unpack(rows))
-            compute = with_modes(functools.partial(self._whole, rows, step), layout.device)
-            return self._issue(Held(Family(self._on_read), layout.index, rows, compute), step)
-
-        return hidden(found) if isinstance(found, Tensor) else tree_map(hidden, found)
-
-    def _issue(self, held: Held, step: _Step | None) -> Padded:
-        self._latest = held.family.members[0], step
-        return padded(held)
-
-    def _recorded(self, entry: Tensor) -> Tensor:
-        """A router's logits, which have a row for each token, in the padded batch's shape."""
-        whole = self._guarded(self.layout.unpack(entry.flatten(0, -2)))
-        return whole.flatten(0, 1) if entry.dim() == 2 else whole
-
-    def _whole(self, rows: Tensor, step: _Step | None) -> Tensor:
-        if step is None:
-            return self._guarded(self.layout.unpack(rows))
-        if self._is_sharded:
-            raise RuntimeError(
-                "a padded position was read, which apex.fuse had skipped. A sharded model cannot "
-                "run its layers again on one rank alone, so fuse it with unpad=False"
-            )
-        device, count = self.layout.device, self.layout.count
-        before, plain = cuda.random_state(device), _plain(step)
-        is_repeatable = torch.equal(before, cuda.random_state(device))
-        with torch.no_grad():
-            both = rows[:count], self.layout.pack(plain)[0, :count]
-            if is_repeatable and not is_close(*both, *self.packing.proofs.rounded_to):
-                raise RuntimeError(
-                    "apex.fuse had skipped the padding of this batch, and the model has changed "
-                    "since. Read its results earlier, or fuse with unpad=False"
-                )
-        return merged(rows, self.layout.index, plain)
-
-    def _on_read(self, cause: str, watches: bool) -> None:
-        if self._is_lazy:
-            self.kind.refuse(f"padded positions are read by {cause}; or pass unpad=True", True)
-        elif watches:
-            self.kind.refuse(f"the states between the layers are kept for {cause}", True)
-
-    def _on_fallback(self, cause: str, watches: bool) -> None:
-        """A layer that runs unpacked is no reason to refuse the next pass."""
-
-    def _guarded(self, whole: Tensor, is_watched: bool = False) -> Tensor:
-        """Holds the user to the promise that no gradient arrives at the padding."""
-        if not (self._drops and whole.requires_grad):
-            return whole
-        kind, index = self.kind, self.layout.index
-
-        def check(dy: Tensor | None) -> None:
-            if dy is None:
-                return
-            sizes = torch.linalg.vector_norm(dy, math.inf, -1)
-            at_padding = sizes.masked_fill(cuda.upload(index >= 0, dy.device), 0).amax()
-            is_broken = (at_padding > 0) & sizes.amax().isfinite()
-            if not is_watched:
-                in_range(
-                    "under unpad=True, the number of gradients at padding", is_broken.int(), 0, 0
-                )
-            elif is_broken:
-                kind.refuse("a gradient arrives at padded positions, despite unpad=True", True)
-            else:
-                kind.is_watched = bool(sizes.amax().isfinite())
-
-        whole.register_hook(check)
-        return whole

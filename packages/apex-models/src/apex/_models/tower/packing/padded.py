@@ -36,9 +36,10 @@ _GRADIENT_WATCHERS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.g
 class Family:
     """One layer's result, and all that has been derived from it without reading the padding."""
 
-    def __init__(self, on_read: Callable[[str, bool], None]) -> None:
+    def __init__(self, on_read: Callable[[str, bool], None], shares: bool = False) -> None:
         """`on_read` is told what needed the values, and whether it may want their gradient."""
         self.on_read, self.was_read = on_read, False
+        self.shares = shares  # Whether a row may stand for several positions.
         self.members: list[weakref.ref[Held]] = []
         self._copies: list[tuple[Tensor, int]] = []
 
@@ -230,7 +231,8 @@ def _stays(x: Padded, func: Any, others: Sequence[Any]) -> bool:
     if func is functional.linear:
         return bool(others[0].dim() == 2 and all(v is None or v.dim() == 1 for v in others[1:]))
     in_place = func in (functional.dropout, functional.relu, functional.silu) and others[-1] is True
-    return not in_place
+    draws = func is functional.dropout and others[0] and others[1]
+    return not (in_place or (draws and x.held.family.shares))
 
 
 def _moved(x: Padded, func: Any, args: Any, kwargs: Any) -> Tensor | None:

@@ -31,22 +31,23 @@ class _Verdict(NamedTuple):
     form: Any
     snapshot: Snapshot
     objection: str | None
+    unshared: str | None  # Why tokens with equal inputs might differ in their results.
 
 
 class Proofs:
     def __init__(self) -> None:
         self._verdicts: dict[int, list[_Verdict]] = {}  # By the layer's place.
-        self._objections: list[tuple[Any, str | None]] = []  # By what layers have in common.
+        self._objections: list[tuple[Any, Any]] = []  # By what layers have in common.
         self.rounded_to: set[torch.dtype] = set()  # Inside layers, whatever their results have.
 
-    def is_known(self, place: int, layer: nn.Module, form: Any = None) -> bool:
-        """False if the layer must be examined. Raises `Unproven` if it has been, in vain."""
+    def is_known(self, place: int, layer: nn.Module, form: Any = None) -> _Verdict | None:
+        """None if the layer must be examined. Raises `Unproven` if it has been, in vain."""
         for verdict in self._verdicts.get(place, ()):
             if (form is None or verdict.form == form) and verdict.snapshot.holds(layer):
                 if verdict.objection is not None:
                     raise Unproven(verdict.objection)
-                return True
-        return False
+                return verdict
+        return None
 
     def examine(
         self,
@@ -57,19 +58,21 @@ class Proofs:
         forward: Callable[..., Any],
         arguments: tuple[Arguments, Arguments],
         layout: Layout,
-    ) -> tuple[Any, str | None]:
-        """The result of `call`, which is the user's, and any objection to packing the next.
+    ) -> tuple[Any, str | None, str | None]:
+        """The result of `call`, which is the user's, and any objections to packing and sharing.
 
         `arguments` are its own, and the packed ones.
         """
         conduct, given = Conduct(), arguments[0].tensors()
-        before = versions(given)
+        before, numbers = versions(given), cuda.random_state(layout.device)
         found = conduct.watch(call, layout.device)
+        draws = not torch.equal(numbers, cuda.random_state(layout.device))
+        unshared = "a layer draws random numbers, as dropout does" if draws else None
         self.rounded_to.update(bitsandbytes.compute_dtypes(layer))
         try:
             snapshot = Snapshot(layer, conduct.reads)
         except Unproven as reason:
-            return found, str(reason)
+            return found, str(reason), None
         objection = conduct.objection
         if conduct.has_own_backward:
             objection = "a layer has a backward of its own, which may mix its tokens"
@@ -80,12 +83,15 @@ class Proofs:
                 (name, id(table[name])) for table, name, _ in conduct.reads if conduct.stranger
             ]
             with uncounted(layer):
-                objection = self._objection(
+                objection, looks_ahead = self._objection(
                     layer, (form, reads), forward, arguments, layout, snapshot
                 )
+            unshared = "a layer's attention is not causal" if looks_ahead else unshared
         verdicts = self._verdicts.get(place, [])
-        self._verdicts[place] = [_Verdict(form, snapshot, objection), *verdicts][:_MOST_STATES]
-        return found, objection
+        self._verdicts[place] = [_Verdict(form, snapshot, objection, unshared), *verdicts][
+            :_MOST_STATES
+        ]
+        return found, objection, unshared
 
     def _objection(
         self,
@@ -95,32 +101,35 @@ class Proofs:
         arguments: Any,
         layout: Layout,
         snapshot: Snapshot,
-    ) -> str | None:
-        """Like layers share a proof. That of a layer which uses its number serves no other."""
+    ) -> tuple[str | None, bool]:
+        """With whether a token may see later ones.
+
+        Like layers share a proof. That of a layer which uses its number serves no other.
+        """
         packed, grad = arguments[1], form[0][0]
         for any_number in (True, False):
             key = (form, _signature(layer, any_number))
             known = [objection for other, objection in self._objections if other == key]
             if not known and len(self._objections) >= _MOST_PROOFS:
-                return "its layers or their arguments keep changing"
+                return "its layers or their arguments keep changing", True
             if not known:
                 try:
                     by_token = [layout.has_tokens(leaf) for leaf in arguments[0].leaves]
                     by_token[packed.mask_at] = False
                     run = lambda leaves: packed.call(forward, layer, leaves)  # noqa: E731
-                    tokens.prove(layer, run, packed.leaves, by_token, grad, any_number)
+                    ahead = tokens.prove(layer, run, packed.leaves, by_token, grad, any_number)
                     _check_unchanged(layer, snapshot)
                     _compare(layer, forward, arguments, layout)
                     _check_unchanged(layer, snapshot)
-                    known = [None]
+                    known = [(None, ahead)]
                 except Unproven as reason:
-                    known = [str(reason)]
+                    known = [(str(reason), True)]
                     if not snapshot.holds(layer):
                         snapshot.restore(layer)
                 self._objections.append((key, known[0]))
-            if known[0] != tokens.USES_NUMBER:
+            if known[0][0] != tokens.USES_NUMBER:
                 break
-        return known[0]
+        return known[0]  # type: ignore[no-any-return]
 
 
 def _check_unchanged(layer: nn.Module, snapshot: Snapshot) -> None:

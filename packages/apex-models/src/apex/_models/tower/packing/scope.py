@@ -10,6 +10,7 @@ from torch import nn
 
 from apex._core.compat.modules import hooks_of, tree_flatten, tree_unflatten
 from apex._fuse.parts.norm import formula_of
+from apex._fuse.proof import source
 from apex._models.libraries import fsdp
 from apex._models.tower.packing.padded import Padded
 
@@ -19,7 +20,19 @@ class Scope:
         given = frozenset(name for name, v in kwargs.items() if v is not None and v is not False)
         # Calls of one kind are likely to read the same of a layer's result.
         self.kind = (len(args), given, model.training, torch.is_grad_enabled())
+        self._model, self.ids = model, kwargs.get("input_ids", args[0] if args else None)
         self.labels, self.shifted_labels = kwargs.get("labels"), kwargs.get("shift_labels")
+
+    def embeds_unseen(self) -> bool:
+        """Whether the model embeds its token ids itself, and no hook could keep the result."""
+        if "inputs_embeds" in self.kind[1] or not hasattr(self._model, "get_input_embeddings"):
+            return False
+        hooks = hooks_of(self._model.get_input_embeddings())  # type: ignore[operator]
+        return all(
+            source.home(hook).startswith(("transformers.modeling_utils", "peft."))
+            or fsdp.is_hook(hook)
+            for hook in hooks
+        )
 
 
 class _Open(threading.local):

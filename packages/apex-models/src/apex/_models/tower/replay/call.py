@@ -15,19 +15,18 @@ from apex._models.proof.conduct import Conduct
 from apex._models.proof.snapshot import Snapshot, Weights
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments, constant, flatten
-from apex._models.tower.packing.batch import Batch, Size
+from apex._models.tower.packing.batch import TENSORS, Batch, Size
 
 
 class Spec(NamedTuple):
-    """A tensor's description. In a packed pass, "tokens" and "bounds" stand for sizes."""
+    """A tensor's description. In a packed pass, a size may be the name of a member of `Size`."""
 
     shape: tuple[Any, ...]
     dtype: torch.dtype
     requires_grad: bool
 
     def layout(self, size: Size | None) -> tuple[list[int], torch.dtype]:
-        named = {} if size is None else {"tokens": size.tokens, "bounds": size.sequences + 1}
-        return [named.get(each, each) for each in self.shape], self.dtype
+        return [getattr(size, n) if isinstance(n, str) else n for n in self.shape], self.dtype
 
 
 class Form(NamedTuple):
@@ -41,9 +40,8 @@ class Form(NamedTuple):
         given, leaves = iter(tensors), []
         for kind, value in self.leaves:
             if kind is Batch:
-                reach, has_blind, own_size = value
-                bounds, blind = next(given), next(given) if has_blind else None
-                value = Batch(bounds, own_size or size, reach, blind)
+                reach, names, own_size = value
+                value = Batch(size=own_size or size, reach=reach, **dict(zip(names, given)))
             leaves.append(next(given) if kind is Tensor else value)
         return Arguments(leaves, self.nesting)
 
@@ -61,12 +59,12 @@ def describe(given: Arguments, size: Size | None) -> tuple[Form, list[Tensor]]:
 
     for leaf in given.leaves:
         if isinstance(leaf, Batch):
-            leaves.append(
-                (Batch, (leaf.reach, leaf.blind is not None, None if size else leaf.size))
-            )
-            add(leaf.bounds, ("bounds",) if size else tuple(leaf.bounds.shape))
-            if leaf.blind is not None:
-                add(leaf.blind, tuple(leaf.blind.shape))
+            held = {
+                name: getattr(leaf, name) for name in TENSORS if getattr(leaf, name) is not None
+            }
+            leaves.append((Batch, (leaf.reach, tuple(held), None if size else leaf.size)))
+            for name, tensor in held.items():
+                add(tensor, (TENSORS[name],) if size else tuple(tensor.shape))
         elif is_plain(leaf) and not (tensors and leaf.device != tensors[0].device):
             leaves.append((Tensor, None))
             add(leaf, tuple(leaf.shape))
@@ -95,6 +93,7 @@ class Call:
             raise Unproven("a layer holds a tensor that is sharded, quantized or not on the GPU")
         self.outcomes: Any = None  # What its rules count in one call.
         self.autocast: torch.dtype | None = None
+        self.trains = torch.is_grad_enabled()
 
     def holds(self) -> bool:
         return self.snapshot.holds(self.layer) and self.weights.hold()
@@ -137,9 +136,10 @@ class Recording:
     def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         pairs = zip(tensors, self.call.form.specs)
         leaves = [tensor.detach().requires_grad_(spec.requires_grad) for tensor, spec in pairs]
-        with torch.enable_grad(), self.call.weights.aliased() as weights:
+        with torch.set_grad_enabled(self.call.trains), self.call.weights.aliased() as weights:
             results = self.call.run(leaves, self.size)
-        self._unfinished = results, [*leaves, *weights]
+        if self.call.trains:
+            self._unfinished = results, [*leaves, *weights]
         return [result.detach() for result in results]
 
     def _forward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -162,21 +162,18 @@ class Recording:
     def warm_up(self, tensors: Sequence[Tensor]) -> None:
         """Run once, so that libraries load kernels and make plans before any capture."""
         grads = [torch.zeros_like(result) for result in self._forward(tensors)]
-        self._backward([*grads, *tensors[: len(tensors) * self.recomputes]])
+        if self.call.trains:
+            self._backward([*grads, *tensors[: len(tensors) * self.recomputes]])
 
     def blanks(self, device: torch.device) -> list[Tensor]:
-        """Valid arguments without a meaning. Empty sequences follow the bounds of full ones."""
-        tensors = [
-            torch.ones(shape, dtype=dtype, device=device) for shape, dtype in self._arguments
-        ]
+        """Valid arguments without a meaning."""
+        tensors = [torch.zeros(shape, dtype=kind, device=device) for shape, kind in self._arguments]
         for leaf in self.call.form.filled(tensors, self.size).leaves:
             if isinstance(leaf, Batch):
-                tokens, sequences, longest = leaf.size
-                leaf.bounds.copy_((torch.arange(sequences + 1) * longest).clamp(max=tokens))
-        return [
-            t if t.dtype in (torch.bool, torch.int32) or t.is_floating_point() else t.zero_()
-            for t in tensors
-        ]
+                leaf.fill_bounds()
+            elif isinstance(leaf, Tensor) and leaf.dtype is not torch.int64:
+                leaf.fill_(1)
+        return tensors
 
     def record_forward(self, pool: cuda.Pool) -> None:
         self.forward = pool.record(self._forward, self._arguments)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from apex._models.tower.packing.batch import Size
 
 _MOST_RUNGS = 20
@@ -56,6 +58,10 @@ class Ladder:
             tokens.append(bucket(tokens[-1] + 1))
         while len(tokens) > _MOST_RUNGS:  # The small ones waste the least time.
             del tokens[: _MOST_RUNGS // 2 : 2]
-        longest = max(longest, 64)
-        spare = [-((below - count) // longest) for below, count in zip([0, *tokens], tokens)]
-        self.rungs = [Size(n, sequences + more, min(longest, n)) for n, more in zip(tokens, spare)]
+        longest, self.rungs = max(longest, 64), []
+        ratios = [size.keys / size.tokens for size in seen]
+        low, high = min(ratios), max(ratios) * (1.1 if min(ratios) < max(ratios) else 1)
+        for below, count in zip([min(least, tokens[0]) * 3 // 4, *tokens], tokens):
+            keys = math.ceil(count * high)
+            spare = math.ceil(max(count - below, keys - below * low * 0.9) / longest)
+            self.rungs.append(Size(count, sequences + spare, min(longest, max(count, keys)), keys))

@@ -72,16 +72,20 @@ def _write(places: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         place.copy_(tensor)
 
 
+def _forward(recording: Recording, tensors: Sequence[Tensor]) -> list[Tensor]:
+    _write(recording.forward.inputs, tensors)
+    recording.forward.replay()
+    return [result.clone() for result in recording.forward.outputs]
+
+
 class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ticket: Ticket, stow: Any, *tensors: Tensor) -> Any:
         """`tensors` are the layer's arguments, and then its trained weights."""
         recording = ticket.recording
-        _write(recording.forward.inputs, tensors)
-        recording.forward.replay()
+        results = _forward(recording, tensors)
         ctx.ticket, ctx.stowed = ticket, None if stow is None else stow(tensors[0])
         ctx.save_for_backward(*tensors[stow is not None :])
-        results = [result.clone() for result in recording.forward.outputs]
         pairs = zip(results, recording.call.result.specs)
         ctx.mark_non_differentiable(*[y for y, spec in pairs if not spec.requires_grad])
         return tuple(results)
@@ -125,5 +129,8 @@ _apply = compat.bare_apply(Replayed)
 def replay(ticket: Ticket, tensors: Sequence[Tensor], stow: Any) -> Any:
     """`stow`, if given, keeps the layer's input on the host."""
     call = ticket.recording.call
-    results = _apply(ticket, stow, *tensors, *call.weights.trained)
+    if call.trains:
+        results = _apply(ticket, stow, *tensors, *call.weights.trained)
+    else:
+        results = _forward(ticket.recording, tensors)
     return call.result.filled(results, ticket.recording.size).nested()[0][0]

@@ -56,6 +56,7 @@ class Replay:
         self._routes: list[Route] = []  # The latest first.
         self._packed: Route | None = None  # That of the latest packed pass.
         self._needed: Size | None = None
+        self._shares = False  # Whether that pass had shared tokens.
         self.recordings: dict[tuple[Route, Size | None], dict[int, Recording]] = {}
         self._pool: cuda.Pool | None = None
         self._tickets = node.Tickets()
@@ -69,7 +70,7 @@ class Replay:
     def fit(self, size: Size) -> Size | None:
         """The size to pack a batch to, so that it can be replayed."""
         route, self._needed = self._packed, size
-        if route is None or route not in self._routes or not torch.is_grad_enabled():
+        if route is None or route not in self._routes or bool(size.keys) != self._shares:
             return None
         return route.ladder.fit(size) if route.is_due else None
 
@@ -90,7 +91,7 @@ class Replay:
             self._settings, tokens = settings(tensors[0]), tensors[0].shape[:-1].numel()
             route = self._route = self._find((place, form, self._settings), tokens)
             if size is not None:
-                self._packed = route
+                self._packed, self._shares = route, bool(size.keys)
                 if route.is_watching and self._needed is not None:
                     route.ladder.note(self._needed)
             trial = Trial(route) if route.passes == 1 else trial
@@ -193,7 +194,7 @@ class Replay:
         # Smaller graphs fit into the memory of larger ones, but not the other way round.
         if (
             most > self._largest
-            or size is not None
+            or (size is not None and any(known is route for known, _ in self.recordings))
             or self._pool is None
             or self._pool.device != device
         ):
@@ -237,7 +238,7 @@ class Replay:
             with pool.recording():
                 for recording in graphs.values():
                     recording.record_forward(pool)
-                for recording in reversed(graphs.values()):
+                for recording in reversed(graphs.values()) if torch.is_grad_enabled() else ():
                     recording.record_backward(pool)
         return graphs
 
@@ -258,12 +259,13 @@ class Replay:
 
 
 def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, list[Tensor]]:
-    """Raises unless this is an ordinary training call."""
+    """Raises unless this is an ordinary training call, or a packed one without gradients."""
     arguments = flatten(*given)
     first: Any = arguments.leaves[0] if arguments.leaves else None
     if not is_plain(first) or not first.is_floating_point() or not first.numel():
         raise Unproven("a layer's input is not a plain floating-point tensor on an NVIDIA GPU")
-    if not (layer.training and torch.is_grad_enabled()):
+    trains = torch.is_grad_enabled()
+    if not (layer.training if trains else size):  # Such as a reference model's pass.
         raise Unproven("the model is evaluating, or gradients are off")
     if modes.is_checkpointing():
         raise Unproven("a hook for saved tensors is on, or checkpointing that is not ours to plan")
@@ -271,6 +273,8 @@ def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, lis
         raise Unproven("a dispatch mode or another CUDA graph is watching")
     if transformers.records().keys() - {"hidden_states"}:
         raise Unproven("outputs from inside the layers are being recorded")
-    if not (first.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
+    if trains and not (
+        first.requires_grad or any(weight.requires_grad for weight in layer.parameters())
+    ):
         raise Unproven("a layer needs no gradient")
     return describe(arguments, size)

@@ -147,7 +147,11 @@ def clients(session: nox.Session, transformers: str) -> None:
     session.install("python-dateutil", "wrapt")  # All that NeMo's optimizer needs of its many.
     session.install("--no-deps", f"nemo-toolkit=={nemo}.*")
     session.install("--no-deps", "torchscale", "fairscale")  # Their pins are stale.
-    session.run("pytest", "--slow", "tests/clients", *session.posargs)
+    of_trl = "tests/clients/test_trl.py"
+    session.run("pytest", "--slow", "tests/clients", f"--ignore={of_trl}", *session.posargs)
+    for release in ("trl==1.15.*", "trl"):  # The oldest that scores without logits, and the newest.
+        session.install("--upgrade", release, pytorch, f"transformers=={transformers}.*")
+        session.run("pytest", "--slow", of_trl, *session.posargs)
 
 
 @nox.session

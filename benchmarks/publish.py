@@ -15,6 +15,7 @@ from benchmarks.finetunes.jobs import (
     LEAST,
     NO_HOPPER,
     TUNED,
+    UNSHARED,
     UNSLOTH,
     check_first_losses,
 )
@@ -129,7 +130,7 @@ def finetune_table(rows: Sequence[Row], names: dict[str, str]) -> Iterator[list[
 
 def finetune_ours(rows: Sequence[Row]) -> Iterator[list[str]]:
     names = {"ours": "Ours", LEAST: '`memory="least"`', NO_HOPPER: "Without the Hopper paths"}
-    return finetune_table(rows, names)
+    return finetune_table(rows, {**names, UNSHARED: "Without shared prompts"})
 
 
 def finetune_peers(rows: Sequence[Row]) -> Iterator[list[str]]:

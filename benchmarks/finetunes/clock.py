@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import time
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -30,6 +31,7 @@ class Clock:
         self.memory: dict[str, float] = {}
         self.report: Any = None  # That of `apex.fuse`.
         self._profiler: Any = None
+        self._uncounted = 0.0
 
     def begin(self) -> None:
         timing.synchronize()
@@ -43,7 +45,7 @@ class Clock:
             self.kernels = _list_kernels(self._profiler)
         if self.steps in self.marks:
             timing.synchronize()
-            self.times[self.steps] = time.perf_counter()
+            self.times[self.steps] = time.perf_counter() - self._uncounted
         if not torch.cuda.is_available():
             return
         if self.is_warming:  # Other processes are using the GPU too.
@@ -56,6 +58,14 @@ class Clock:
             if self.profiles:
                 self._profiler = profile(activities=[ProfilerActivity.CUDA])
                 self._profiler.start()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        timing.synchronize()
+        start = time.perf_counter()
+        yield
+        timing.synchronize()
+        self._uncounted += time.perf_counter() - start
 
     def seconds(self, start: int, stop: int) -> float:
         return self.times[stop] - self.times[start]

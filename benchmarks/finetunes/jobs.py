@@ -17,16 +17,17 @@ Batch = Dict[str, Any]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEAST, NO_HOPPER, UNSLOTH, TUNED = "ours-least", "ours-no-hopper", "unsloth", "-tuned"
+UNSHARED, TRL = "ours-unshared", ("sft", "dpo", "grpo")
 TIMED_SEED, OTHER_SEED = 1, 2
 # The units of this suite's rows, whose values are the figures of one contender at one job.
 FINETUNE, FINETUNE_START = "fine-tune", "start"
 
 
 class Job(NamedTuple):
-    """Traits: fp32 (weights, else bf16), checkpoint, lora, nf4, left, packed, classify, sft, dpo.
+    """Traits: fp32 (weights, else bf16), checkpoint, lora, nf4, left, packed, classify, and `TRL`.
 
-    Rows are padded on the right unless they are `left` or `packed`. The last two run in TRL, on
-    texts whose parts add up to about those lengths.
+    Rows are padded on the right unless they are `left` or `packed`. TRL's jobs run on texts whose
+    parts add up to about those lengths. GRPO's rows are answers of 256 tokens to one prompt.
     """
 
     title: str
@@ -58,6 +59,7 @@ JOBS = {
     "window-0.8b": Job("Mistral 0.8B", "mistral", _MISTRAL, "checkpoint", 4, (1500, 4096)),
     "trl-sft": Job("Qwen3 0.6B, SFTTrainer", "qwen3", QWEN, f"{_TRL} sft", 8, (500, 1000)),
     "trl-dpo": Job("Qwen3 0.6B, DPOTrainer", "qwen3", QWEN, f"{_TRL} dpo", 4, (700, 1400)),
+    "trl-grpo": Job("Qwen3 0.6B, GRPOTrainer", "qwen3", QWEN, f"{_TRL} grpo", 8, (1280, 1280)),
 }
 
 
@@ -87,10 +89,10 @@ def entries(name: str) -> list[Entry]:
     """The contenders that can run a job. The long one does not fit without checkpointing."""
     job, peers = JOBS[name], ["pytorch", "compile"]
     peers += ["liger"] * (not job.has("classify"))
-    peers += [UNSLOTH] * (not job.has("classify", "sft", "dpo"))
+    peers += [UNSLOTH] * (not job.has("classify", *TRL))
     if job.timed > 1 and not job.has("classify"):
         peers += [peer + TUNED for peer in peers]
-    ours = [OURS, NO_HOPPER, *[LEAST] * job.has("checkpoint")]
+    ours = [OURS, NO_HOPPER, *[LEAST] * job.has("checkpoint"), *[UNSHARED] * job.has("dpo", "grpo")]
     return [Entry(name, contender) for contender in (*peers, *ours)]
 
 
@@ -125,7 +127,7 @@ def make_model(job: Job) -> Any:
 
     torch.manual_seed(0)
     task = "SequenceClassification" if job.has("classify") else "CausalLM"
-    config = make_config(job) if job.has("sft", "dpo") else make_config(job, use_cache=False)
+    config = make_config(job) if job.has(*TRL) else make_config(job, use_cache=False)
     with torch.device(DEVICE):
         dtype = torch.float32 if job.has("fp32") else torch.bfloat16
         model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=dtype)
@@ -192,11 +194,19 @@ def make_texts(job: Job, seed: int, count: int) -> list[list[dict[str, str]]]:
     if job.has("dpo"):
         medians = {"prompt": 300, "chosen": 200, "rejected": 200}
 
-    def text(median: int) -> str:
-        length = int((median * (0.7 * torch.randn(1, generator=random)).exp()).clamp(8, 2 * median))
+    def letters(length: int) -> str:
         length = length if DEVICE == "cuda" else 1 + length // 64
         return bytes(torch.randint(97, 123, (length,), generator=random).tolist()).decode()
 
+    def text(median: int) -> str:
+        length = median * (0.7 * torch.randn(1, generator=random)).exp()
+        return letters(int(length.clamp(8, 2 * median)))
+
+    if job.has("grpo"):
+        return [
+            [{"prompt": letters(1024), "answers": "".join(letters(256) for _ in range(job.rows))}]
+            for _ in range(count)
+        ]
     return [
         [{name: text(median) for name, median in medians.items()} for _ in range(job.rows)]
         for _ in range(count)
@@ -204,7 +214,7 @@ def make_texts(job: Job, seed: int, count: int) -> list[list[dict[str, str]]]:
 
 
 def make_batches(job: Job, seed: int, count: int) -> list[Any]:
-    return (make_texts if job.has("sft", "dpo") else make_rows)(job, seed, count)
+    return (make_texts if job.has(*TRL) else make_rows)(job, seed, count)
 
 
 def count_tokens(rows: Sequence[Any]) -> int:

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.finetunes import jobs, loop, trainers, with_unsloth
 from benchmarks.finetunes.clock import Clock
-from benchmarks.finetunes.jobs import NO_HOPPER, OTHER_SEED, TIMED_SEED, UNSLOTH, Entry, Job
+from benchmarks.finetunes.jobs import NO_HOPPER, OTHER_SEED, TIMED_SEED, TRL, UNSLOTH, Entry, Job
 from benchmarks.harness import OURS
 
 START_STEPS = 100
@@ -44,8 +44,7 @@ def load(entry: Entry, scratch: Path, unsloth: Path | None, empty_caches: bool) 
         modules = ["unsloth"]  # It must come before transformers.
     folder = job.model_type.partition("_")[0]
     modules += [f"transformers.models.{folder}.modeling_{folder}"]
-    modules += ["trl.trainer.sft_trainer"] * job.has("sft")
-    modules += ["trl.trainer.dpo_trainer"] * job.has("dpo")
+    modules += [f"trl.trainer.{kind}_trainer" for kind in TRL if job.has(kind)]
     modules += ["liger_kernel.transformers.monkey_patch"] * (entry.library == "liger")
     for name in modules:
         importlib.import_module(name)
@@ -53,7 +52,7 @@ def load(entry: Entry, scratch: Path, unsloth: Path | None, empty_caches: bool) 
 
 def _train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
     runner = with_unsloth if entry.library == UNSLOTH else loop
-    runner = trainers if job.has("sft", "dpo") else runner
+    runner = trainers if job.has(*TRL) else runner
     runner.train(entry, job, batches, clock)
 
 

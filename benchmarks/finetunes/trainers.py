@@ -6,11 +6,15 @@ import string
 import tempfile
 from typing import Any, Sequence
 
+import torch
+
 import apex
 from benchmarks.finetunes.clock import Clock
-from benchmarks.finetunes.jobs import DEVICE, LEAST, Entry, Job, make_model
+from benchmarks.finetunes.jobs import DEVICE, LEAST, TRL, UNSHARED, Entry, Job, make_model
 from benchmarks.finetunes.loop import compile_layers
 from benchmarks.harness import OURS
+
+_OPTIONS: dict[str, Any] = {LEAST: {"memory": "least"}, UNSHARED: {"exclude": ["shared prompt"]}}
 
 
 def settings(job: Job, steps: int) -> dict[str, Any]:
@@ -38,7 +42,28 @@ def run(trainer: Any, clock: Clock) -> None:
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(Steps())
     trainer.train()
-    clock.first_loss = trainer.state.log_history[0]["loss"]
+    first = trainer.state.log_history[0]
+    clock.first_loss = first["entropy" if "reward" in first else "loss"]  # GRPO's loss starts at 0.
+
+
+def _answer_at_once(trainer: Any, clock: Clock) -> None:
+    """GRPO takes its answers from the data, and the clock stops while it gathers them."""
+    gather, batch = trainer._generate_and_score_completions, []  # type: ignore[var-annotated]
+
+    def gather_uncounted(rows: Any) -> Any:
+        batch[:] = rows
+        with clock.paused():
+            return gather(rows)
+
+    def generate(input_ids: Any, **_: Any) -> Any:
+        answers = trainer.processing_class(batch[0]["answers"], return_tensors="pt").input_ids
+        return torch.cat((input_ids, answers.view(len(input_ids), -1).to(input_ids.device)), 1)
+
+    trainer._generate_and_score_completions, trainer.model.generate = gather_uncounted, generate
+
+
+def _reward(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+    return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
@@ -53,7 +78,8 @@ def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
         pad_token="<pad>",
         eos_token="</s>",
     )
-    kind = "DPO" if job.has("dpo") else "SFT"
+    kind = next(filter(job.has, TRL)).upper()
+    more: dict[str, Any] = {"reward_funcs": _reward} if job.has("grpo") else {}
     models = {name: make_model(job) for name in ("model", "ref_model")[: 1 + job.has("dpo")]}
     with tempfile.TemporaryDirectory() as scratch:
         arguments = getattr(trl, f"{kind}Config")(
@@ -62,15 +88,17 @@ def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
             gradient_checkpointing=not entry.is_tuned,
             use_liger_kernel=entry.library == "liger",
             use_cpu=DEVICE == "cpu",
+            **{"shuffle_dataset": False} if job.has("grpo") else {},
         )
         rows = datasets.Dataset.from_list([row for batch in batches for row in batch])
         trainer = getattr(trl, f"{kind}Trainer")(
-            **models, args=arguments, train_dataset=rows, processing_class=tokenizer
+            **models, args=arguments, train_dataset=rows, processing_class=tokenizer, **more
         )
+        if job.has("grpo"):
+            _answer_at_once(trainer, clock)
         clock.begin()
         if entry.library == OURS:
-            options: dict[str, Any] = {"memory": "least"} if entry.contender == LEAST else {}
-            clock.report = apex.fuse(trainer, **options)
+            clock.report = apex.fuse(trainer, **_OPTIONS.get(entry.contender, {}))
         elif entry.library == "compile":
             for model in models.values():
                 compile_layers(model)

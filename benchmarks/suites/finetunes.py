@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Sequence
 
 from benchmarks.finetunes import jobs, process, with_unsloth
-from benchmarks.finetunes.jobs import FINETUNE, FINETUNE_START, JOBS, UNSLOTH, Entry
+from benchmarks.finetunes.jobs import FINETUNE, FINETUNE_START, JOBS, TRL, UNSLOTH, Entry
 from benchmarks.harness import OURS, Bench
 
 PATIENCE = 100  # Seconds for a process's turn. Whatever compiles gets three times as long.
@@ -72,7 +72,7 @@ def _warming_gib(entry: Entry) -> float:
     median, cap = job.lengths
     length = min(cap, 2 * median) if entry.is_tuned or job.has("packed") else cap
     logits = 2 * job.rows * length * job.config["vocab_size"] / 2**30
-    return float(8 + 3 * logits * (entry.library == "compile" or job.has("sft", "dpo")))
+    return float(8 + 3 * logits * (entry.library == "compile" or job.has(*TRL)))
 
 
 def warm_up(workers: Sequence[Worker], spares: Sequence[Worker]) -> None:
@@ -157,7 +157,7 @@ def run_entries(bench: Bench, entries: Sequence[Entry], scratch: Path) -> list[E
 def _is_wanted(bench: Bench, entry: Entry) -> bool:
     job = entry.job
     needs = ["transformers", "peft", *["bitsandbytes"] * job.has("nf4")]
-    needs += ["trl"] * job.has("sft", "dpo")
+    needs += ["trl"] * job.has(*TRL)
     if not bench.wants(str(entry)) or (bench.from_start and job.timed == 1):
         return False
     if not all(map(importlib.util.find_spec, needs)):

@@ -142,9 +142,10 @@ def test_apex_operators_compile(by_operators, monkeypatch):
 def test_export_yields_standard_operators(real_device, strict):
     model, other = Model(real_device), sample(real_device, 5)
     shapes = ({0: torch.export.Dim("samples", max=64)},)
-    program = torch.export.export(
-        model, (sample(real_device),), dynamic_shapes=shapes, strict=strict
-    )
+    with torch.set_grad_enabled(not strict):  # Strict export refuses to drop a Function's gradient.
+        program = torch.export.export(
+            model, (sample(real_device),), dynamic_shapes=shapes, strict=strict
+        )
     assert "torch.ops.apex" not in program.graph_module.print_readable(print_output=False)
     torch.testing.assert_close(program.module()(other), model(other), rtol=1e-4, atol=1e-4)
 

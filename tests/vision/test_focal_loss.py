@@ -136,6 +136,7 @@ def test_fp64_and_bad_arguments(device):
 
 def test_low_level_module(device):
     x, labels, positives = anchors(device, (40,), 96, torch.float16)
+    labels = labels.clamp(max=89)
     loss, dx = oracle(x, labels, positives, 90, 0.25, 1.5, 0.1)
     found, partial = focal_loss_cuda.forward(x, labels, positives, 90, 0.25, 1.5, 0.1)
     assert_accurate(found, loss)

@@ -86,9 +86,10 @@ def _judged(
     flat = values.reshape(-1).long()
     least, most = torch.zeros_like(flat) + low, torch.zeros_like(flat) + high
     if max_step is not None:
-        before = flat[:-1].clamp(low, high)
+        # Under tracing a limit may be a tensor on the CPU, which `clamp` would refuse.
+        before = flat[:-1].maximum(least[1:]).minimum(most[1:])
         least = torch.cat((least[:1], before))
-        most = torch.cat((most[:1], (before + max_step).clamp(max=high)))
+        most = torch.cat((most[:1], (before + max_step).minimum(most[1:])))
     bad = (flat < least) | (flat > most)
     return bad if exempt is None else bad & (flat != exempt), flat, least, most
 

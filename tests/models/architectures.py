@@ -19,6 +19,7 @@ SIZES = {
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": WIDTH}
 T5 = {"d_model": WIDTH, "d_ff": 2 * WIDTH, "d_kv": 32, "num_layers": 1, "decoder_start_token_id": 0}
+LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 IMAGES = {"image_size": 8, "patch_size": 4, "num_labels": 5}
 CAUSAL, MASKED = "AutoModelForCausalLM", "AutoModelForMaskedLM"
 SEQ2SEQ, VISION = "AutoModelForSeq2SeqLM", "AutoModelForImageClassification"
@@ -27,13 +28,13 @@ SEQ2SEQ, VISION = "AutoModelForSeq2SeqLM", "AutoModelForImageClassification"
 ARCHITECTURES = {
     "llama": (CAUSAL, {}),
     "llama4_text": (CAUSAL, {"intermediate_size_mlp": 2 * WIDTH, "num_local_experts": 2}),
-    "mistral": (CAUSAL, {}),
+    "mistral": (CAUSAL, {"sliding_window": 4}),
     "mixtral": (CAUSAL, {"num_local_experts": 4, "output_router_logits": True}),
     "qwen2": (CAUSAL, {}),
     "qwen2_moe": (CAUSAL, {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": WIDTH}),
     "qwen3": (CAUSAL, {}),
     "qwen3_moe": (CAUSAL, {**EXPERTS, "num_experts": 4, "output_router_logits": True}),
-    "qwen3_5_text": (CAUSAL, {"layer_types": ["full_attention"] * 2}),
+    "qwen3_5_text": (CAUSAL, {"layer_types": ["linear_attention", "full_attention"], **LINEAR}),
     "gemma": (CAUSAL, {}),
     "gemma2": (CAUSAL, {}),
     "gemma3_text": (CAUSAL, {"sliding_window": 4}),
@@ -48,12 +49,17 @@ ARCHITECTURES = {
     "exaone4": (CAUSAL, {}),
     "stablelm": (CAUSAL, {}),
     "starcoder2": (CAUSAL, {}),
+    "ministral": (CAUSAL, {"sliding_window": 4}),
+    "olmo": (CAUSAL, {}),
+    "olmo3": (CAUSAL, {"sliding_window": 4}),
+    "helium": (CAUSAL, {}),
     "gpt2": (CAUSAL, {}),
     "gpt_neox": (CAUSAL, {}),
     "gpt_bigcode": (CAUSAL, {}),
     "opt": (CAUSAL, {"ffn_dim": 2 * WIDTH, "word_embed_proj_dim": WIDTH}),
     "bert": (MASKED, {}),
     "roberta": (MASKED, {}),
+    "electra": (MASKED, {"embedding_size": WIDTH}),
     "distilbert": (MASKED, {"hidden_dim": 2 * WIDTH}),
     "modernbert": (MASKED, {"cls_token_id": 1, "sep_token_id": 2}),
     "t5": (SEQ2SEQ, T5),

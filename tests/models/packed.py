@@ -27,6 +27,11 @@ def real_batch(form, device, lengths=(9, 4, 6)):
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def for_flash(model):
+    """On a GPU, only flash attention runs windows and shared prompts in a graph, in 16 bits."""
+    return model.half() if next(model.parameters()).is_cuda else model
+
+
 class Pair:
     """`options` are those of `apex.fuse`."""
 
@@ -41,9 +46,10 @@ class Pair:
         for model in (self.plain, self.fused):
             change(model)
 
-    def step(self, form="right", lengths=(9, 4, 6), run=outcome, rule="unpad", share=2e-4, **more):
+    def step(self, form="right", lengths=(9, 4, 6), run=outcome, rule="unpad", share=None, **more):
         """Compares what `run` gives, and returns how many calls `rule` ran fused."""
         batch, before = {**real_batch(form, self.device, lengths), **more}, self.fused_calls(rule)
+        share = share or (2e-2 if next(self.plain.parameters()).element_size() == 2 else 2e-4)
         assert_alike(run(self.fused, batch), run(self.plain, batch), share)
         return self.fused_calls(rule) - before
 

@@ -1,6 +1,7 @@
 """Stands in for CUDA on the emulator: a replay runs the recorded function again."""
 
 import contextlib
+import gc
 import itertools
 
 import torch
@@ -68,6 +69,7 @@ class Card:
 
     def __init__(self, monkeypatch, room=2**40, need=1000):
         self.room, self.need = room, need
+        gc.collect()  # The graphs of earlier tests would count against the room.
         monkeypatch.setattr(cuda, "has_memory", lambda device: True)
         monkeypatch.setattr(cuda, "memory", self.state)
         monkeypatch.setattr(cuda, "reset_peak", lambda device: None)

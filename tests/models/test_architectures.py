@@ -1,44 +1,109 @@
-"""Fused models match their unfused twins, and the manual says what each gets.
+"""Fused models match their unfused twins, and the manual says how many calls each rule runs.
 
 `python -m tests.models.test_architectures` writes that table.
 """
 
 import copy
+import functools
 from pathlib import Path
 
 import pytest
 
 import apex
+from apex._core import gpu, modes
+from apex._models.fuse import RULE_NAMES
+from apex._models.rules import projections
+from apex._models.tower.memory import plan
+from tests.models import replaying
 from tests.models.architectures import (
     ARCHITECTURES,
+    CAUSAL,
+    MASKED,
     VISION,
     assert_alike,
     batch_for,
     build,
     outcome,
 )
+from tests.models.packed import FORMS, Pair, needs_packing
+from tests.support import emulator
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
 TABLE_RELEASES = ("5.17.", "5.27.")
+# These need adapters, other dtypes, checkpointing or many steps, and have tests of their own.
+ELSEWHERE = {"LoRA", "four bits", "patch embedding", "memory", "CUDA graph", "shared prompt"}
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
-def fused_twin(name, model):
+def fused_twin(name, model, **options):
     twin = copy.deepcopy(model)
-    return twin, apex.fuse(twin, loss=ARCHITECTURES[name][0] != VISION)
+    return twin, apex.fuse(twin, loss=ARCHITECTURES[name][0] != VISION, **options)
+
+
+def row(name, device, **options):
+    """Compares a full and a padded batch, and gives the calls in the second of two such pairs."""
+    model = build(name, device)
+    fused, report = fused_twin(name, model, **options)
+    batches = batch_for(name, device, 9), batch_for(name, device, 9, padded=True)
+    expected = [outcome(model, batch) for batch in batches]
+    for _ in range(2):
+        report.outcomes.clear()
+        for batch, wanted in zip(batches, expected):
+            assert_alike(outcome(fused, batch), wanted)
+    counts = {rule: report.calls(rule).fused for rule in sorted(RULE_NAMES, key=str.lower)}
+    gains = ", ".join(f"{rule} {count}" for rule, count in counts.items() if count)
+    left = {reason.partition(":")[0] for reason in report.left_alone.values()}
+    return f"| `{name}` | {gains} | {', '.join(sorted(left))} |"
+
+
+@functools.lru_cache(maxsize=None)
+def published():
+    lines = PAGE.read_text("utf-8").partition(MARK)[2].splitlines()[2:]
+    return {line.split("`")[1]: line for line in lines}
+
+
+def is_of_the_table():
+    return pytest.importorskip("transformers").__version__.startswith(TABLE_RELEASES)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_loss_and_every_gradient_match(name, kernel_device):
-    model = build(name, kernel_device)
-    fused, _ = fused_twin(name, model)
-    for batch in (batch_for(name, kernel_device), batch_for(name, kernel_device, 9, padded=True)):
-        assert_alike(outcome(fused, batch), outcome(model, batch))
+def test_loss_gradients_and_each_rules_calls(name, kernel_device):
+    found = row(name, kernel_device)
+    assert not is_of_the_table() or found == published()[name]
+
+
+@pytest.mark.parametrize("rule", sorted(set(RULE_NAMES) - ELSEWHERE))
+def test_the_table_misses_each_rule_that_is_switched_off(rule, kernel_device):
+    if not is_of_the_table():
+        pytest.skip(f"the table is of transformers {TABLE_RELEASES}")
+    name = next(name for name, line in published().items() if f" {rule} " in line)
+    assert f" {rule} " not in row(name, kernel_device, exclude=[rule])
+
+
+@needs_packing
+@pytest.mark.parametrize(
+    "name", [n for n, (kind, _) in ARCHITECTURES.items() if kind in (CAUSAL, MASKED)]
+)
+def test_real_batches_under_each_memory_plan(name, kernel_device, monkeypatch):
+    card = replaying.Card(monkeypatch)
+    monkeypatch.setattr(plan, "TILE", 8)
+    routers = (
+        {"output_router_logits": False} if "output_router_logits" in ARCHITECTURES[name][1] else {}
+    )
+    pair = Pair(name, kernel_device, True, routers)
+    pair.step(), pair.step("packed")
+    packed = [pair.step(form) for card.room in (2**40, 40_000, 0) for form in FORMS]
+    pair.report = apex.fuse(pair.fused, memory="least")
+    packed += [pair.step(form) for form in ("right", "packed", *FORMS)][2:]
+    # Whether a model understands packed positions at all is its own affair.
+    if is_of_the_table() and " unpad " in published()[name]:
+        assert packed[0::3] == packed[1::3] == [2] * 4, str(pair.report)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(name, cuda):
-    model, batch = build(name, cuda).bfloat16(), batch_for(name, cuda, 33)
+    model, batch = build(name, cuda).bfloat16(), batch_for(name, cuda, 33, padded=True)
     exact = outcome(copy.deepcopy(model).float(), batch)
 
     def error(found):
@@ -47,27 +112,15 @@ def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(name, cuda):
 
     # A router that rounds a token to another expert moves all gradients.
     allowed = 6 if "moe" in name or name in ("mixtral", "llama4_text") else 2
-    assert error(outcome(fused_twin(name, model)[0], batch)) <= allowed * error(
-        outcome(model, batch)
-    )
-
-
-def table():
-    lines = ["| Architecture | Fused | Left alone |", "|---|---|---|"]
-    for name in ARCHITECTURES:
-        _, report = fused_twin(name, build(name, "cpu"))
-        gains = {gain for names in report.swapped.values() for gain in names.split(", ")}
-        left = {reason.partition(":")[0] for reason in report.left_alone.values()}
-        cells = (", ".join(sorted(each, key=str.lower)) for each in (gains, left))
-        lines.append(f"| `{name}` | {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
-
-
-def test_the_manual_says_what_each_gets():
-    if not pytest.importorskip("transformers").__version__.startswith(TABLE_RELEASES):
-        pytest.skip(f"the table is of transformers {TABLE_RELEASES}")
-    assert PAGE.read_text("utf-8").partition(MARK)[2] == table()
+    fused, plain = fused_twin(name, model)[0], error(outcome(model, batch))
+    assert all(error(outcome(fused, batch)) <= allowed * plain for _ in range(2))
 
 
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text("utf-8").partition(MARK)[0] + MARK + table(), "utf-8")
+    gpu.opened[emulator.CPU_INDEX], modes.on_nvidia_gpu = emulator.GPU, lambda tensor: True
+    projections.LEAST_OUTPUT = 0
+    rows = ["| Architecture | Calls that ran fused | Left alone |", "|---|---|---|"]
+    rows += [row(name, "cpu") for name in ARCHITECTURES]
+    PAGE.write_text(
+        PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "\n".join(rows) + "\n", "utf-8"
+    )

@@ -9,7 +9,7 @@ from apex._models.tower.packing import prompts, sequences
 from apex._models.tower.replay import replay
 from tests.models import replaying
 from tests.models.architectures import VOCABULARY, build, outcome
-from tests.models.packed import Pair, needs_packing, real_batch
+from tests.models.packed import Pair, for_flash, needs_packing, real_batch
 
 pytestmark = needs_packing
 RULE = "shared prompt"
@@ -117,7 +117,7 @@ def test_recurrent_state_is_not_shared(kernel_device):
 def test_shared_and_reference_passes_are_replayed(kernel_device, monkeypatch):
     def with_reference(model, batch):
         with torch.no_grad():
-            return {"loss": model(**batch).sum(), "again": torch.ones(())}
+            return {"loss": model(**batch).float().square().sum(), "again": torch.ones(())}
 
     class Scoring(torch.nn.Module):
         def __init__(self):
@@ -128,8 +128,11 @@ def test_shared_and_reference_passes_are_replayed(kernel_device, monkeypatch):
             return self.backbone(input_ids, attention_mask)[0][labels != -100].sin()
 
     replaying.always(kernel_device, monkeypatch)
-    for model, run in (("llama", outcome), (Scoring().eval(), with_reference)):
-        pair = Pair(model, kernel_device, graphs=True)
+    for model, run in (
+        (build("llama", kernel_device), outcome),
+        (Scoring().eval(), with_reference),
+    ):
+        pair = Pair(for_flash(model), kernel_device, graphs=True)
         for extra in range(replay.WATCHED_PASSES + 3):
             found = pair.step(
                 run=run, rule="CUDA graph", **answers(kernel_device, lengths=(9 + extra % 4, 7, 8))

@@ -3,8 +3,12 @@
 import copy
 import itertools
 import pickle
+import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -18,6 +22,7 @@ from apex._models.tower.cuda import Stopwatch
 from apex._models.tower.replay import ladder, replay, trial
 from tests.models import architectures, replaying
 from tests.models.architectures import assert_alike, batch_for, outcome
+from tests.models.packed import for_flash
 
 pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 5), reason="replay needs PyTorch 2.5")
 WIDTH = 64
@@ -167,7 +172,12 @@ class Twins:
         return self.compare(procedure, share)
 
     def recordings(self):
-        return fusion_of(self.fused.layers[0]).offers["CUDA graph"].call.__self__.replays[True].recordings
+        return (
+            fusion_of(self.fused.layers[0])
+            .offers["CUDA graph"]
+            .call.__self__.replays[True]
+            .recordings
+        )
 
     def declined(self, text):
         return any(text in reason for reason in self.counts.eager)
@@ -508,11 +518,13 @@ def test_distributed_wrappers(cuda, wrapper, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2", "bert"])
 def test_transformers_models_on_padded_batches(gpu, name):
     model = architectures.build(name, gpu, max_position_embeddings=128)
+    model = for_flash(model) if name == "gemma3_text" else model
+    share = 2e-2 if model.dtype is torch.float16 else 2e-4
     fused = copy.deepcopy(model)
     report = apex.fuse(fused, loss=True, graphs=True)
     for length in (*[9] * (replay.WATCHED_PASSES + 2), 12, 7):
         batch = batch_for(name, gpu, length, padded=True)
-        assert_alike(outcome(fused, batch), outcome(model, batch))
+        assert_alike(outcome(fused, batch), outcome(model, batch), share)
     assert report.graphs.replayed == 6, str(report)
 
 
@@ -531,3 +543,174 @@ def test_adapters_switched_off_and_on(gpu):
         each.merge_adapter()
         each.get_input_embeddings().requires_grad_()
     assert_alike(outcome(fused, batch), outcome(model, batch))
+
+
+STRENGTH, EXTRA = [1.0], []
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+def reading(read, **members):
+    """A layer whose result is scaled by `read(layer)`."""
+    forward = lambda self, x, **_: Layer.forward(self, x) * read(self)  # noqa: E731
+    return type("Reading", (Layer,), {"forward": forward, **members})
+
+
+def give(name, make):
+    return lambda model: [setattr(layer, name, make()) for layer in model.layers]
+
+
+def slotted():
+    held = Slotted()
+    held.value = 1.0
+    return held
+
+
+def closure():
+    value = 1.0
+
+    def change():
+        nonlocal value
+        value = 2.0
+
+    return reading(lambda layer: value), None, lambda model: change()
+
+
+HOST_STATE = {
+    "global": lambda: (
+        reading(lambda layer: STRENGTH[0]),
+        None,
+        lambda model: STRENGTH.insert(0, 2.0),
+    ),
+    "class attribute": lambda: (
+        reading(lambda layer: layer.gain, gain=1.0),
+        None,
+        lambda model: setattr(type(model.layers[0]).__mro__[1], "gain", 2.0),
+    ),
+    "closure": closure,
+    "slots": lambda: (
+        reading(lambda layer: layer.held.value),
+        give("held", slotted),
+        lambda model: setattr(model.layers[0].held, "value", 2.0),
+    ),
+    "array": lambda: (
+        reading(lambda layer: float(layer.held[0])),
+        give("held", lambda: numpy.ones(1)),
+        lambda model: model.layers[0].held.fill(2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOST_STATE)
+def test_state_on_the_host_is_never_frozen(gpu, name):
+    kind, prepare, change = HOST_STATE[name]()
+    twins = Twins(gpu, kind, prepare)
+    assert twins.step() == (0 if name == "array" else 3)
+    twins.each(change)
+    assert twins.step() == 0
+    STRENGTH[:] = [1.0]
+
+
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand, time.perf_counter])
+def test_numbers_from_the_host_are_declined(gpu, draw):
+    twins = Twins(gpu, reading(lambda layer: 1 + 0 * draw()))
+    assert twins.step() == 0 and (twins.declined("on the host") or twins.declined("clock"))
+
+
+def test_a_draw_from_the_cpus_generator_is_declined(cuda):
+    twins = Twins(cuda, reading(lambda layer: 2.0 if torch.rand(1) > 0.5 else 1.0))
+    assert twins.step() == 0 and twins.declined("on the host")
+
+
+class Appending(Layer):
+    def forward(self, x, extra):
+        extra.append(x.square().mean())
+        return super().forward(x)
+
+
+class Logging(Layer):
+    def forward(self, x):
+        EXTRA.append(1)
+        return super().forward(x)
+
+
+class Smoothing(Averaging):
+    def forward(self, x):
+        self.total.data.lerp_(x.detach().mean(), 0.1)
+        return Layer.forward(self, x) + self.total
+
+
+def test_side_effects_are_neither_lost_nor_repeated(gpu):
+    twins = Twins(gpu, Appending, keywords=lambda: {"extra": []})
+    assert twins.step(keywords=lambda: {"extra": []}) == 0 and twins.declined("its arguments")
+    assert Twins(gpu, Smoothing).step() == 0
+    EXTRA.clear()
+    assert Twins(gpu, Logging).step() == 0 and len(EXTRA) == 2 * 3 * (replay.WATCHED_PASSES + 2)
+
+
+def test_a_layer_with_a_collective_never_runs_again(gpu, tmp_path):
+    from torch import distributed
+
+    class Talking(Layer):
+        def forward(self, x):
+            distributed.all_reduce(torch.ones(1))
+            return super().forward(x)
+
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        twins = Twins(gpu, Talking)
+        assert twins.step() == 0 and twins.declined("other ranks")
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_other_threads_may_use_the_gpu_during_a_recording(cuda):
+    def prefetch():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not done.is_set():
+                assert torch.ones(8).to(cuda).sum().item() == 8
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        prefetching = thread.submit(prefetch)
+        try:
+            replayed = Twins(cuda).step()
+        finally:
+            done.set()
+    assert replayed == 3 and prefetching.result() is None
+
+
+def test_another_allocator_gets_no_graphs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    assert "PYTORCH_CUDA_ALLOC_CONF" in str(apex.fuse(Model(Layer), graphs=True))
+
+
+def test_graphs_outlive_the_workspaces_that_pytorch_knows(cuda):
+    twins = Twins(cuda)
+    held = torch.cuda.memory_reserved()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    pools = {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+    assert twins.step() == 3 and held and len(pools - {(0, 0)}) >= 2
+
+
+def test_idle_recorders_stop_nothing(gpu):
+    model = architectures.build("llama", gpu)
+    fused, batch = copy.deepcopy(model), batch_for("llama", gpu)
+    report = apex.fuse(fused, loss=True, graphs=True)
+    fused(**batch, output_hidden_states=True, output_attentions=True)
+    for _ in range(replay.WATCHED_PASSES + 1):
+        assert_alike(outcome(fused, batch), outcome(model, batch))
+    assert report.graphs.replayed == 2, str(report)
+
+
+def test_each_tower_replays_on_its_own(gpu):
+    model = nn.ModuleDict({"vision": Model(Layer), "text": Model(Layer)}).to(gpu)
+    model.vision.layers[0].linear.register_forward_hook(lambda module, args, y: y)
+    report = apex.fuse(model, graphs=True)
+    for _ in range(replay.WATCHED_PASSES + 1):
+        model.text(model.vision(torch.randn(2, 8, WIDTH, device=gpu))).sum().backward()
+    assert report.graphs.replayed == 3

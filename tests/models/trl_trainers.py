@@ -80,7 +80,10 @@ def figures(trainer):
 
 def assert_same_run(trainer, plain, tolerance=1e-3):
     for found, expected in zip(figures(trainer), figures(plain)):
-        assert found == pytest.approx(expected, rel=tolerance, abs=tolerance / 10, nan_ok=True)
+        assert found == pytest.approx(expected, rel=tolerance, abs=tolerance / 10, nan_ok=True), (
+            found,
+            expected,
+        )
     assert len(figures(trainer)) == len(figures(plain)) > 0
     weights = [each.model.state_dict() for each in (trainer, plain)]
     torch.testing.assert_close(*weights, rtol=tolerance, atol=tolerance / 10)

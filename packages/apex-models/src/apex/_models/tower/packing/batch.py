@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex._core import modes
 from apex._fuse.rule import Unproven, public
+from apex._models.tower import cuda
 
+_IS_FUSED = "apex.attention:varlen_attention_is_fused"
 KERNEL = "apex.attention:varlen_attention"
 # How many tokens before and after itself a token sees in its sequence. None stands for all.
 Reach = Tuple[Optional[int], Optional[int]]
@@ -66,6 +69,13 @@ class Batch:
         if self.keys is not None:
             k, v = k.index_select(0, self.keys), v.index_select(0, self.keys)
             apart = {"key_bounds": self.key_bounds, "longest_key": longest}
+        if cuda.is_capturing():
+            dtype, width = modes.autocast_dtype(q) or q.dtype, max(q.shape[2], v.shape[2])
+            traits = {"dropout": dropout, "window": bool(window), "key_bounds": bool(apart)}
+            if not public(_IS_FUSED)(q.device, dtype, width, **traits):
+                raise Unproven(
+                    "its attention waits for the GPU, since flash attention cannot serve it"
+                )
         y: Tensor = public(KERNEL)(
             q, k, v, self.bounds, longest, causal=right == 0, window=window, dropout=dropout,
             scale=scale, check_bounds=False, **apart,

@@ -149,9 +149,11 @@ def clients(session: nox.Session, transformers: str) -> None:
     session.install("--no-deps", "torchscale", "fairscale")  # Their pins are stale.
     of_trl = "tests/clients/test_trl.py"
     session.run("pytest", "--slow", "tests/clients", f"--ignore={of_trl}", *session.posargs)
+    session.install(pytorch, "triton")
+    interpreted = {"TRITON_INTERPRET": "1"}  # So TRL 1.15 runs its own kernels on a CPU.
     for release in ("trl==1.15.*", "trl"):  # The oldest that scores without logits, and the newest.
-        session.install("--upgrade", release, pytorch, f"transformers=={transformers}.*")
-        session.run("pytest", "--slow", of_trl, *session.posargs)
+        session.install("--upgrade", release, f"transformers=={transformers}.*")
+        session.run("pytest", "--slow", of_trl, *session.posargs, env=interpreted)
 
 
 @nox.session

@@ -1,13 +1,17 @@
 """TRL's trainers log and learn the same on our log-probabilities."""
 
 import copy
+import functools
 import math
 
 import pytest
 import torch
 
 import apex
+from apex._fuse.report import Calls
 from apex._models.libraries import trl as known
+from apex._models.proof import conduct
+from tests.models import replaying
 from tests.models.packed import needs_packing, real_batch
 from tests.models.test_trainer import fresh_accelerator  # noqa: F401
 from tests.models.trl_trainers import assert_same_run, figures, make
@@ -128,3 +132,22 @@ def test_any_use_of_the_scores_has_trls_gradient(real_device, tmp_path, use):
             found.append([dict(output), [weight.grad for weight in model.parameters()]])
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
     assert report.calls(LOSS).fused == (1 if use == "entropy" else 2)
+
+
+@needs_packing
+def test_both_models_of_dpo_are_replayed(kernel_device, tmp_path, monkeypatch):
+    replaying.always(kernel_device, monkeypatch)
+    options = {"max_steps": 12, "learning_rate": 0.0, "per_device_train_batch_size": 8}
+    trainer = make("DPO", tmp_path, kernel_device, **options)
+    report, replayed = apex.fuse(trainer, graphs=True), []
+    trainer.ref_model.register_forward_pre_hook(lambda *_: replayed.append(-report.graphs.replayed))
+    trainer.ref_model.register_forward_hook(lambda *_: replayed.append(report.graphs.replayed))
+    trainer.train()
+    assert 0 < sum(replayed) < report.graphs.replayed, str(report)
+    assert all(abs(entry["rewards/margins"]) < 1e-5 for entry in figures(trainer)[:12])
+
+
+def test_a_named_tuple_is_no_unknown_code():
+    watcher = conduct.Conduct()
+    watcher.watch(functools.partial(Calls, 1, {}), torch.device("cpu"))
+    assert watcher.stranger is None

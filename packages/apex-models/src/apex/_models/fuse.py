@@ -57,7 +57,7 @@ def _fuse_reference(trainer: Any, options: Options, report: FuseReport) -> None:
         return
     swapped, left_alone, notes = report.swapped, report.left_alone, report.notes
     report.swapped, report.left_alone, report.notes = {}, {}, []
-    _fuse_model(reference, options._replace(graphs=False, memory=False), True, report)
+    _fuse_model(reference, options, True, report)
     for known, new in ((swapped, report.swapped), (left_alone, report.left_alone)):
         known.update({f"ref_model.{name}".rstrip("."): text for name, text in new.items()})
     report.swapped, report.left_alone, report.notes = swapped, left_alone, notes

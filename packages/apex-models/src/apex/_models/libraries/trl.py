@@ -74,7 +74,7 @@ def settings_of(scorer: FunctionType) -> Settings:
     if not _is_known(scorer.__code__, version):
         raise Unproven(f"TRL {version} is a release that we do not know, so it keeps its own")
     if not getattr(scorer.__globals__[_KERNEL], "__module__", "").startswith("trl."):
-        raise Unproven("another library has replaced TRL's log-probabilities")
+        raise Unproven("TRL's function for log-probabilities is missing, or another library's")
     cells = _cells(scorer)
     return Settings(**{n: cells[n].cell_contents for n in Settings._fields if n in cells})
 

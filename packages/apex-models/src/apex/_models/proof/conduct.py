@@ -117,6 +117,8 @@ class Conduct:
             self.objection = "a layer talks to other ranks, so it must run as often as theirs"
         if module.partition(".")[0] in ("apex", "torch") or _is_standard(code):
             return
+        if module.startswith("namedtuple_"):  # The constructor that Python writes for such a class.
+            return
         is_strange = not is_known(module)
         self.stranger = module if is_strange else self.stranger
         waiting, seen = [(namespace, is_strange)], {id(namespace)}

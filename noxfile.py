@@ -147,6 +147,8 @@ def clients(session: nox.Session, transformers: str) -> None:
     session.install("python-dateutil", "wrapt")  # All that NeMo's optimizer needs of its many.
     session.install("--no-deps", f"nemo-toolkit=={nemo}.*")
     session.install("--no-deps", "torchscale", "fairscale")  # Their pins are stale.
+    if transformers.startswith("5."):
+        session.install("sentence-transformers", f"transformers=={transformers}.*", pytorch)
     of_trl = "tests/clients/test_trl.py"
     session.run("pytest", "--slow", "tests/clients", f"--ignore={of_trl}", *session.posargs)
     session.install(pytorch, "triton")

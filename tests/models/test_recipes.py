@@ -9,6 +9,7 @@ import torch
 import apex
 from apex._core import casts
 from apex._models.head import lazy_logits
+from apex._models.trainer import waits
 from apex.optimizers import FusedAdam
 from tests.models.architectures import build
 from tests.models.packed import Pair, needs_packing, real_batch
@@ -188,3 +189,21 @@ def test_8_bit_state_replaces_bitsandbytes_on_request(real_device, tmp_path):
         resumed.train(resume_from_checkpoint=str(tmp_path / "theirs" / "checkpoint-2"))
     resumed.train(resume_from_checkpoint=str(tmp_path / "ours" / "checkpoint-2"))
     assert resumed.state.log_history[3]["loss"] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_the_filter_for_nan_reads_a_copy_of_the_loss(real_device, tmp_path, monkeypatch):
+    class Spoilt(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss + torch.nan if self.state.global_step == 1 else loss
+
+    reads, copy_to_host = [], waits.copy_to_host
+
+    def noted(loss):
+        on_host = copy_to_host(loss)
+        return lambda: reads.append(1) or on_host()
+
+    monkeypatch.setattr(waits, "copy_to_host", noted)
+    fused, plain, _ = both(tmp_path, real_device, kind=Spoilt)
+    assert_same_run(fused, plain)
+    assert len(reads) == 2 * 8 - 2 and fused.state.log_history[1]["loss"] == 0

@@ -10,7 +10,7 @@ from tests.models.architectures import build
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
-def _tokenizer():
+def tokenizer():
     import tokenizers
     import transformers
 
@@ -65,7 +65,7 @@ def make(kind, folder, device, lora=False, dtype=torch.float32, name="llama", **
         args=getattr(trl, f"{kind}Config")(str(folder), **{**options, **changes}),
         train_dataset=data,
         eval_dataset=data.select(range(4)),
-        processing_class=_tokenizer(),
+        processing_class=tokenizer(),
         **keywords,
     )
 

@@ -24,7 +24,7 @@ from apex._models.rules import (
 )
 from apex._models.tower import cuda
 from apex._models.tower import rules as tower
-from apex._models.trainer import attachment, losses, optimizer, window
+from apex._models.trainer import attachment, losses, optimizer, waits, window
 
 RULES = (
     *engine.RULES,
@@ -82,6 +82,7 @@ def fuse(target: Any, options: Options, report: FuseReport) -> None:
         losses.fuse(target)
     if not options.memory and window.NAME not in options.exclude:
         window.fuse(target, report)
+    waits.fuse(target)
     make_model = target.call_model_init
 
     def make_fused_model(*args: Any, **kwargs: Any) -> Any:

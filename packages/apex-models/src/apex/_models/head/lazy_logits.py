@@ -105,7 +105,8 @@ class Head:
             x = x.whole("the logits") if isinstance(x, Padded) else x
             for view in form.views:
                 x = view(x)
-            weight, bias = (t if t is None else t.to(self.dtype) for t in others)
+            weight, bias = others[0].to(self.dtype), others[1]
+            bias = bias if bias is None else bias.to(self.dtype)
             found = []
             for rows in x.reshape(-1, x.shape[-1]).split(max(1, _CHUNK // len(weight))):
                 logits = functional.linear(rows.to(self.dtype), weight, bias)

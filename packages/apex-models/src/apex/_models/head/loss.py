@@ -128,7 +128,7 @@ def _under_trl(
     """Around the whole model, since PEFT calls the `forward` of the one at `path` directly."""
     is_due = kwargs.get(trl.SWITCH) or kwargs.get("labels") is not None or _calls.labels_follow
     model = root.get_submodule(path) if is_due else None
-    scorer = model and trl.scorer_of(model)
+    scorer = None if model is None else trl.scorer_of(model)
     if model is None or scorer is None:
         return inner(root, *args, **kwargs)
     try:

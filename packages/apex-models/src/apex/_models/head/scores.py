@@ -162,10 +162,10 @@ class _Late(torch.autograd.Function):
 
 
 class _Summed(Tensor):
-    """Scores whose sum is `sign * total`, which has its gradient ready."""
+    """Scores whose sum is `factor * total`, which has its gradient ready."""
 
     total: Tensor | None
-    sign: int
+    factor: int
     version: int
 
     @classmethod
@@ -185,15 +185,15 @@ class _Summed(Tensor):
                     first.total = None
                 elif len(args) == 1 and not kwargs and version_of(first) == first.version:
                     if name in ("neg", "__neg__"):
-                        return _summed(func(first), first.total, -first.sign)
+                        return _summed(func(first), first.total, -first.factor)
                     if name == "sum" and torch.is_grad_enabled():
-                        return first.total * first.sign
+                        return first.total * first.factor
             return func(*args, **kwargs)
 
 
-def _summed(scores: Tensor, total: Tensor, sign: int) -> Tensor:
+def _summed(scores: Tensor, total: Tensor, factor: int) -> Tensor:
     if not scores.requires_grad:
         return scores
     marked = scores.as_subclass(_Summed)
-    marked.total, marked.sign, marked.version = total, sign, version_of(scores)
+    marked.total, marked.factor, marked.version = total, factor, version_of(scores)
     return marked

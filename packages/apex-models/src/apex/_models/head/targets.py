@@ -23,7 +23,7 @@ IGNORED = -100
 _MOVES = (Tensor.contiguous, Tensor.flatten, Tensor.reshape, Tensor.to, Tensor.view)
 
 
-def _copy_to_host(labels: Tensor) -> Callable[[], Tensor]:
+def copy_to_host(labels: Tensor) -> Callable[[], Tensor]:
     copy = labels.to("cpu", non_blocking=True, copy=True)
     arrived = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
 
@@ -86,7 +86,7 @@ def counted(labels: Any) -> Any:
         return labels
     if torch.cuda.is_current_stream_capturing() if labels.is_cuda else labels.device.type != "cpu":
         return labels
-    return _marked(labels, _copy_to_host(labels))
+    return _marked(labels, copy_to_host(labels))
 
 
 def plain_and_copy(target: Any) -> tuple[Tensor, Tensor | None]:

@@ -44,6 +44,7 @@ def of(original: Any, batch: Any) -> Iterator[tuple[Any, Callable[[], Tensor]]]:
         copy.deepcopy(trainer.state),
         copy.copy(trainer.data_collator),
     )
+    trainer.accelerator = copy.copy(trainer.accelerator)
     trainer.current_gradient_accumulation_steps = 1
     with transformers.as_in_training(trainer):
         if batch is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Iterator
 
 import torch
@@ -39,10 +40,15 @@ def _weights(model: nn.Module, is_trained: bool) -> Iterator[Tensor]:
                 yield linear.weight
 
 
+def _is_not_ours(function: Any) -> bool:
+    return not source.home(function).startswith("apex.")
+
+
 def _objection(trainer: Any) -> str | None:
     """A write through `.data` leaves no trace, so no unknown code may run inside a window."""
     for name in ("training_step", "compute_loss"):
-        if not source.home(getattr(type(trainer), name)).startswith(_KNOWN):
+        method = inspect.unwrap(getattr(trainer, name), stop=_is_not_ours)
+        if not source.home(method).startswith(_KNOWN):
             return f"{type(trainer).__name__}.{name} may change weights between batches"
     for callback in trainer.callback_handler.callbacks:
         if not source.home(callback.on_substep_end).startswith(_KNOWN):
@@ -124,7 +130,7 @@ def fuse(trainer: Any, report: FuseReport) -> None:
 
     @functools.wraps(plain_step)
     def training_step(*args: Any, **kwargs: Any) -> Any:
-        if not runs or vars(trainer).get("training_step") is not training_step:
+        if not runs:
             return plain_step(*args, **kwargs)
         runs[-1].before_batch()
         found = plain_step(*args, **kwargs)
@@ -132,6 +138,5 @@ def fuse(trainer: Any, report: FuseReport) -> None:
             runs[-1].close()
         return found
 
-    if "training_step" not in vars(trainer):
-        attach(trainer, trainer, transformers.LOOP_METHOD, loop)
-        attach(trainer, trainer, "training_step", training_step)
+    attach(trainer, trainer, transformers.LOOP_METHOD, loop)
+    attach(trainer, trainer, "training_step", training_step)

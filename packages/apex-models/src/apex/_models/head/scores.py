@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from apex._core import compat, modes
+from apex._core import modes
 from apex._core.compat import subclasses
 from apex._core.compat.tensors import version_of
 from apex._fuse.rule import Unproven, public
@@ -161,7 +161,7 @@ class _Late(torch.autograd.Function):
         return (None,) * 4 + tuple(t.grad if n else None for t, n in zip(layer, needs))
 
 
-class _Summed(Tensor):
+class _Summed(targets.Marked):
     """Scores whose sum is `factor * total`, which has its gradient ready."""
 
     total: Tensor | None
@@ -169,13 +169,7 @@ class _Summed(Tensor):
     version: int
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return compat.outside_compiler(cls._call)(func, types, args, kwargs or {})
-
-    @classmethod
-    def _call(cls, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented
+    def _call(cls, func: Any, args: Any, kwargs: Any) -> Any:
         name, first = getattr(func, "__name__", ""), args[0] if args else None
         with subclasses.functions_disabled():
             if isinstance(first, _Summed) and first.total is not None:

@@ -35,20 +35,26 @@ def copy_to_host(labels: Tensor) -> Callable[[], Tensor]:
     return on_host
 
 
-class _Counted(Tensor):
+class Marked(Tensor):
+    """A tensor with its own values, of which more is known. Other subclasses are asked first."""
+
+    _call: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, Marked) or kind is Tensor for kind in types):
+            return NotImplemented
+        return compat.outside_compiler(cls._call)(func, args, kwargs or {})
+
+
+class _Counted(Marked):
     """Labels whose values are `on_host` too, unless they have changed since `version`."""
 
     on_host: Callable[[], Tensor]
     version: int
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return compat.outside_compiler(cls._call)(func, types, args, kwargs or {})
-
-    @classmethod
-    def _call(cls, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented
+    def _call(cls, func: Any, args: Any, kwargs: Any) -> Any:
         with subclasses.functions_disabled():
             result = func(*args, **kwargs)
             if args and _is_counted(args[0]) and _only_moves(func, args, kwargs):

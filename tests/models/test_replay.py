@@ -191,8 +191,8 @@ def test_replay_begins_after_a_few_calls(gpu):
 
 def test_buckets_are_few_and_close():
     buckets = {length: ladder.bucket(length) for length in range(1, 8193)}
-    assert all(0 <= size - length < max(64, length / 8) for length, size in buckets.items())
-    assert len(set(buckets.values())) == 40
+    assert all(0 <= size - length < max(64, length / 16) for length, size in buckets.items())
+    assert len(set(buckets.values())) == 64
 
 
 @pytest.mark.parametrize("kind", [Layer, Bidirectional, KnowsItsLength])
@@ -467,7 +467,7 @@ def test_the_faster_way_is_found_on_the_gpus_clock(cuda, monkeypatch, slower):
                 torch.cuda._sleep(10**8)  # Cycles.
             return super().forward(x)
 
-    monkeypatch.setattr(cuda, "Stopwatch", Stopwatch)
+    monkeypatch.setattr("apex._models.tower.cuda.Stopwatch", Stopwatch)
     twins = Twins(cuda, Idling)
     replayed = [twins.step() for _ in range(trial.TIMED_REPLAYS + 1)]
     assert (replayed[0], replayed[-1]) == (3, 3 if slower == "eager" else 0)

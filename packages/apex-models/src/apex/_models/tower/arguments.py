@@ -24,7 +24,7 @@ def parameters_of(forward: Any) -> list[str]:
 
 
 class Arguments(NamedTuple):
-    """The first leaf is the layer's input. Only nested arguments pay for PyTorch's pytree."""
+    """The first leaf is the layer's input. A tuple of tensors does without PyTorch's slow pytree."""
 
     leaves: list[Any]
     # How many arguments are positional, the others' names, and each nested one's place and form.
@@ -38,7 +38,9 @@ class Arguments(NamedTuple):
         """`args` and `kwargs`, with other leaves if there are any."""
         values, (count, names, nests) = list(leaves or self.leaves), self.nesting
         for place, size, form in nests:
-            values[place : place + size] = [tree_unflatten(values[place : place + size], form)]
+            inner = values[place : place + size]
+            nest = tuple(inner) if form is None else tree_unflatten(inner, form)
+            values[place : place + size] = [nest]
         return values[:count], dict(zip(names, values[count:]))
 
     def call(self, function: Callable[..., Any], layer: Any, leaves: Any = None) -> Any:
@@ -55,7 +57,8 @@ def flatten(
     nests, mask_at = [], None
     for place, value in enumerate((*args, *kwargs.values())):
         if isinstance(value, _NESTS):
-            inner, form = tree_flatten(value)
+            is_flat = type(value) is tuple and all(type(x) is Tensor for x in value)
+            inner, form = (value, None) if is_flat else tree_flatten(value)
             nests.append((place, len(inner), form))
             leaves += inner
             continue

@@ -27,7 +27,9 @@ def chunk_rows(rows: int, row_bytes: int) -> int:
     """The size of the fewest equal chunks that fit `CHUNK_BYTES`."""
     most = max(1, CHUNK_BYTES // row_bytes // TILE) * TILE
     chunks = max(1, -(-rows // most))
-    return whole_tiles(max(1, -(-rows // chunks)))
+    tiles = -(-max(1, rows) // (chunks * TILE))
+    # cuBLAS plans for each new size anew, so several chunks take even numbers of tiles.
+    return min(most, (tiles + tiles % 2 * (chunks > 1)) * TILE)
 
 
 @cached

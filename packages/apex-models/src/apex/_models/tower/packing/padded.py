@@ -7,6 +7,7 @@ token's values, selections of tokens, and our loss. Any other read gets the plai
 from __future__ import annotations
 
 import weakref
+from operator import attrgetter
 from typing import Any, Callable, Sequence
 
 import torch
@@ -79,9 +80,11 @@ class Held:
         """Either `rows` and how to `compute` the whole, or the `whole`, in a watched pass."""
         self.family, self.rows, self.compute, self.whole = family, rows, compute, whole
         self.index = index  # On the host: each position's row, or -1.
-        self.was_bypassed = (
-            False  # Whether a gradient can reach the rows without passing the whole.
-        )
+        source = rows if whole is None else whole
+        self.shape = index.shape + source.shape[-1:]
+        self.device, self.dtype = source.device, source.dtype
+        # Whether a gradient can reach the rows without passing the whole.
+        self.was_bypassed = False
         family.members.append(weakref.ref(self))
 
     def take_rows(self) -> Any:
@@ -121,6 +124,13 @@ def with_modes(function: Callable[[], Any], device: torch.device) -> Callable[[]
 
 class Padded(Tensor):
     held: Held
+    # Each layer asks for these often, and `__torch_function__` is slow.
+    shape: Any = property(attrgetter("held.shape"))
+    device: Any = property(attrgetter("held.device"))
+    dtype: Any = property(attrgetter("held.dtype"))
+
+    def dim(self) -> int:
+        return len(self.held.shape)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Padded(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -265,7 +275,7 @@ class _Stand(torch.autograd.Function):
     def forward(ctx: Any, held: Held, source: Tensor) -> Any:
         ctx.held = held
         ctx.set_materialize_grads(False)
-        shadow = torch.empty(*held.index.shape, source.shape[-1], dtype=source.dtype, device="meta")
+        shadow = torch.empty(held.shape, dtype=held.dtype, device="meta")
         tensor = subclasses.wrapper(Padded, shadow, source.device)
         tensor.held = held
         return tensor

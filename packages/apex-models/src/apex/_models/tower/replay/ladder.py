@@ -6,13 +6,13 @@ import math
 
 from apex._models.tower.packing.batch import Size
 
-_MOST_RUNGS = 20
+_MOST_RUNGS = 28
 _MISSES = 3  # So many batches must have missed the ladder before it is made anew.
 
 
 def bucket(tokens: int) -> int:
-    """`tokens`, rounded up by at most 63 or an eighth."""
-    step = max(64, 2 ** (tokens.bit_length() - 1) // 8)
+    """`tokens`, rounded up by at most 63 or a sixteenth."""
+    step = max(64, 2 ** (tokens.bit_length() - 1) // 16)
     return -(-tokens // step) * step
 
 

@@ -29,7 +29,7 @@ from apex._models.tower.replay.trial import Trial
 # last two show what a layer does.
 WATCHED_PASSES = 6
 MOST_ROUTES = 24
-MOST_RECORDINGS = 48
+MOST_RECORDINGS = 64
 _CHANGED = "a layer's weights, hooks or attributes have changed"
 
 
@@ -273,8 +273,6 @@ def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, lis
         raise Unproven("a dispatch mode or another CUDA graph is watching")
     if transformers.records().keys() - {"hidden_states"}:
         raise Unproven("outputs from inside the layers are being recorded")
-    if trains and not (
-        first.requires_grad or any(weight.requires_grad for weight in layer.parameters())
-    ):
+    if trains and not first.requires_grad and not any(w.requires_grad for w in layer.parameters()):
         raise Unproven("a layer needs no gradient")
     return describe(arguments, size)

@@ -206,6 +206,15 @@ def test_logits_never_come_from_later_weights(real_device, write):
         kept.detach()
 
 
+def test_a_later_loss_never_comes_from_later_weights(host_device):
+    model, _, _ = twins(host_device)
+    tokens, labels = batch(host_device)
+    kept = model(tokens, labels)[1]
+    model.head.weight.data[5] += 1
+    with pytest.raises(Exception, match="rows changed before its loss"):
+        plain(kept, labels)
+
+
 @pytest.mark.parametrize(
     "watch",
     [

@@ -131,6 +131,26 @@ def test_logits_that_are_read_later(kernel_device):
     assert [pair.step(), pair.step(run=with_logits), pair.step()] == [0, 2, 0]
 
 
+def test_a_gradient_at_padding_never_reaches_a_hook_in_two_parts(kernel_device):
+    pair = Pair("llama", kernel_device)
+    assert [pair.step(), pair.step()] == [0, 2]
+    pair.fused.model.embed_tokens.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    output = pair.fused(**real_batch("right", kernel_device))
+    with pytest.raises(RuntimeError, match="in two parts"):
+        (output.loss + output.logits.square().mean()).backward()
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_write_to_selected_tokens(kernel_device, is_view):
+    def read(hidden, real):
+        part = hidden[:, 0] if is_view else last_tokens(hidden, real)
+        part *= 2
+        return part + hidden[:, 1]
+
+    pair = Pair(Pooling("llama", kernel_device, read), kernel_device)
+    assert [pair.step(run=without_gradients) for _ in range(2)] == [0, 0 if is_view else 2]
+
+
 def test_padding_is_never_computed_from_later_weights(kernel_device):
     pair, batch = Pair("llama", kernel_device), real_batch("right", kernel_device)
     pair.step()

@@ -132,11 +132,12 @@ def test_an_exception_ends_the_window(kernel_device, tmp_path):
     trainer = make_trainer(tmp_path, kernel_device, bf16=True)
     apex.fuse(trainer)
 
-    def interrupt(*_):
+    def interrupt(*args, backward=trainer.accelerator.backward, **kwargs):
         if casts.any_open() and trainer.accelerator.sync_gradients:
             raise KeyboardInterrupt
+        backward(*args, **kwargs)
 
-    trainer.model.register_forward_hook(interrupt)
+    trainer.accelerator.backward = interrupt
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert not casts.any_open()
@@ -152,6 +153,24 @@ def test_a_step_of_ones_own_may_write_to_weights(kernel_device, tmp_path):
     report = apex.fuse(trainer)
     trainer.train()
     assert "Perturbing.training_step may change" in "".join(report.calls(CAST).declined)
+
+
+@pytest.mark.parametrize("writer", ["module hook", "weight hook", "loss function"])
+def test_other_code_in_a_window_may_write_to_weights(kernel_device, tmp_path, writer):
+    trainer = make_trainer(tmp_path, kernel_device, bf16=True, max_steps=2)
+    report, seen = apex.fuse(trainer), []
+
+    def look(*_, **__):
+        seen.append(casts.any_open())
+
+    if writer == "module hook":
+        trainer.model.register_forward_pre_hook(look)
+    elif writer == "weight hook":
+        next(trainer.model.parameters()).register_hook(look)
+    else:
+        trainer.compute_loss_func = lambda output, *_, **__: look() or output.logits.mean()
+    trainer.train()
+    assert seen and not any(seen) and "may change weights" in "".join(report.calls(CAST).declined)
 
 
 def test_groups_that_come_with_the_keywords(real_device, tmp_path):

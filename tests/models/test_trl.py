@@ -138,13 +138,15 @@ def test_any_use_of_the_scores_has_trls_gradient(real_device, tmp_path, use):
 def test_both_models_of_dpo_are_replayed(kernel_device, tmp_path, monkeypatch):
     replaying.always(kernel_device, monkeypatch)
     options = {"max_steps": 12, "learning_rate": 0.0, "per_device_train_batch_size": 8}
+    options["bf16"] = kernel_device.type == "cuda"  # Flash attention takes 16 bits alone.
     trainer = make("DPO", tmp_path, kernel_device, **options)
     report, replayed = apex.fuse(trainer, graphs=True), []
     trainer.ref_model.register_forward_pre_hook(lambda *_: replayed.append(-report.graphs.replayed))
     trainer.ref_model.register_forward_hook(lambda *_: replayed.append(report.graphs.replayed))
     trainer.train()
     assert 0 < sum(replayed) < report.graphs.replayed, str(report)
-    assert all(abs(entry["rewards/margins"]) < 1e-5 for entry in figures(trainer)[:12])
+    most = 1e-2 if options["bf16"] else 1e-5
+    assert all(abs(entry["rewards/margins"]) < most for entry in figures(trainer)[:12])
 
 
 def test_a_named_tuple_is_no_unknown_code():

@@ -27,7 +27,8 @@ def version_of(tensor: Tensor) -> int:
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor.retains_grad)
+    later = getattr(tensor, "_post_accumulate_grad_hooks", None)
+    return bool(tensor._backward_hooks or tensor.retains_grad or later)
 
 
 def indices_of_lookup(node: Any) -> Tensor:

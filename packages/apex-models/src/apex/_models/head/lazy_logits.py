@@ -20,6 +20,7 @@ from apex._core import compat, modes
 from apex._core.compat import subclasses
 from apex._core.compat.tensors import version_of
 from apex._core.compat.training import after_this_backward
+from apex._core.ranges import in_range
 from apex._fuse.rule import public
 from apex._models.head import targets
 from apex._models.libraries import fsdp
@@ -51,6 +52,7 @@ class Head:
         self.members: list[weakref.ref[_Values]] = []
         self.watched = self.is_bypassed = False  # The latter, once a fused loss has been taken.
         self.built_for: str | None = None  # What needed the values.
+        self.has_returned = False  # Whether the model's call has, so that the user's code has run.
         self.records = torch.is_grad_enabled()
         self.on_loss: Callable[[], None] = lambda: None  # For a loss that is taken after the call.
 
@@ -122,6 +124,11 @@ class Head:
                 "changed since. Use them before backward (logits.detach() keeps them), or fuse "
                 "with loss=False."
             )
+
+    def check_later(self) -> None:
+        """The check of the sample, where it must not make the host wait."""
+        changed = ~torch.isclose(self._sample(), self.sample, 0, 0, True)
+        in_range("under loss=True, the head's rows changed before its loss", changed.sum(), 0, 0)
 
     def build(self, cause: str) -> None:
         """Give values to all of its logits at once, since one of them may be changed next."""
@@ -300,6 +307,8 @@ def _fused_loss(
     intact = logits.tracked and head.built_for is None and not head.watched and head.is_current()
     if not (usual and intact and version_of(logits) == 0) or isinstance(target, LazyLogits):
         return None
+    if head.has_returned:
+        head.check_later()
     x, layer_weight, bias = head.layer
     for view in views:
         x = view(x)

@@ -99,6 +99,7 @@ def _lazily(owner: nn.Module, model: nn.Module, call: Any, /, *args: Any, **kwar
     if not heads:
         _tell(owner, "its head was not called eagerly, on plain tensors and with gradients")
     for head in heads:
+        head.has_returned = True
         if evaluated is not None:
             evaluated.add(head)
         if given.get("labels") is None:

@@ -9,13 +9,17 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor, nn
 
+from apex._core import compat
 from apex._core.casts import Casts
+from apex._core.compat.modules import hooks_of
+from apex._core.compat.tensors import has_gradient_hooks
 from apex._fuse.parts.linear import linear_of
 from apex._fuse.proof import source
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import is_plain
-from apex._fuse.swap import fusion_of
+from apex._fuse.swap import class_forward, fusion_of
 from apex._models.libraries import peft, transformers, trl
+from apex._models.proof.conduct import is_known
 from apex._models.tower import cuda
 from apex._models.trainer.attachment import attach
 
@@ -53,6 +57,16 @@ def _objection(trainer: Any) -> str | None:
     for callback in trainer.callback_handler.callbacks:
         if not source.home(callback.on_substep_end).startswith(_KNOWN):
             return f"{type(callback).__name__}.on_substep_end may change weights between batches"
+    functions = [getattr(trainer, "compute_loss_func", None), *getattr(trainer, "reward_funcs", ())]
+    if any(each is not None and not isinstance(each, nn.Module) for each in functions):
+        return "a loss or reward function may change weights between batches"
+    modules = list(trainer.model.modules())
+    code = [*map(class_forward, modules), *(hook for each in modules for hook in hooks_of(each))]
+    homes = {source.home(each) for each in code if each is not None}
+    if not all(is_known(home) or home.startswith(_KNOWN) for home in homes):
+        return "a hook or a module's own code may change weights between batches"
+    if compat.has_global_module_hooks() or any(map(has_gradient_hooks, trainer.model.parameters())):
+        return "a hook may change weights between batches"
     if "lomo" in trainer.args.optim:
         return "its optimizer changes weights in backward"
     return None
@@ -71,9 +85,6 @@ class _Windows:
     def _decide(self) -> str | None:
         """Makes the casts, or tells why not."""
         trainer, has_memory = self._trainer, cuda.has_memory(self._device)
-        self._refusal = _objection(trainer)
-        if self._refusal:
-            return self._refusal
         if has_memory and self._start < 0:
             self._start = cuda.memory(self._device).allocated
             cuda.reset_peak(self._device)
@@ -94,9 +105,10 @@ class _Windows:
     def before_batch(self) -> None:
         if not self._is_inside:
             self._is_inside = True
-            reason = self._refusal or (self._decide() if self._casts is None else None)
+            reason = self._refusal or _objection(self._trainer)
+            reason = reason or (self._decide() if self._casts is None else None)
             self._report.outcomes[NAME, reason] += 1
-            if self._casts is not None:
+            if self._casts is not None and reason is None:
                 self._casts.open()
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from apex._core import compat
 from apex._core.compat import state, subclasses
 from apex._core.compat.modules import tree_flatten, tree_map
-from apex._core.compat.tensors import version_of
+from apex._core.compat.tensors import has_gradient_hooks, version_of
 from apex._models.tower import cuda
 
 _METADATA = frozenset(
@@ -85,7 +85,13 @@ class Held:
         self.device, self.dtype = source.device, source.dtype
         # Whether a gradient can reach the rows without passing the whole.
         self.was_bypassed = False
+        self._version = None if whole is None else version_of(whole)
         family.members.append(weakref.ref(self))
+
+    def take_whole(self) -> Any:
+        if self._version not in (None, version_of(self.whole)):
+            self.family.on_read("a write to a part of them", True)
+        return self.whole
 
     def take_rows(self) -> Any:
         self.family.check_copies()
@@ -150,7 +156,7 @@ class Padded(Tensor):
         """`function`, which treats each token's values on their own."""
         held = self.held
         if held.whole is not None:
-            found = function(held.whole)
+            found = function(held.take_whole())
             if held.family.was_read or found is held.whole:
                 return found if held.family.was_read else self
             return padded(Held(held.family, held.index, whole=found))
@@ -164,11 +170,13 @@ class Padded(Tensor):
         """`function`, which picks and arranges tokens as `index` shows."""
         held, is_complete = self.held, bool((index >= 0).all())
         if held.whole is not None:
-            found = function(held.whole)
+            found = function(held.take_whole())
             return found if is_complete else padded(Held(held.family, index, whole=found))
         if is_complete:
             found = held.gather(index)
-            held.family.note_copy(found)
+            # The same step on the index shows whether it makes a view.
+            if len({each.untyped_storage().data_ptr() for each in (index, held.index)}) == 1:
+                held.family.note_copy(found)
             return found
         compute = with_modes(lambda: function(held.whole), self.device)
         return padded(Held(held.family, index, held.take_rows(), compute))
@@ -178,7 +186,8 @@ class Padded(Tensor):
         index = self.held.index[places]
         if self.held.whole is None and bool((index >= 0).all()):
             return self.held.gather(index)
-        whole = self.held.whole if bool((index >= 0).all()) else self.whole("a label on padding")
+        is_complete = bool((index >= 0).all())
+        whole = self.held.take_whole() if is_complete else self.whole("a label on padding")
         return whole.index_select(0, cuda.upload(places, whole.device))  # type: ignore[no-any-return]
 
     @classmethod
@@ -268,6 +277,20 @@ def _moved(x: Padded, func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return index[tuple(key.cpu() if isinstance(key, Tensor) else key for key in keys)]
 
 
+def _is_watched(result: Tensor) -> bool:
+    """Whether anyone could tell a second backward from `result` from a part of the first."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True
+    nodes, seen = [result.grad_fn], {None, result.grad_fn}
+    for node in filter(None, nodes):
+        if hasattr(node, "variable") and has_gradient_hooks(node.variable):
+            return True
+        new = {source for source, _ in node.next_functions} - seen
+        nodes += new
+        seen |= new
+    return False
+
+
 class _Stand(torch.autograd.Function):
     """Its backward runs only if a `Padded` has itself been handed to another node."""
 
@@ -294,5 +317,10 @@ class _Stand(torch.autograd.Function):
                     "autograd.grad reached padding that apex.fuse skipped; fuse with unpad=False"
                 )
             held.family.read("a gradient")
+            if _is_watched(held.whole):
+                raise RuntimeError(
+                    "a gradient has reached padding that apex.fuse skipped. It would arrive in two "
+                    "parts, which hooks and other ranks do not expect; fuse with unpad=False"
+                )
             torch.autograd.backward(held.whole, of_padding, retain_graph=True)
         return None, torch.zeros_like(held.rows).index_add_(0, index[kept], dy[kept])

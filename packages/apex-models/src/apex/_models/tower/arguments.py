@@ -24,7 +24,7 @@ def parameters_of(forward: Any) -> list[str]:
 
 
 class Arguments(NamedTuple):
-    """The first leaf is the layer's input. A tuple of tensors does without PyTorch's slow pytree."""
+    """The first leaf is the layer's input. A tuple of tensors needs no pytree, which is slow."""
 
     leaves: list[Any]
     # How many arguments are positional, the others' names, and each nested one's place and form.

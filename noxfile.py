@@ -151,6 +151,7 @@ def clients(session: nox.Session, transformers: str) -> None:
         session.install("sentence-transformers", f"transformers=={transformers}.*", pytorch)
     of_trl = "tests/clients/test_trl.py"
     session.run("pytest", "--slow", "tests/clients", f"--ignore={of_trl}", *session.posargs)
+    session.run("pytest", "tests/models/test_ranks.py", *session.posargs)  # With DeepSpeed's ZeRO.
     session.install(pytorch, "triton")
     interpreted = {"TRITON_INTERPRET": "1"}  # So TRL 1.15 runs its own kernels on a CPU.
     for release in ("trl==1.15.*", "trl"):  # The oldest that scores without logits, and the newest.

@@ -145,6 +145,7 @@ def _bad_settings() -> Iterator[Problem]:
     readers: list[Callable[[], object]] = [
         lambda: list(nvrtc_candidates()),
         lambda: switch("APEX_STRICT"),
+        lambda: switch("APEX_FUSE", default=True),
         lambda: switch("APEX_NO_JIT"),
         cache.named_folder,
     ]

@@ -139,8 +139,8 @@ def _offers(name: str, module: Any, rules: Sequence[Rule], report: FuseReport) -
             except Unproven as reason:
                 del offers[rule.name]
                 reasons[rule.name] = str(reason)
-    for reason in filter(None, reasons.values()):  # type: ignore[misc]
-        report.leave_alone(name, type(module).__name__, str(reason))
+    for why in filter(None, reasons.values()):
+        report.leave_alone(name, type(module).__name__, str(why))
     return offers
 
 

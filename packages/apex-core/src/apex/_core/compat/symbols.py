@@ -27,7 +27,7 @@ class Symbolic:
 
         self._facts = shapes.ShapeEnv()
         self._mode = _FAKE_MODE.get()(shape_env=self._facts, allow_non_fake_inputs=True)
-        dynamic = shapes.StatelessSymbolicContext([shapes.DimDynamic.DYNAMIC])
+        dynamic: Any = shapes.StatelessSymbolicContext([shapes.DimDynamic.DYNAMIC])
         sample = torch.empty(hint, device="meta")
         self.count = self._mode.from_tensor(sample, symbolic_context=dynamic).shape[0]
         # Without a GPU, the first thread to enter lends PyTorch an object for good.

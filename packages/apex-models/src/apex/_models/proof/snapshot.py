@@ -230,7 +230,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 def uncounted(layer: nn.Module) -> Iterator[None]:
     """Keep runs that the user did not ask for out of the report."""
     outcomes = fusion_of(layer).report.outcomes  # type: ignore[union-attr]
-    before = dict(outcomes)
+    before = outcomes.copy()
     try:
         yield
     finally:

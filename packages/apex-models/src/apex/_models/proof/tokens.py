@@ -92,7 +92,8 @@ def _same_rows(before: Tensor, after: Tensor) -> bool:
 
 
 def _is_tokenwise(op: Any, name: str, named: dict[str, Any], result: Any) -> bool:
-    inputs, first = _tensors(named), next(iter(named.values()), None)
+    inputs = _tensors(named)
+    first: Any = next(iter(named.values()), None)
     if name in _RESHAPES:
         return _same_rows(first, result)
     if name in _ELEMENTWISE or torch.Tag.pointwise in op.tags:

@@ -51,7 +51,8 @@ def _patch_cutter(module: Any) -> _Convolution | None:
 
 def _forward(module: Any, x: Tensor) -> Tensor:
     cutter = _patch_cutter(module)
-    weight, bias = (module.weight, module.bias if cutter.adds_bias else None) if cutter else (0, 0)
+    weight: Any = module.weight if cutter else None
+    bias: Any = module.bias if cutter and cutter.adds_bias else None
     if not (is_plain(weight) and (bias is None or is_plain(bias))):
         raise Unproven("it no longer cuts patches with plain weights")
     # In fp32 the two would follow different settings for TF32.

@@ -39,8 +39,9 @@ def _is_tokenwise(part: nn.Module) -> bool:
 
 def in_tiles(inner: Callable[..., Any], mlp: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """For a module whose formula has been proven to be an MLP's."""
-    tile, x = running.call.tile if running.call else 0, args[0] if len(args) == 1 else None
-    fits = tile and is_plain(x) and x.requires_grad and torch.is_grad_enabled()  # type: ignore[union-attr]
+    tile = running.call.tile if running.call else 0
+    x: Any = args[0] if len(args) == 1 else None
+    fits = tile and is_plain(x) and x.requires_grad and torch.is_grad_enabled()
     if (
         not fits
         or kwargs

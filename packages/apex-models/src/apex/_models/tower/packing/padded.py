@@ -203,7 +203,8 @@ class Padded(Tensor):
         if name in _METADATA:
             with subclasses.functions_disabled():
                 return func(*args, **kwargs)
-        first, others = args[0] if args else None, tree_flatten((args[1:], kwargs))[0]
+        first: Any = args[0] if args else None
+        others = tree_flatten((args[1:], kwargs))[0]
         alone = isinstance(first, Padded) and not any(isinstance(x, Padded) for x in others)
         # A Function's result must be a plain tensor, or its own backward would be passed by.
         if alone and not first.held.family.was_read and not state.in_function():

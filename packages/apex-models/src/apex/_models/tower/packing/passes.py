@@ -83,7 +83,7 @@ class Pass:
     ) -> None:
         self.packing, self.kind, self.layout = packing, kind, layout
         self._last, self._is_sharded = last, sharded
-        self._masks = {id(mask): (mask, layout.sequences)}
+        self._masks: dict[int, Any] = {id(mask): (mask, layout.sequences)}
         self._drops = layout.sequences.drops
         self._is_lazy = self._drops and not packing.promised
         self.is_packed = last is not None and kind.is_watched  # Else it is watched.

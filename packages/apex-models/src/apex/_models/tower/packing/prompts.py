@@ -86,7 +86,8 @@ def lookups_behind(x: Tensor, is_embedded: bool) -> list[Tensor]:
     """
     if x.requires_grad and (has_gradient_hooks(x) or not is_embedded):
         raise Unproven("the gradient of the layers' input may be read")
-    found, waiting = [], [x.grad_fn] if x.grad_fn else []
+    found = []
+    waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
     for node in waiting:
         sources = [source for source, _ in node.next_functions if source is not None]
         name = type(node).__name__

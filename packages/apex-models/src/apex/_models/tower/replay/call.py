@@ -36,7 +36,7 @@ class Form(NamedTuple):
     leaves: list[Any]
     specs: list[Spec]
 
-    def filled(self, tensors: Sequence[Tensor], size: Size | None) -> Arguments:
+    def filled(self, tensors: Sequence[Tensor], size: Any) -> Arguments:
         given, leaves = iter(tensors), []
         for kind, value in self.leaves:
             if kind is Batch:

@@ -288,3 +288,42 @@ def test_a_write_to_a_tensor_that_was_cast_is_kept(mode):
         memory = torch.full((2,), FINE)
         model(memory)
     assert memory.dtype == F32 and memory.tolist() == [7, FINE]
+
+
+EDITS = {
+    "clipped": lambda weight: nn.utils.clip_grad_norm_([weight], 0.01),
+    "divided through data": lambda weight: weight.grad.data.div_(2),
+    "replaced": lambda weight: setattr(weight, "grad", weight.grad * 3),
+}
+
+
+@pytest.mark.parametrize("edit", [*EDITS, "zeroed through data", "set without a block"])
+def test_an_edit_that_the_masters_would_miss_is_refused(real_device, edit):
+    model, optimizer = weights(real_device, "O2", loss_scale=4)
+    before = all_weights(model)
+    if edit == "set without a block":
+        model.weight.grad = torch.ones_like(model.weight)
+    else:
+        backward(model(1.0), optimizer)
+        EDITS.get(edit, lambda weight: weight.grad.data.zero_())(model.weight)
+    with pytest.raises(RuntimeError, match="master_params"):
+        optimizer.step()
+    assert all_weights(model) == before
+    optimizer.zero_grad()
+    backward(model(1.0), optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 1e9)  # It changes nothing.
+    optimizer.step()
+    assert all_weights(model) != before
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_fp16_optimizer_refuses_such_an_edit_until_the_masters_have_it(edit):
+    weight = nn.Parameter(torch.zeros(4, dtype=BF16))
+    optimizer = FP16_Optimizer(torch.optim.SGD([weight], lr=1.0), verbose=False)
+    optimizer.backward(weight.sum())
+    EDITS[edit](weight)
+    with pytest.raises(RuntimeError, match="update_master_grads"):
+        optimizer.step()
+    optimizer.update_master_grads()
+    optimizer.step()
+    assert torch.equal(weight, -weight.grad)

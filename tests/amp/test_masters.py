@@ -250,11 +250,18 @@ def test_gradients_that_the_model_discards_stay_discarded(real_device, set_to_no
     assert distinct([model.weight]) == {8.0 - sum(slopes)}
 
 
-def test_other_writes_to_the_models_gradients_discard_nothing(real_device):
+@pytest.mark.parametrize("factor", [1.0, 0.5])
+def test_other_writes_to_the_models_gradients_discard_nothing(real_device, factor):
     model, optimizer = weights(real_device, "O2", 8.0, loss_scale=4)
-    for slope in (2.0, 1.0):
-        backward(model(slope), optimizer)
-        model.weight.grad.mul_(0.5)
+    backward(model(2.0), optimizer)
+    model.weight.grad.mul_(factor)
+    backward(model(1.0), optimizer)
+    if factor != 1:
+        with pytest.raises(RuntimeError, match="master_params"):
+            optimizer.step()
+        assert distinct([model.weight]) == {8.0}
+        model.zero_grad()
+        backward(model(3.0), optimizer)
     optimizer.step()
     assert distinct([model.weight]) == {5.0}
 

@@ -231,3 +231,16 @@ def test_semi_structured_weights(real_device):
         with torch.no_grad():
             torch.testing.assert_close(model(x.half()).float(), expected, atol=3e-3, rtol=0)
         assert to_semi_structured(model) == []
+
+
+def test_the_gradients_of_master_weights_are_masked():
+    fp16_utils = pytest.importorskip("apex.fp16_utils")
+    model = mlp().bfloat16()
+    inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = fp16_utils.FP16_Optimizer(inner, verbose=False)
+    ASP.prune_trained_model(model, optimizer)
+    pruned = model[0].weight == 0
+    optimizer.backward(model(torch.ones(2, 16).bfloat16()).square().sum())
+    optimizer.step()
+    momentum = inner.state[optimizer.fp32_from_fp16_groups[0][0]]["momentum_buffer"]
+    assert momentum.any() and not momentum[pruned].any()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from apex._amp import multi_tensor
+from apex._amp.edits import Edits, stamp
 from apex._amp.options import HALF_DTYPES
 from apex._amp.state import world_size
 from apex._core.compat.tensors import version_of
@@ -52,6 +53,9 @@ class MasterWeights:
         self._layout: list[list[int]] | None = None
         self._versions: list[int] = []
         self._noted: list[tuple[Tensor, Tensor, int, tuple[int, int]]] = []
+        self.edits = Edits()
+        self._uncleared: set[Tensor] = set()
+        self._edited: tuple[Tensor | None, bool] = None, False
         self._restored = self._unverified = self._agreed = False
         _all.add(self)
 
@@ -137,7 +141,22 @@ class MasterWeights:
             if master.grad is not None:
                 if half.grad is None:  # Only an earlier pass reached it. Leave something to clear.
                     half.grad = master.grad.to(half.dtype)
-                self._noted.append((half, master, id(master.grad), _stamp(half.grad)))
+                self._noted.append((half, master, id(master.grad), stamp(half.grad)))
+        self._uncleared = {half for half, *_ in self._noted}
+        self.edits.note(self.halves, self.masters)
+
+    def edited_grads(self) -> tuple[Tensor | None, bool]:
+        """See `Edits.found`. It covers all passes whose gradients the masters still hold."""
+        flag, written = self.edits.found(self.halves, self.masters, self._uncleared)
+        earlier, was_written = self._edited
+        if earlier is None or not self._uncleared:
+            return flag, written
+        return earlier if flag is None else flag | earlier.to(flag.device), written or was_written
+
+    def before_pass(self) -> None:
+        """The model's gradients are about to make way for new ones."""
+        self.follow_cleared_grads()
+        self._edited = self.edited_grads() if self._uncleared else (None, False)
 
     def follow_cleared_grads(self) -> None:
         """Clear the masters' gradients where `model.zero_grad()` has cleared the model's.
@@ -145,21 +164,23 @@ class MasterWeights:
         It waits for the device only if one of the model's gradients has been written to.
         """
         written, noted, self._noted = [], self._noted, []
-        for half, master, own, stamp in noted:
+        for half, master, own, old in noted:
             if id(master.grad) != own:  # The caller has taken it over.
                 continue
             if half.grad is None:
                 master.grad = None
+                self._uncleared.discard(half)
                 continue
-            self._noted.append((half, master, own, _stamp(half.grad)))
-            if _stamp(half.grad) != stamp:
+            self._noted.append((half, master, own, stamp(half.grad)))
+            if stamp(half.grad) != old:
                 written.append((half.grad, master))
         flags = multi_tensor.were_cleared([grad for grad, _ in written])
         cleared = [master for (_, master), gone in zip(written, flags) if gone]
         multi_tensor.zero_grads(cleared, set_to_none=False)
+        self._uncleared.difference_update(self.half_of.get(master, master) for master in cleared)
 
     def drop_grads(self) -> None:
-        self._noted = []
+        self._noted, self._uncleared, self._edited = [], set(), (None, False)
         for master in self.masters:
             master.grad = None
 
@@ -250,10 +271,6 @@ class MasterWeights:
 @torch.no_grad()
 def _follow(half: Tensor, master: Tensor) -> None:
     master.copy_(master.where(master.to(half.dtype) == half, half.float()))
-
-
-def _stamp(grad: Tensor) -> tuple[int, int]:
-    return id(grad), version_of(grad)
 
 
 def _widened(value: Any) -> Any:

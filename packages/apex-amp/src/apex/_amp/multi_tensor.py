@@ -67,6 +67,18 @@ def magnitudes(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [found[id(value)] for value in values]
 
 
+@torch.no_grad()
+def wide_magnitudes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`magnitudes` of 16-bit tensors, summed in fp32, where scaled gradients do not overflow."""
+    values = [_values(_local(tensor)) for tensor in tensors]
+    if compat.TORCH_VERSION < (2, 5):
+        return [value.abs().sum(dtype=torch.float32) for value in values]
+    found: dict[int, Tensor] = {}
+    for (batch,) in _batches(values):
+        found.update(zip(map(id, batch), training.norms_of(batch, 1, dtype=torch.float32)))
+    return [found[id(value)] for value in values]
+
+
 def stacked(numbers: Sequence[Tensor]) -> Tensor:
     """One vector of tensors without dimensions, of which there is at least one."""
     device = numbers[0].device

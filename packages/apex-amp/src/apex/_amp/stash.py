@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from apex._amp import multi_tensor, wrappers
+from apex._amp import edits, multi_tensor, wrappers
 from apex._amp.held import Held
 from apex._amp.masters import MasterWeights
 from apex._amp.options import HALF_DTYPES
@@ -74,7 +74,7 @@ class Stash:
             claimed.update(map(id, params))
         self._unmastered = params
         if self.weights is not None:
-            self.weights.follow_cleared_grads()
+            self.weights.before_pass()
             # A stray gradient stays in sight, so that it is either cleared or refused.
             halves = [half for half in self.weights.halves if id(half) not in self.strays.found]
             multi_tensor.zero_grads(halves, set_to_none=True)
@@ -149,12 +149,13 @@ class Stash:
         return bool(scaling) and not any(id(param) in stash.strays.watched for stash in scaling)
 
     def before_step(self) -> None:
-        """Refuse stray gradients, and bring the masters up to date. It shares the step's wait."""
+        """Refuse stray or edited gradients, and update the masters. It shares the step's wait."""
         self.lazy_init()
         self.settle()
         stray = self.strays.uncleared()
         differing = None if self.weights is None else self.weights.before_step()
-        found, changed = read_checks(stray, differing)
+        edited, written = (None, False) if self.weights is None else self.weights.edited_grads()
+        found, changed, read = read_checks(stray, differing, edited)
         if stray is not None and (found[0] if found else stray.item()):
             raise RuntimeError(
                 "step() found gradients that did not come from the scaled loss of this optimizer: "
@@ -162,6 +163,8 @@ class Stash:
                 "block, and name there each optimizer that it reaches. Or call zero_grad after "
                 "a backward pass that is not meant for this optimizer"
             )
+        if edited is not None and (read[0] if read else written and edited.item()):
+            raise RuntimeError(edits.MESSAGE)
         self.strays.forget()
         if self.weights is not None:
             self.weights.follow_values(changed)

@@ -131,6 +131,7 @@ class FP16_Optimizer:
         weights.take_grads()
         scaler.clear_overflow_state()
         scaler._note(multi_tensor.unscale_grads(weights.masters + weights.plain, scale))
+        weights.edits.note(weights.halves, weights.masters)
         self._half_scale, self._plain_scale = scale, 1.0
         self.overflow = scaler.update_scale()
 
@@ -164,6 +165,13 @@ class FP16_Optimizer:
         if closure is None and self.overflow:
             self._report("Skipping this step")
             return None
+        edited = self._weights.edited_grads()[0] if closure is None else None
+        if edited is not None and edited.item():
+            raise RuntimeError(
+                "step() found that gradients of 16-bit weights have changed since their master "
+                "weights took them, which the step would not heed: clip with clip_master_grads, "
+                "or call update_master_grads after the change"
+            )
         differing = self._weights.differing()
         self._weights.follow_values(None if differing is None else differing.tolist())
         if closure is None:

@@ -52,6 +52,13 @@ def _can_be_pruned(target: _Target) -> bool:
     return weight.shape[0] % 8 == 0 and weight.shape[1] % 16 == 0
 
 
+def _masters(optimizer: Any) -> dict[Tensor, Tensor]:
+    """For each 16-bit weight, the copy that amp or `FP16_Optimizer` trains in its place."""
+    holder = getattr(optimizer, "_amp_stash", optimizer)
+    groups = [getattr(holder, name, ()) for name in ("fp16_groups", "fp32_from_fp16_groups")]
+    return {half: master for pair in zip(*groups) for half, master in zip(*pair)}
+
+
 def _require(condition: object, message: str) -> None:
     """Apex asserts these conditions, and programs may catch that."""
     if not condition:
@@ -153,11 +160,13 @@ class ASP:
         @functools.wraps(getattr(original, "__func__", original))
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
             pairs = [(target.weight, target.mask) for target in targets]
+            masters = _masters(self)
             with torch.no_grad():
                 for weight, mask in pairs:
+                    grad = masters.get(weight, weight).grad
                     # A sharded optimizer may have taken the gradient, and left a stand-in.
-                    if weight.grad is not None and (type(weight.grad) is Tensor or not sharded):
-                        weight.grad.mul_(mask)
+                    if grad is not None and (type(grad) is Tensor or not sharded):
+                        grad.mul_(mask)
             result = original(*args, **kwargs)
             with torch.no_grad():
                 for weight, mask in pairs:

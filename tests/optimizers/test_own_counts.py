@@ -153,3 +153,19 @@ def test_graphs_that_train_different_parameters(cuda):
     with pytest.raises(RuntimeError, match="before you capture"):
         run(optimizer, [(0, 1)])
     assert_same(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("kind", ["plain", "capturable"])
+def test_a_weight_that_moves_to_a_new_group_keeps_its_count(kind):
+    params, expected = (make_params("cpu", torch.float32, SHAPES) for _ in range(2))
+    ours, theirs = ADAMWS[kind](params), torch.optim.AdamW(expected, 0.01)
+    for seed, trained in enumerate(PATTERN):
+        for some, optimizer in ((params, ours), (expected, theirs)):
+            if seed == 6:
+                optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop(1)]})
+            give_some(some, trained, seed)
+            optimizer.step()
+    torch.testing.assert_close(params, expected)
+    ours.param_groups[1]["step"] += 1
+    with pytest.raises(ValueError, match="must have the 'step'"):
+        ours.add_param_group({"params": [ours.param_groups[0]["params"].pop()]})

@@ -136,11 +136,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         given = group["lr"]
         try:
             groups.check_heeded(self, group, self._CLIPS, self._NARROWS)
+            self._carry_count(group)
             self._adopt(group)
         except Exception:
             self.param_groups.pop()
             raise
         self._rate_links = (*self._rate_links, *rates.link(given, group["lr"]))
+
+    def _carry_count(self, group: Group) -> None:
+        """Parameters that move to a new group with their moments must keep their count too."""
+        states = [self.state.get(param) or {} for param in group["params"]]
+        keys = (storage.MOMENTS[0], CODED_MOMENTS[0])
+        moments = (state[key] for state in states for key in keys if state.get(key) is not None)
+        if "step" in group or not self._debiases(group) or all(map(storage.is_zero, moments)):
+            return
+        steps = {int(other["step"]) for other in self.param_groups if "step" in other}
+        if len(steps) != 1:
+            raise ValueError(
+                "a new group of parameters that have been trained must have the 'step' of the "
+                f"group that they come from, since the other groups have counted {sorted(steps)}"
+            )
+        (group["step"],) = steps
 
     def state_dict(self) -> dict[str, Any]:
         rates.follow(self._rate_links)

@@ -159,6 +159,13 @@ def test_weights_that_are_loaded_after_wrapping_stay(wrap):
     optimizer.backward(loss_with(params, gradients(params, 0)))
     optimizer.step()
     assert (params[1] == 7).all()
+    params[1].data.fill_(5)
+    optimizer.step()
+    assert (params[1] == 5).all()
+    for master in optimizer.param_groups[0]["params"]:
+        master.data.fill_(3)
+    optimizer.step()
+    assert (params[1] == 3).all()
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

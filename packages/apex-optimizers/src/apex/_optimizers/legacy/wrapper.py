@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from itertools import compress
 from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import torch
@@ -25,6 +26,9 @@ class LossScalingWrapper:
     _MASTERS: ClassVar[str]
     # Those of the model's weights when they last agreed with the masters. A pickle may lack them.
     _versions: Sequence[int] = ()
+    # The masters' norms at that time. A write through `.data` shows only in the values, and these
+    # tell whether it was to a master.
+    _norms: Tensor | None = None
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class LossScalingWrapper:
         self.fp16_groups = [list(group["params"]) for group in init_optimizer.param_groups]
         for group, masters in zip(init_optimizer.param_groups, self._make_masters()):
             group["params"] = masters
-        self._versions = self._current_versions()
+        self._note_agreement()
 
     @property
     def state(self) -> Any:
@@ -111,7 +115,8 @@ class LossScalingWrapper:
             self._after_step()
         elif self.verbose:
             print(f"Gradient overflow. Skipping this step; the loss scale is {self.cur_scale}")
-        self._versions = self._current_versions()
+        if not overflow:
+            self._note_agreement()
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, the inner optimizer's state, and the masters."""
@@ -143,11 +148,14 @@ class LossScalingWrapper:
             setattr(self, name, state_dict[name])
         for master, values in zip(ours, saved):
             master.copy_(values)
-        self._versions = self._current_versions()
+        # Until the next step, the masters count as written.
+        self._versions, self._norms = self._current_versions(), None
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_model()
-        return {key: value for key, value in vars(self).items() if key != "_versions"}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_versions", "_norms")
+        }
 
     def _current_versions(self) -> list[int]:
         return [version_of(param) for params in self.fp16_groups for param in params]
@@ -156,15 +164,36 @@ class LossScalingWrapper:
     def _follow_model(self) -> None:
         """A weight that was changed from outside, as by loading the model, replaces its master."""
         versions = self._current_versions()
+        pairs = self._pairs()
         if versions == self._versions:
-            return
+            if self._norms is None:
+                return
+            rounded = [master.to(param.dtype, copy=True) for param, master in pairs]
+            training.add_all(rounded, [param for param, _ in pairs], alpha=-1)
+            untouched = _magnitudes([master for _, master in pairs]) == self._norms
+            pairs = list(compress(pairs, (untouched & (_magnitudes(rounded) != 0)).tolist()))
+        for param, master in pairs:
+            master.copy_(master.where(master.to(param.dtype) == param, param.to(master)))
+        if pairs:
+            self._note_agreement()
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each weight, and its master or its part of one."""
+        pairs = []
         for params, masters in zip(self.fp16_groups, getattr(self, self._MASTERS)):
             if isinstance(masters, Tensor):
                 masters = masters.split([param.numel() for param in params]) if params else ()
             for param, master in zip(params, masters):
-                master = master.view(param.shape) if master.shape != param.shape else master
-                master.copy_(master.where(master.to(param.dtype) == param, param.to(master)))
-        self._versions = versions
+                pairs.append(
+                    (param, master if master.shape == param.shape else master.view_as(param))
+                )
+        return pairs
+
+    @torch.no_grad()
+    def _note_agreement(self) -> None:
+        masters = [master for _, master in self._pairs()]
+        self._versions = self._current_versions()
+        self._norms = _magnitudes(masters) if masters else None
 
     def _make_masters(self) -> list[list[Tensor]]:
         """What each group of the inner optimizer is to hold."""
@@ -200,6 +229,10 @@ def _scale_attributes(dynamic: bool) -> tuple[str, ...]:
 def _norm(grads: Sequence[Tensor | None]) -> Tensor | float:
     present = [grad for grad in grads if grad is not None]
     return rules.total_norm(Batch([present], ("grads",))) if present else 0.0
+
+
+def _magnitudes(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([norm.to(tensors[0].device) for norm in training.norms_of(tensors, 1)])
 
 
 def _leaves(nested: Any) -> list[Tensor]:

@@ -154,3 +154,9 @@ def test_bad_images_raise_as_in_apex():
         rope.fused_apply_rotary_pos_emb_2d(X, 2, 3, *[SIDE] * 4)
     with pytest.raises(AssertionError, match="sine table's shape"):
         rope.fused_apply_rotary_pos_emb_2d(X, 2, 2, SIDE, SIDE[:, :1], SIDE, SIDE)
+
+
+def test_a_bound_beyond_32_bits_does_not_wrap_into_range(host_device):
+    starts = torch.tensor([0, 2**32 + 3, 6])
+    with pytest.raises(RuntimeError, match="cu_seqlens"):
+        rope.fused_apply_rotary_pos_emb_thd(torch.ones(6, 2, 8), starts, torch.ones(8, 1, 1, 8))

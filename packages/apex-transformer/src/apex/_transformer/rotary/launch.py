@@ -53,7 +53,10 @@ class Forward:
         if not self.adjacent or x.data_ptr() % self.alignment:
             x, strides = x.clone(memory_format=torch.contiguous_format), self.dense
         held = [None if table is None else addressable(table) for table in tables[:4]]
-        starts = None if tables[4] is None else tables[4].int().contiguous()
+        starts = tables[4]
+        if starts is not None and starts.dtype is not torch.int32:  # A wrapped value could pass.
+            starts = starts.clamp(-(2**31), 2**31 - 1).int()
+        starts = None if starts is None else starts.contiguous()
         y = x.new_empty_strided(x.shape, self.layout) if self.layout else x.new_empty(x.shape)
         self.kernel.launch(
             self.blocks, x.data_ptr(), y.data_ptr(), *map(pointer, held), pointer(starts),

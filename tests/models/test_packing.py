@@ -1,12 +1,14 @@
 """Whatever reads a packed batch's results gets what the plain model gives."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch.nn import functional
 
 import apex
+from tests.models import replaying
 from tests.models.architectures import assert_alike, build, outcome
 from tests.models.packed import FORMS, Pair, needs_packing, real_batch
 
@@ -280,3 +282,34 @@ def test_it_is_off_unless_asked_for(kernel_device):
     expected = outcome(model, batch)
     assert "does nothing here" in str(apex.fuse(model.lm_head, unpad=True))
     assert_alike(outcome(model, batch), expected)
+
+
+def test_the_first_layer_is_pruned_after_fusing(kernel_device):
+    pair = Pair("llama", kernel_device, changes={"num_hidden_layers": 3})
+    pair.each(lambda model: model.model.layers.__delitem__(0))
+    gc.collect()
+    for _ in range(2):
+        pair.step()
+
+
+@pytest.mark.parametrize("through", ["packing", "memory"])
+def test_a_layer_writes_to_a_dict_that_it_is_given(kernel_device, monkeypatch, through):
+    model = build("llama", kernel_device)
+
+    class Layer(type(model.model.layers[0])):
+        def forward(self, hidden_states, attention_mask=None, extra=None, **more):
+            y = super().forward(hidden_states, attention_mask, **more)
+            extra[self.self_attn.layer_idx] = y.square().mean()
+            return y
+
+    for layer in model.model.layers:
+        layer.__class__ = Layer
+    if through == "memory":
+        replaying.Card(monkeypatch)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def run(model, batch):
+        extra = {}
+        return gradients(model, model(**batch, extra=extra).loss + sum(extra.values()))
+
+    Pair(model, kernel_device, loss=through == "packing" or None).step(run=run)

@@ -140,3 +140,18 @@ def test_shared_and_reference_passes_are_replayed(kernel_device, monkeypatch):
         assert found == 2 and pair.fused_calls(RULE) == 2 * (replay.WATCHED_PASSES + 2), str(
             pair.report
         )
+
+
+def test_a_hook_before_the_layers_sees_each_rows_gradient(kernel_device):
+    ids = torch.randint(3, VOCABULARY, (3, 12), device=kernel_device)
+    ids[1:, :8] = ids[0, :8]
+
+    def run(model, batch):
+        kept = []
+        with model.transformer.drop.register_forward_hook(lambda _, x, y: kept.append(y)):
+            loss = model(**batch).loss
+        return {"loss": loss.detach(), "inputs": torch.autograd.grad(loss, kept)[0]}
+
+    pair = Pair("gpt2", kernel_device)
+    for _ in range(2):
+        pair.step(run=run, input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids))

@@ -226,3 +226,19 @@ def test_the_filter_for_nan_reads_a_copy_of_the_loss(real_device, tmp_path, monk
     fused, plain, _ = both(tmp_path, real_device, kind=Spoilt)
     assert_same_run(fused, plain)
     assert len(reads) == 2 * 8 - 2 and fused.state.log_history[1]["loss"] == 0
+
+
+def test_an_optimizers_hook_runs_after_the_clipping(real_device, tmp_path):
+    class Masking(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, optimizer, **_):
+            def mask(*_):
+                model.lm_head.weight.grad.zero_()
+
+            getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(mask)
+
+    twins = [make_trainer(tmp_path, real_device) for _ in range(2)]
+    apex.fuse(twins[0])
+    for trainer in twins:
+        trainer.add_callback(Masking())
+        trainer.train()
+    assert_same_run(*twins)

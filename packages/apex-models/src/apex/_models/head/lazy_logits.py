@@ -128,7 +128,7 @@ class Head:
     def check_later(self) -> None:
         """The check of the sample, where it must not make the host wait."""
         changed = ~torch.isclose(self._sample(), self.sample, 0, 0, True)
-        in_range("under loss=True, the head's rows changed before its loss", changed.sum(), 0, 0)
+        in_range("the number of the head's rows changed before its loss", changed.sum(), 0, 0)
 
     def build(self, cause: str) -> None:
         """Give values to all of its logits at once, since one of them may be changed next."""

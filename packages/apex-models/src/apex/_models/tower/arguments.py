@@ -48,15 +48,22 @@ class Arguments(NamedTuple):
         return function(layer, *args, **kwargs)
 
 
+def _is_fixed(value: Any) -> bool:
+    return all(map(_is_fixed, value)) if isinstance(value, tuple) else not isinstance(value, _NESTS)
+
+
 def flatten(
-    args: Sequence[Any], kwargs: dict[str, Any], layer: nn.Module | None = None
+    args: Sequence[Any], kwargs: dict[str, Any], layer: nn.Module | None = None, deep: bool = False
 ) -> Arguments:
-    """With `layer`, it also finds the mask."""
+    """With `layer`, it also finds the mask.
+
+    A list or a dict is one leaf unless `deep` is set, since a layer may write to it.
+    """
     names = [] if layer is None else [*parameters_of(class_forward(layer))[: len(args)], *kwargs]
     leaves: list[Any] = []
     nests, mask_at = [], None
     for place, value in enumerate((*args, *kwargs.values())):
-        if isinstance(value, _NESTS):
+        if isinstance(value, _NESTS) and (deep or _is_fixed(value)):
             is_flat = type(value) is tuple and all(type(x) is Tensor for x in value)
             inner, form = (value, None) if is_flat else tree_flatten(value)
             nests.append((place, len(inner), form))

@@ -143,7 +143,10 @@ class Tower:
             given = flatten(args, kwargs, layer)
             fit = self.replay.fit if self.replay else lambda size: None
             try:
-                current.packing = self.packing.begin([each() for each in self._layers], given, fit)
+                layers = [each() for each in self._layers]
+                if None in layers:
+                    raise Unproven("a layer has been removed; call apex.fuse again")
+                current.packing = self.packing.begin(layers, given, fit)
             except Unproven as reason:
                 current.packing = str(reason)
         if isinstance(current.packing, str):

@@ -10,6 +10,7 @@ from typing import Any, Iterable
 import torch
 from torch import Tensor, nn
 
+from apex._core import compat
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Unproven, public
 from apex._models.libraries import transformers
@@ -134,7 +135,8 @@ class _Clipping:
             parameters = list(parameters)
             stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
             same = _with_gradients(parameters) == _with_gradients(stepped)
-            if same and stepped and _why_clip_first(self.trainer) is None:
+            is_unseen = not compat.step_is_observed(optimizer)
+            if same and stepped and is_unseen and _why_clip_first(self.trainer) is None:
                 optimizer.max_grad_norm = max_norm
                 optimizer.promised_norm = torch.full((), math.nan, device=stepped[0].device)
                 return optimizer.promised_norm

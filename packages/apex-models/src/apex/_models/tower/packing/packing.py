@@ -132,7 +132,7 @@ def _checked(
         ]
         if any(leaf.requires_grad for leaf in others):
             raise Unproven("a layer's further arguments need gradients")
-        layout.check_shared([x, *others, *prompts.lookups_behind(x, outer.embeds_unseen())])
+        layout.check_shared([x, *others, *prompts.lookups_behind(x, outer.embeds_unseen(layers))])
     except Unproven as reason:
         count(layers[0], prompts.RULE, str(reason), len(layers))
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import nn
@@ -11,8 +11,10 @@ from torch import nn
 from apex._core.compat.modules import hooks_of, tree_flatten, tree_unflatten
 from apex._fuse.parts.norm import formula_of
 from apex._fuse.proof import source
-from apex._models.libraries import fsdp
+from apex._models.libraries import fsdp, transformers
 from apex._models.tower.packing.padded import Padded
+
+_HARMLESS = ("transformers.modeling_utils", "peft.", "trl.", "apex.")  # The homes of such hooks.
 
 
 class Scope:
@@ -23,15 +25,19 @@ class Scope:
         self._model, self.ids = model, kwargs.get("input_ids", args[0] if args else None)
         self.labels, self.shifted_labels = kwargs.get("labels"), kwargs.get("shift_labels")
 
-    def embeds_unseen(self) -> bool:
+    def embeds_unseen(self, layers: Sequence[nn.Module]) -> bool:
         """Whether the model embeds its token ids itself, and no hook could keep the result."""
         if "inputs_embeds" in self.kind[1] or not hasattr(self._model, "get_input_embeddings"):
             return False
-        hooks = hooks_of(self._model.get_input_embeddings())  # type: ignore[operator]
+        outside, inside = list(self._model.children()), set(layers)
+        for module in outside:
+            outside += [child for child in module.children() if child not in inside]
         return all(
-            source.home(hook).startswith(("transformers.modeling_utils", "peft."))
+            source.home(hook).startswith(_HARMLESS)
             or fsdp.is_hook(hook)
-            for hook in hooks
+            or transformers.is_recorder(hook)
+            for module in outside
+            for hook in hooks_of(module)
         )
 
 

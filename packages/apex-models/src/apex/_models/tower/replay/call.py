@@ -74,7 +74,7 @@ def describe(given: Arguments, size: Size | None) -> tuple[Form, list[Tensor]]:
 
 
 def describe_result(found: Any, size: Size | None) -> tuple[Form, list[Tensor]]:
-    return describe(flatten([found], {}), size)
+    return describe(flatten([found], {}, deep=True), size)
 
 
 class Call:

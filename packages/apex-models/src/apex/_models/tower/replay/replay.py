@@ -260,7 +260,7 @@ class Replay:
 
 def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, list[Tensor]]:
     """Raises unless this is an ordinary training call, or a packed one without gradients."""
-    arguments = flatten(*given)
+    arguments = flatten(*given, deep=True)
     first: Any = arguments.leaves[0] if arguments.leaves else None
     if not is_plain(first) or not first.is_floating_point() or not first.numel():
         raise Unproven("a layer's input is not a plain floating-point tensor on an NVIDIA GPU")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from operator import is_not
 from typing import Any, Callable
 
 import torch
@@ -71,7 +72,7 @@ class Route:
     ) -> Any:
         """Run a call eagerly, and note how it went. `given` is its `args` and `kwargs`."""
         left = self._watched - self.passes
-        form, tensors = describe(flatten(*given), size)
+        form, tensors = describe(flatten(*given, deep=True), size)
         x = tensors[0]
         if left > 1 or self.refusal is not None:
             has_begun, found = cuda.marker(x.device), eager()
@@ -88,7 +89,8 @@ class Route:
         found = conduct.watch(eager, x.device)
         try:
             _check_conduct(conduct, self._known_code_only)
-            if versions(tensors) != before or describe(flatten(*given), size)[0] != form:
+            after, now = describe(flatten(*given, deep=True), size)
+            if versions(tensors) != before or after != form or any(map(is_not, now, tensors)):
                 raise Unproven("a layer writes to its arguments")
             if left:
                 self.calls[place] = Call(

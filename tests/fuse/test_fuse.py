@@ -295,3 +295,19 @@ def test_a_wrapper_that_holds_the_old_forward_is_reported():
     norm.forward = torch.autocast("cpu")(norm.forward)
     report = apex.fuse(norm)
     assert not report.swapped and "replaced its forward" in report.left_alone[""]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("layer_norm", "layer_norm"), ("gated_mlp", "linear"), ("gated_mlp", "silu")]
+)
+def test_a_replaced_function_of_pytorch_is_heeded(device, monkeypatch, kind, name):
+    original, fused = pair(SWAPPED[kind], device)
+    x, plain = torch.randn(4, WIDTH, device=device), getattr(nn.functional, name)
+    fused(x)
+    monkeypatch.setattr(nn.functional, name, lambda *args, **kwargs: 2 * plain(*args, **kwargs))
+    torch.testing.assert_close(fused(x), original(x))
+
+
+def test_a_module_whose_code_was_generated():
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
+    assert list(apex.fuse(traced).swapped) == ["1"]

@@ -45,6 +45,7 @@ def test_an_excluded_module_runs_its_own_code_with_its_children(kernel_device):
     report = apex.fuse(model, exclude=names)
     calls, linear = [], torch.nn.functional.linear
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("apex._fuse.swap._are_pytorchs", lambda functions: True)
         patch.setattr(nn.functional, "linear", lambda x, w, b: calls.append(w) or linear(x, w, b))
         outcome(model, batch)
     assert not any(name.startswith(names[0]) for name in report.swapped)

@@ -126,7 +126,7 @@ def _offers(name: str, module: Any, rules: Sequence[Rule], report: FuseReport) -
                 offers[rule.name] = offer
     forward, edits = swap.class_forward(module), swap.edits_of(offers)
     # PyTorch's own layers choose among fast paths of their own.
-    is_pytorchs = getattr(forward, "__module__", "").startswith("torch.")
+    is_pytorchs = (getattr(forward, "__module__", None) or "").startswith("torch.")
     outcomes = {} if is_pytorchs else swap.edited(forward, edits)[1]
     reasons.update(outcomes)
     for rule in rules:

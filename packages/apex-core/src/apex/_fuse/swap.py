@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import copy
 import functools
-from types import MethodType
+from operator import itemgetter
+from types import BuiltinFunctionType, MethodType
 from typing import Any, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from apex._core import compat, modes
 from apex._core.compat.modules import REPLICATE
@@ -22,6 +24,11 @@ from apex._fuse.report import FuseReport
 from apex._fuse.rule import Edit, Replacement, Unproven, Wrapper, is_plain, why_not_plain
 
 KEY = "_apex"
+_FUNCTIONAL = vars(functional)
+# Our kernels stand for these, which a module's code looks up only as it runs.
+_functions = itemgetter("dropout", "gelu", "layer_norm", "linear", "relu", "silu")
+# DeepSpeed's `linear` computes the same.
+_HOMES = ("torch.nn.functional", "torch._jit_internal", "deepspeed.", "apex.")
 
 
 class Fusion:
@@ -182,6 +189,14 @@ def apply(module: nn.Module, fusion: Fusion | None, moves: bool = False) -> None
         vars(module).update(dict.fromkeys(methods, MethodType(kind.forward, module)))
 
 
+@functools.lru_cache(maxsize=8)
+def _are_pytorchs(functions: tuple[Any, ...]) -> bool:
+    return all(
+        isinstance(each, BuiltinFunctionType) or source.home(each).startswith(_HOMES)
+        for each in functions
+    )
+
+
 @functools.lru_cache(maxsize=None)
 def _subclass(base: Any) -> Any:
     """A compiler or a tracer gets the original steps, which it can fuse with their neighbours."""
@@ -190,12 +205,15 @@ def _subclass(base: Any) -> Any:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         fusion = None if modes.is_traced() else self.__dict__.get(KEY)
         if fusion and base.forward is fusion.original:
-            return fusion.forward(self, *args, **kwargs)
+            if _are_pytorchs(_functions(_FUNCTIONAL)):
+                return fusion.forward(self, *args, **kwargs)
+            for rule in fusion.offers:
+                count(self, rule, "a function of torch.nn.functional has been replaced")
         return base.forward(self, *args, **kwargs)
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         fusion = None if modes.is_traced() else self.__dict__.get(KEY)
-        if fusion and fusion.call is not None:
+        if fusion and fusion.call is not None and _are_pytorchs(_functions(_FUNCTIONAL)):
             return fusion.call(self, *args, **kwargs)
         return base.__call__(self, *args, **kwargs)
 

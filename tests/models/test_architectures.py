@@ -31,6 +31,7 @@ from tests.support import emulator
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
 TABLE_RELEASES = ("5.17.", "5.27.")
+CHANGED_SINCE = ("gemma2", "llama4_text")  # Their code differs between those two.
 # These need adapters, other dtypes, checkpointing or many steps, and have tests of their own.
 ELSEWHERE = {"LoRA", "four bits", "patch embedding", "memory", "CUDA graph", "shared prompt"}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -63,14 +64,15 @@ def published():
     return {line.split("`")[1]: line for line in lines}
 
 
-def is_of_the_table():
-    return pytest.importorskip("transformers").__version__.startswith(TABLE_RELEASES)
+def is_of_the_table(name=None):
+    releases = TABLE_RELEASES[name in CHANGED_SINCE :]
+    return pytest.importorskip("transformers").__version__.startswith(releases)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_loss_gradients_and_each_rules_calls(name, kernel_device):
     found = row(name, kernel_device)
-    assert not is_of_the_table() or found == published()[name]
+    assert not is_of_the_table(name) or found == published()[name]
 
 
 @pytest.mark.parametrize("rule", sorted(set(RULE_NAMES) - ELSEWHERE))

@@ -313,3 +313,14 @@ def test_a_layer_writes_to_a_dict_that_it_is_given(kernel_device, monkeypatch, t
         return gradients(model, model(**batch, extra=extra).loss + sum(extra.values()))
 
     Pair(model, kernel_device, loss=through == "packing" or None).step(run=run)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_like_layers_with_adapters_share_one_proof(kernel_device, monkeypatch, name):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr("apex._models.tower.packing.proofs._MOST_PROOFS", 1)
+    model = peft.get_peft_model(
+        build(name, kernel_device), peft.LoraConfig(target_modules="all-linear")
+    )
+    pair = Pair(model, kernel_device)
+    assert [pair.step(), pair.step()] == [0, 2]

@@ -53,6 +53,10 @@ def make(kind, folder, device, lora=False, dtype=torch.float32, name="llama", **
         options.update(num_generations=2, per_device_train_batch_size=4, max_completion_length=4)
         options.update(temperature=0.8, beta=0.1 * lora)
         keywords["reward_funcs"] = _reward
+    if kind == "GRPO":
+        # Padded to 128, the plain model decodes 129 tokens with one key head. On a GPU, PyTorch's
+        # memory-efficient attention gives the last of those a wrong result.
+        options["pad_to_multiple_of"] = None
     if lora:
         keywords["peft_config"] = pytest.importorskip("peft").LoraConfig(
             r=8, target_modules="all-linear", task_type="CAUSAL_LM"

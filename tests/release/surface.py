@@ -19,10 +19,16 @@ def sources():
     return sorted(Path(apex.__file__).parents[3].glob("*/src"))
 
 
+def is_importable(name):
+    return "nccl_allocator" not in name or torch.__version__ >= "2.7"
+
+
 def public_modules():
     for source in sources():
         for path in sorted(source.rglob("*.py")):
             name = ".".join(path.relative_to(source).with_suffix("").parts)
+            if not is_importable(name):
+                continue
             if name == "apex._autocast_utils" or not name.startswith("apex._"):  # One is Apex's.
                 yield importlib.import_module(re.sub(r"\.__init__$", "", name))
 

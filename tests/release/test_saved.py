@@ -167,6 +167,8 @@ def tensors_in(value):
 
 @recorded("shards")
 def test_a_sharded_optimizer_resumes_on_two_ranks(two_ranks, name, saved):  # noqa: F811
+    if name == "DistributedFusedLAMB" and compat.TORCH_VERSION < (2, 2):
+        pytest.skip("this gloo cannot add bf16")
     results = two_ranks(resume_a_shard, name, saved("state"))
     for files in zip(saved("state"), saved("expected"), *zip(*results)):
         before, after, loaded, resumed = map(cases.from_bytes, files)

@@ -42,6 +42,8 @@ def now(module, name, old):
 
 @pytest.mark.parametrize("module, entries", RECORDED.values(), ids=RECORDED)
 def test_released_names_keep_their_signatures(module, entries):
+    if not surface.is_importable(module):
+        pytest.skip("needs a newer PyTorch")
     if module == "torch.ops.apex":
         if not compat.HAS_CUSTOM_OP:
             pytest.skip("needs custom operators")

@@ -8,6 +8,8 @@ from torch import nn
 
 from apex._fuse.parts.linear import is_dense
 
+NOTES = "kwargs"  # Where a LoRA layer keeps its path in the model, which its `forward` never reads.
+
 
 def why_no_formula(module: Any) -> str | None:
     """Why the `forward` of a LoRA layer is not the plain formula. None for any other module."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from apex._core.compat.modules import tree_flatten
 from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import KEY
-from apex._models.libraries import bitsandbytes, transformers
+from apex._models.libraries import bitsandbytes, peft, transformers
 from apex._models.proof import tokens
 from apex._models.proof.conduct import Conduct
 from apex._models.proof.snapshot import Snapshot, uncounted, versions
@@ -152,6 +153,8 @@ def _signature(layer: nn.Module, any_number: bool) -> Any:
             return list(map(described, value))
         if isinstance(value, nn.Module):
             return type(value)
+        if isinstance(value, functools.partial):
+            return described((value.func, value.args, value.keywords))
         if type(value).__module__.partition(".")[0] in ("transformers", "bitsandbytes", "peft"):
             return type(value), [item for item in vars(value).items() if type(item[1]) in CONSTANTS]
         return getattr(value, "__func__", value)
@@ -160,7 +163,8 @@ def _signature(layer: nn.Module, any_number: bool) -> Any:
         outside = (
             name in (KEY, transformers.CHECKPOINTING) or "_hook" in name or "composable" in name
         )
-        return not outside and (id(module), name) not in numbers
+        is_note = name == peft.NOTES and peft.is_lora(module)
+        return not (outside or is_note) and (id(module), name) not in numbers
 
     return [
         (

@@ -102,11 +102,11 @@ class Conduct:
         elif event == "call":
             self._codes[frame.f_code] = frame.f_globals
             name, caller = frame.f_code.co_name, frame.f_back and frame.f_back.f_globals
-            if (module, name) == ("torch.autograd.function", "apply"):
-                kind = frame.f_locals.get("cls")
-                self.has_own_backward |= not is_known(getattr(kind, "__module__", None))
-            elif name == "register_hook" and caller:
+            if name == "register_hook" and caller:
                 self.has_own_backward |= not is_known(caller.get("__name__"))
+        elif event == "c_call" and argument.__name__ == "apply":  # That of an autograd Function.
+            kind = argument.__self__
+            self.has_own_backward |= isinstance(kind, type) and not is_known(kind.__module__)
         elif event == "c_call" and argument in _CLOCKS:
             is_models = not (is_known(module) or _is_standard(frame.f_code))
             self.objection = "a layer reads the clock" if is_models else self.objection

@@ -318,9 +318,10 @@ def test_a_layer_writes_to_a_dict_that_it_is_given(kernel_device, monkeypatch, t
 @pytest.mark.parametrize("name", ["llama", "gemma"])
 def test_like_layers_with_adapters_share_one_proof(kernel_device, monkeypatch, name):
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr("apex._models.tower.packing.proofs._MOST_PROOFS", 1)
+    monkeypatch.setattr("apex._models.tower.packing.proofs._MOST_PROOFS", 2)  # The first differs.
     model = peft.get_peft_model(
-        build(name, kernel_device), peft.LoraConfig(target_modules="all-linear")
+        build(name, kernel_device, num_hidden_layers=4),
+        peft.LoraConfig(target_modules="all-linear"),
     )
     pair = Pair(model, kernel_device)
-    assert [pair.step(), pair.step()] == [0, 2]
+    assert [pair.step(), pair.step()] == [0, 4]

@@ -189,10 +189,12 @@ def others(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def write(path: Path, name: str, table: Iterable[list[str]]) -> None:
-    """Replace the table that follows the comment `<!-- name -->`."""
+    """Replace the table after the comment `<!-- name -->`. What has no figure is left out."""
     header, *body = table
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *body]
-    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    body = [cells for cells in body if any(cells[1:])]
+    filled = [at for at in range(len(header)) if any(cells[at] for cells in body)]
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *body] if body else []
+    text = "".join(f"| {' | '.join(cells[at] for at in filled)} |\n" for cells in lines)
     pattern = rf"(<!-- {name} -->\n)(\|.*\n)*"
     page, count = re.subn(pattern, lambda found: found[1] + text, path.read_text("utf-8"))
     if count != 1:

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from apex._core import compat, modes
 from apex._core.compat.modules import REPLICATE
-from apex._core.compat.state import dispatch_modes_paused
+from apex._core.compat.state import dispatch_modes_paused, is_compiling
 from apex._fuse.proof import source
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Edit, Replacement, Unproven, Wrapper, is_plain, why_not_plain
@@ -212,9 +212,10 @@ def _subclass(base: Any) -> Any:
         return base.forward(self, *args, **kwargs)
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        fusion = None if modes.is_traced() else self.__dict__.get(KEY)
-        if fusion and fusion.call is not None and _are_pytorchs(_functions(_FUNCTIONAL)):
-            return fusion.call(self, *args, **kwargs)
+        fusion = None if is_compiling() else self.__dict__.get(KEY)
+        is_wrapped = fusion and fusion.call is not None and not modes.is_traced()
+        if is_wrapped and _are_pytorchs(_functions(_FUNCTIONAL)):
+            return fusion.call(self, *args, **kwargs)  # type: ignore[union-attr]
         return base.__call__(self, *args, **kwargs)
 
     def own_state(self: nn.Module) -> Any:

@@ -134,9 +134,10 @@ class Replay:
     ) -> Any:
         """`eager` runs the layer under the memory plan, and `forward` as it is."""
         route, trial = self._route, self._trial
+        if route is None or (route.refusal is not None and not route.is_watching and trial is None):
+            count(layer, GRAPH_RULE, str(self._graphs))
+            return eager()
         try:
-            if route is None:
-                raise Unproven(self._graphs)
             form, tensors = _checked(layer, given, size)
             if settings(tensors[0]) != self._settings:
                 raise Unproven("the layers differ in their device or their autocast")

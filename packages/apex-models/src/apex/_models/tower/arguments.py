@@ -53,7 +53,11 @@ def _is_fixed(value: Any) -> bool:
 
 
 def flatten(
-    args: Sequence[Any], kwargs: dict[str, Any], layer: nn.Module | None = None, deep: bool = False
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    layer: nn.Module | None = None,
+    *,
+    deep: bool = False,
 ) -> Arguments:
     """With `layer`, it also finds the mask.
 

@@ -59,10 +59,11 @@ def build_family(
         reason = f"its list of kernels does not load ({type(error).__name__}: {error})"
         log = traceback.format_exc().replace(f"{ROOT.folder}{os.sep}", "")
         raise BuildError(reason, "Mend it, and install again.", log) from None
-    files = {
-        str(path): prebuilt_path(variant, target).relative_to(package.source).as_posix()
-        for variant, target, path in outputs
-    }
+    files = {}
+    for variant, target, path in outputs:
+        # Core's wheel has no machine code, so one family carries that of each of its kernels.
+        home = package if package.source in variant.source.parents else CORE
+        files[str(path)] = prebuilt_path(variant, target).relative_to(home.source).as_posix()
     if style is not Style.EDITABLE:
         # pip removes a folder only with a file that lies directly in it. So each family has one in
         # `apex/`, lest the last to go leave an empty folder, which Python would import.

@@ -42,3 +42,9 @@ def test_the_hopper_product_compiles_without_spills_or_waits(dtype):
         compiled = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
         # The assembler says so if it ignores a register count, or waits for each product.
         assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log, variant
+
+
+def test_no_two_wheels_hold_the_same_kernel():
+    families = [package.load_family() for package in FAMILIES.values()]
+    keys = [key for family in families for key in {each.key() for each in family.prebuilt(90)}]
+    assert keys and len(keys) == len(set(keys))

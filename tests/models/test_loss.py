@@ -9,6 +9,7 @@ from torch import distributed as dist
 import apex
 from apex._core.compat import TORCH_VERSION
 from apex.contrib.xentropy import fused_linear_cross_entropy
+from tests.support.processes import spawn
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:apex.fuse left alone")
@@ -151,4 +152,4 @@ def run_rank(rank, path, device, ranks):
 def test_data_parallel_and_sharded_models(real_device, tmp_path):
     ranks = 2 if real_device.type == "cpu" else 1  # NCCL takes one rank for each GPU.
     arguments = str(tmp_path / "store"), real_device.type, ranks
-    torch.multiprocessing.spawn(run_rank, arguments, nprocs=ranks)
+    spawn(run_rank, arguments, nprocs=ranks)

@@ -14,6 +14,7 @@ from tests.models import replaying
 from tests.models.architectures import build
 from tests.models.packed import needs_packing, real_batch
 from tests.support import emulator
+from tests.support.processes import spawn
 
 pytest.importorskip("transformers")
 pytestmark = [needs_packing, pytest.mark.emulated]
@@ -81,11 +82,10 @@ def run_rank(rank, path, name):
         assert report.calls("unpad").fused >= 4, str(report)
         assert bool(report.calls("memory").fused) == bool(rank), str(report)
     dist.barrier()
-    os._exit(0)  # gloo's threads can outlive a device mesh, and would abort the interpreter.
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_two_ranks(tmp_path, name):
     if name.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
-    torch.multiprocessing.spawn(run_rank, (str(tmp_path / "store"), name), nprocs=2)
+    spawn(run_rank, (str(tmp_path / "store"), name), nprocs=2)

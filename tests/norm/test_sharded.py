@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from tests.norm.oracle import randomized
+from tests.support.processes import spawn
 
 api = pytest.importorskip("torch.distributed.tensor", reason="needs DTensor")
 pytestmark = pytest.mark.skipif(not hasattr(api, "DTensor"), reason="needs DTensor")
@@ -46,7 +47,7 @@ def run_rank(rank, ranks, path, device_type):
 
 
 def test_two_ranks_match_one(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (2, str(tmp_path / "store"), "cpu"), nprocs=2)
+    spawn(run_rank, (2, str(tmp_path / "store"), "cpu"), nprocs=2)
 
 
 def test_local_rows_run_kernels(cuda, tmp_path):

@@ -19,6 +19,8 @@ if compat.TORCH_VERSION < (2, 5):
 
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from tests.support.processes import spawn
+
 # The third has an empty shard on the second rank, and the last is a plain tensor.
 SHAPES = [(5,), (3, 70), (1, 4), (6,), (2,)]
 PLACEMENTS = [Shard(0), Shard(1), Shard(0), Replicate(), None]
@@ -198,7 +200,7 @@ def gather_remainders(mesh, device):
 
 
 def test_two_ranks_on_the_cpu(tmp_path):
-    torch.multiprocessing.spawn(compare, (2, torch.device("cpu"), tmp_path), nprocs=2)
+    spawn(compare, (2, torch.device("cpu"), tmp_path), nprocs=2)
 
 
 def test_one_rank_on_the_gpu(cuda, tmp_path):

@@ -32,7 +32,8 @@ def _spans_reference(mask: Tensor) -> Tensor:
     flags, cols = mask.byte(), mask.shape[2]
     count = flags.sum(2)
     first, last = flags.argmax(2), cols - 1 - flags.flip(2).argmax(2)
-    return torch.stack((first.where(count > 0, cols), last.where(count > 0, -1), count)).int()
+    first, last = first.masked_fill(count == 0, cols), last.masked_fill(count == 0, -1)
+    return torch.stack((first, last, count)).int()
 
 
 # Of a mask [batch, queries, keys]: each query's first key, its last key, and how many it sees.

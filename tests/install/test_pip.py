@@ -59,7 +59,7 @@ def test_uv(environment, torch_layer, toys, isolation):
     target, uv = environment(torch_layer), fetched_layer("uv") / "bin" / "uv"
     # uv does not look into layers, and would fetch another PyTorch.
     (toys / "excluded.txt").write_text("torch")
-    options = ["--native-tls", "--excludes", "excluded.txt", "--python", target.executable]
+    options = ["--system-certs", "--excludes", "excluded.txt", "--python", target.executable]
     run(uv, "pip", "install", *options, *isolation, ".", cwd=toys, **target.variables)
     assert target.ours() == META_AND_CORE | TOYS and target.prebuilt_targets("alpha")
 

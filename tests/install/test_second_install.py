@@ -77,7 +77,7 @@ def test_uv_lock_installs_elsewhere(machine, repository):
     def uv(target, *args):
         variables = {**target.variables, "UV_PROJECT_ENVIRONMENT": target.folder / "venv"}
         program = fetched_layer("uv") / "bin" / "uv"
-        run(program, *args, "--native-tls", cwd=target.folder, **variables)
+        run(program, *args, "--system-certs", cwd=target.folder, **variables)
 
     first, second = machine(), machine()
     # uv does not look into layers, and would fetch another PyTorch.

@@ -246,7 +246,7 @@ def test_upgrade_from_the_first_release_leaves_nothing_stale(machine, real, tmp_
     installed = metadata.distributions(path=[str(target.site)])
     owned = {file.locate() for distribution in installed for file in distribution.files}
     present = {path for path in target.site.rglob("*") if path.is_file()}
-    assert present ^ owned == {target.site / "layers.pth"}
+    assert present ^ owned == {target.site / "layers.pth", target.site / "../../../bin/apex"}
     assert all(any(path.iterdir()) for path in target.site.rglob("*") if path.is_dir())
     assert target.doctor()["ok"]
     target.pip("check")

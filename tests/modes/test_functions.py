@@ -95,7 +95,8 @@ def test_export_keeps_the_gradient_or_refuses(name):
     case = cases(name, torch.device("cpu"))[0]
     model, leaves = Calls(function_of(case)), tuple(case.leaves())
     # An older Dynamo gives up on this test's closure before it comes to the Function.
-    with pytest.raises(RuntimeError, match=r"would drop the gradient|sourceless builder"):
+    older = "|sourceless builder" if compat.TORCH_VERSION < (2, 13) else ""
+    with pytest.raises(RuntimeError, match=f"would drop the gradient{older}"):
         torch.export.export(model, leaves, strict=True)
     exported = torch.export.export(model, leaves, strict=False).module()
     case.compare(lambda _, leaves: step(exported, leaves), step)

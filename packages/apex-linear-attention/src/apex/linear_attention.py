@@ -1,0 +1,3 @@
+"""The gated delta rule, and the other steps of a layer that is built on it."""
+
+import apex._linear_attention  # noqa: F401

@@ -1,0 +1,3 @@
+"""The kernels' variants. Needs no PyTorch."""
+
+CHUNK = 64

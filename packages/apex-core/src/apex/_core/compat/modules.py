@@ -35,6 +35,11 @@ def is_parametrized(module: nn.Module) -> bool:
     return "parametrizations" in module._modules
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether this one instance has been wrapped or compiled."""
+    return "forward" in vars(module) or vars(module).get("_compiled_call_impl") is not None
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     """All that runs around the module's `forward`, a compiled call included."""
     tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]

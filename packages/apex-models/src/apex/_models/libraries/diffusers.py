@@ -3,12 +3,45 @@
 from __future__ import annotations
 
 import importlib
+import inspect
+from typing import Any, Iterator
 
 from torch import nn
 
+from apex._fuse.proof import source
 from apex._fuse.swap import base_of
 
-_HELPERS = "diffusers.hooks._helpers"
+_HELPERS, _MODELS = "diffusers.hooks._helpers", "diffusers.models.modeling_utils"
+CHECKPOINTING = "_gradient_checkpointing_func"  # A model calls it with each of its layers.
+PROCESSOR = "processor"  # The attribute of an attention module that does its work.
+
+
+def checkpoints_layers(module: nn.Module) -> bool:
+    """Whether the library may have this module checkpoint its layers, which may thus run twice."""
+    is_ours = any(kind.__module__.startswith("diffusers.") for kind in type(module).__mro__)
+    return is_ours and "gradient_checkpointing" in vars(module)
+
+
+def checkpointed_layers(model: nn.Module) -> Iterator[nn.Module]:
+    for module in filter(checkpoints_layers, model.modules()):
+        for child in module.children():
+            yield from child if isinstance(child, nn.ModuleList) else ()
+
+
+def is_checkpointing(function: Any) -> bool:
+    """Whether this is the default function, which does nothing but call PyTorch's."""
+    known = {"torch", "utils", "checkpoint", "__call__", "is_torch_version"}
+    is_default = inspect.isfunction(function) and source.is_from(function, _MODELS)
+    return is_default and known.issuperset(function.__code__.co_names)
+
+
+def may_talk_to_ranks(module: nn.Module) -> bool:
+    """Under context parallelism, attention does so without any hook."""
+    processor = getattr(module, PROCESSOR, None)
+    if processor is None:
+        return False
+    is_known = type(processor).__module__.startswith("diffusers.")
+    return not is_known or getattr(processor, "_parallel_config", None) is not None
 
 
 def register_blocks(model: nn.Module) -> None:

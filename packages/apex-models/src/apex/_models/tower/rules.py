@@ -10,13 +10,13 @@ from apex._core.compat.symbols import HAS_SYMBOLS
 from apex._fuse.options import Options
 from apex._fuse.parts.norm import formula_of
 from apex._fuse.report import GRAPH_RULE, FuseReport, Graphs
-from apex._fuse.rule import Rule, Unproven, Wrapper
+from apex._fuse.rule import Edit, Rule, Unproven, Wrapper
 from apex._fuse.rules import mlp
 from apex._fuse.swap import class_forward
-from apex._models.libraries import transformers
+from apex._models.libraries import diffusers, transformers
 from apex._models.tower import cuda, tower
 from apex._models.tower.arguments import parameters_of
-from apex._models.tower.memory import plan, tiles
+from apex._models.tower.memory import handover, plan, tiles
 from apex._models.tower.packing import batch, packing, passes, prompts, scope
 from apex._models.tower.replay.replay import Replay
 
@@ -51,6 +51,7 @@ def rules_for(
         for ls in lists
         if any(transformers.has_window(m) for each in ls for m in each.modules())
     }
+    handed = {id(layer) for layer in diffusers.checkpointed_layers(model)}
     packs = any(_takes_mask(layers[0]) for layers in lists)
 
     def for_layers(offer: Callable[[tower.Tower, Any], Any]) -> Callable[[Any], Wrapper | None]:
@@ -88,9 +89,11 @@ def rules_for(
     @for_layers
     def memory_of_layer(owner: tower.Tower, layer: nn.Module) -> bool:
         owner.plans_memory = transformers.can_checkpoint(layer)
-        return owner.plans_memory
+        return owner.plans_memory or id(layer) in handed
 
-    def memory(module: nn.Module) -> Wrapper | None:
+    def memory(module: nn.Module) -> Edit | Wrapper | None:
+        if diffusers.checkpoints_layers(module) and id(module) not in towers:
+            return handover.EDIT
         if (
             options.memory
             and id(module) in inside
@@ -122,7 +125,8 @@ def rules_for(
     if options.memory is not False and cuda.HAS_MEMORY_PLANS:
         rules.append(Rule(plan.RULE, memory))
     if options.memory and not (
-        cuda.HAS_MEMORY_PLANS and any(transformers.can_checkpoint(ls[0]) for ls in lists)
+        cuda.HAS_MEMORY_PLANS
+        and any(transformers.can_checkpoint(ls[0]) or id(ls[0]) in handed for ls in lists)
     ):
         report.notes.append(
             "memory does nothing here: it needs PyTorch 2.5, and layers that can be checkpointed"

@@ -18,7 +18,7 @@ from apex._core.compat import state
 from apex._core.compat.modules import hooks_of
 from apex._fuse.rule import Unproven, is_plain, why_not_plain
 from apex._fuse.swap import count
-from apex._models.libraries import transformers
+from apex._models.libraries import diffusers, transformers
 from apex._models.tower import cuda
 from apex._models.tower.arguments import flatten
 from apex._models.tower.memory import plan as memory
@@ -53,10 +53,15 @@ class _Pass:
 
 class _Thread(threading.local):
     current: _Pass | None = None
+    handed: nn.Module | None = None  # The layer whose checkpointing its model is leaving to us.
 
 
 def _trains(layer: nn.Module) -> bool:
     return layer.training and torch.is_grad_enabled()
+
+
+def _only_recomputes(function: Any) -> bool:
+    return transformers.is_plain_checkpointing(function) or diffusers.is_checkpointing(function)
 
 
 def _directly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +98,10 @@ class Tower:
         current.place, current.is_inside = place, True
         own = vars(layer)
         checkpointing = own.get(transformers.CHECKPOINTING)
-        current.is_ours_to_plan = self.plans_memory and self._takes_over(layer, args, kwargs)
+        current.is_ours_to_plan = self._thread.handed is layer or (
+            self.plans_memory
+            and self._takes_over(layer, transformers.checkpointing_of(layer), args, kwargs)
+        )
         if current.is_ours_to_plan and checkpointing is not None:
             own[transformers.CHECKPOINTING] = _directly
         try:
@@ -108,10 +116,22 @@ class Tower:
             if place == len(self._layers) - 1 or state.in_backward():
                 self._thread.current = outer if outer is not None and outer.is_inside else None
 
-    def _takes_over(self, layer: nn.Module, args: Any, kwargs: Any) -> bool:
+    def checkpoint(self, function: Callable[..., Any], layer: nn.Module, *args: Any) -> Any:
+        """Stands for `function(layer, *args)`, with which a model checkpoints a layer itself."""
+        place = self._places.get(id(layer))
+        is_own = place is not None and self._layers[place]() is layer
+        if not (is_own and self._takes_over(layer, function, args, {})):
+            return function(layer, *args)
+        self._thread.handed = layer
+        try:
+            return layer(*args)
+        finally:
+            self._thread.handed = None
+
+    def _takes_over(self, layer: nn.Module, function: Any, args: Any, kwargs: Any) -> bool:
         if not _trains(layer):
             return False
-        function, x = transformers.checkpointing_of(layer), args[0] if args else None
+        x = args[0] if args else None
         if function is None and not self._limit:
             return False
         inside = (hook for part in layer.modules() if part is not layer for hook in hooks_of(part))
@@ -119,7 +139,7 @@ class Tower:
             reason = why_not_plain(x, None)
         elif function is None and any(map(transformers.is_cache, (*args, *kwargs.values()))):
             reason = "a layer is given a cache; set model.config.use_cache = False"
-        elif function is not None and not transformers.is_plain_checkpointing(function):
+        elif function is not None and not _only_recomputes(function):
             reason = "its checkpointing does more than recompute"
         elif modes.is_checkpointing() or not modes.is_plain_eager(()) or cuda.is_capturing():
             reason = "a hook for saved tensors, a dispatch mode or a CUDA graph is watching"

@@ -10,6 +10,7 @@ from typing import Any, Dict, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from benchmarks.finetunes import diffusion
 from benchmarks.harness import LOSS_TOLERANCE, OURS, check_losses
 from benchmarks.jobs import GEMMA, LLAMA, QWEN, decoder
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
 
     Rows are padded on the right unless they are `left` or `packed`. TRL's jobs run on texts whose
     parts add up to about those lengths. GRPO's rows are answers of 256 tokens to one prompt.
+    The trait `latents` marks a job of diffusers, whose batches `diffusion.py` makes.
     """
 
     title: str
@@ -47,6 +49,8 @@ _LLAMA_8B = decoder(128256, 4096, 14336, 32, 32, 8, 128, tie_word_embeddings=Fal
 _QWEN_2 = decoder(151936, 1536, 8960, 28, 12, 2, 128)
 _MISTRAL = decoder(32768, 2048, 5632, 16, 16, 4, 128, sliding_window=1024)
 _CHAT, _LORA, _TRL = (500, 2048), "lora checkpoint", "fp32 checkpoint"
+_FLUX, _LATENTS = {"num_layers": 4, "num_single_layers": 8}, f"{_LORA} latents"
+_WAN = {"num_layers": 12, "num_attention_heads": 12, "ffn_dim": 8960}
 JOBS = {
     "sft-1b": Job("Llama 3.2 1B, fp32 weights", "llama", LLAMA, "fp32 checkpoint", 8, _CHAT),
     "gemma-1b": Job("Gemma 3 1B", "gemma3_text", GEMMA, "checkpoint", 8, _CHAT),
@@ -57,6 +61,8 @@ JOBS = {
     "bert-classify": Job("BERT base, classifier", "bert", {}, "fp32 classify", 32, (100, 512), 12),
     "short-1.5b": Job("Qwen2.5 1.5B, LoRA", "qwen2", _QWEN_2, f"{_LORA} left", 16, (120, 512)),
     "window-0.8b": Job("Mistral 0.8B", "mistral", _MISTRAL, "checkpoint", 4, (1500, 4096)),
+    "flux-lora": Job("Flux, 12 blocks, LoRA", "flux", _FLUX, _LATENTS, 1, (4608, 4608), 4),
+    "wan-lora": Job("Wan 1.3B, 12 blocks, LoRA", "wan", _WAN, _LATENTS, 1, (8312, 8312), 4),
     "trl-sft": Job("Qwen3 0.6B, SFTTrainer", "qwen3", QWEN, f"{_TRL} sft", 8, (500, 1000)),
     "trl-dpo": Job("Qwen3 0.6B, DPOTrainer", "qwen3", QWEN, f"{_TRL} dpo", 4, (700, 1400)),
     "trl-grpo": Job("Qwen3 0.6B, GRPOTrainer", "qwen3", QWEN, f"{_TRL} grpo", 8, (1280, 1280)),
@@ -88,6 +94,8 @@ class Entry(NamedTuple):
 def entries(name: str) -> list[Entry]:
     """The contenders that can run a job. The long one does not fit without checkpointing."""
     job, peers = JOBS[name], ["pytorch", "compile"]
+    if job.has("latents"):
+        return [Entry(name, contender) for contender in (*peers, OURS, NO_HOPPER, LEAST)]
     peers += ["liger"] * (not job.has("classify"))
     peers += [UNSLOTH] * (not job.has("classify", *TRL))
     if job.timed > 1 and not job.has("classify"):
@@ -109,6 +117,8 @@ def check_first_losses(rows: Sequence[Mapping[str, Any]]) -> None:
 
 def shortened(job: Job, **changes: Any) -> Job:
     """Two layers, one of each kind, are enough to fill a compiler's cache."""
+    if job.has("latents"):
+        return job._replace(config=diffusion.shortened(job.config))
     if job.model_type == "gemma3_text":
         changes.update(layer_types=["sliding_attention", "full_attention"])
     return job._replace(config={**job.config, "num_hidden_layers": 2, **changes})
@@ -126,6 +136,8 @@ def make_model(job: Job) -> Any:
     import transformers
 
     torch.manual_seed(0)
+    if job.has("latents"):
+        return diffusion.make_model(job.model_type, job.config, DEVICE).train()
     task = "SequenceClassification" if job.has("classify") else "CausalLM"
     config = make_config(job) if job.has(*TRL) else make_config(job, use_cache=False)
     with torch.device(DEVICE):
@@ -166,7 +178,9 @@ def labels_of(row: Tensor) -> Tensor:
     return row.where(torch.arange(len(row)) >= len(row) // 4, -100)
 
 
-def collate(job: Job, rows: Sequence[Tensor], is_tuned: bool) -> Batch:
+def collate(job: Job, rows: Any, is_tuned: bool) -> Batch:
+    if job.has("latents"):
+        return {name: tensor.to(DEVICE) for name, tensor in rows.items()}
     lengths = torch.tensor([len(row) for row in rows])
     batch: Batch = {"input_ids": rows, "labels": [labels_of(row) for row in rows]}
     if is_tuned or job.has("packed"):
@@ -214,9 +228,14 @@ def make_texts(job: Job, seed: int, count: int) -> list[list[dict[str, str]]]:
 
 
 def make_batches(job: Job, seed: int, count: int) -> list[Any]:
+    if job.has("latents"):
+        random = torch.Generator().manual_seed(seed)
+        return [diffusion.make_batch(job.model_type, random, DEVICE) for _ in range(count)]
     return (make_texts if job.has(*TRL) else make_rows)(job, seed, count)
 
 
-def count_tokens(rows: Sequence[Any]) -> int:
+def count_tokens(rows: Any) -> int:
     """Those of a batch that are no padding. A prompt with two answers counts once."""
+    if isinstance(rows, dict):
+        return diffusion.count_tokens(rows)
     return sum(sum(map(len, row.values())) if isinstance(row, dict) else len(row) for row in rows)

@@ -11,6 +11,7 @@ from torch import Tensor
 import apex
 from apex.attention import varlen_attention
 from apex.optimizers import FusedAdam
+from benchmarks.finetunes import diffusion
 from benchmarks.finetunes.clock import Clock
 from benchmarks.finetunes.jobs import DEVICE, LEAST, Entry, Job, collate, make_model
 from benchmarks.harness import OURS
@@ -37,8 +38,13 @@ def compile_layers(model: Any) -> None:
 
     torch._dynamo.config.recompile_limit = 64  # Beyond it a layer would quietly run eagerly.
     for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
+        is_block = type(module).__name__.endswith("TransformerBlock")  # Those of diffusers.
+        if is_block or isinstance(module, GradientCheckpointingLayer):
             module.forward = torch.compile(module.forward)
+
+
+def _own_loss(output: Any) -> Any:
+    return output.loss
 
 
 def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
@@ -50,18 +56,23 @@ def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
     if entry.is_tuned:
         transformers.AttentionInterface.register("flat", _flat_attention)
         model.config._attn_implementation = "flat"
+    elif job.has("latents"):
+        model.enable_gradient_checkpointing()
     elif job.has("checkpoint"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     collated = [collate(job, rows, entry.is_tuned) for rows in batches]
     with liger_patch(model) if entry.library == "liger" else contextlib.nullcontext():
         if job.has("lora"):
-            model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+            targets = diffusion.LORA_TARGETS if job.has("latents") else "all-linear"
+            model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets))
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         clock.begin()
         if entry.library == OURS:
             options: dict[str, Any] = {"memory": "least"} if entry.contender == LEAST else {}
             options.update(
-                {"loss": False, "unpad": True} if job.has("classify") else {"loss": True}
+                {"loss": False, "unpad": True}
+                if job.has("classify")
+                else {"loss": not job.has("latents")}
             )
             clock.report = apex.fuse(model, graphs=not clock.is_warming, **options)
             bits = 16 if trained[0].dtype is torch.bfloat16 else 32
@@ -72,12 +83,12 @@ def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
             compile_layers(inner)
             # After another vocabulary, the compiler would take its size for a changing one.
             is_whole = job.config.get("vocab_size") == entry.job.config.get("vocab_size")
-            if is_whole and not job.has("classify"):
+            if is_whole and not job.has("classify", "latents"):
                 inner.loss_function = torch.compile(inner.loss_function)
 
         for batch in collated:
             with torch.autocast(DEVICE, torch.bfloat16):
-                loss = model(**batch).loss
+                loss = (diffusion.loss_of if job.has("latents") else _own_loss)(model(**batch))
             loss.backward()
             if entry.library != OURS:
                 torch.nn.utils.clip_grad_norm_(trained, 1.0)

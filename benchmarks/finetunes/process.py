@@ -43,7 +43,11 @@ def load(entry: Entry, scratch: Path, unsloth: Path | None, empty_caches: bool) 
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         modules = ["unsloth"]  # It must come before transformers.
     folder = job.model_type.partition("_")[0]
-    modules += [f"transformers.models.{folder}.modeling_{folder}"]
+    modules += [
+        f"diffusers.models.transformers.transformer_{folder}"
+        if job.has("latents")
+        else f"transformers.models.{folder}.modeling_{folder}"
+    ]
     modules += [f"trl.trainer.{kind}_trainer" for kind in TRL if job.has(kind)]
     modules += ["liger_kernel.transformers.monkey_patch"] * (entry.library == "liger")
     for name in modules:
@@ -75,6 +79,7 @@ def measure(entry: Entry, show_kernels: bool) -> tuple[dict[str, float], str]:
     before = timed = jobs.make_batches(job, TIMED_SEED, job.timed)
     if entry.library == OURS:
         others = _OTHER_BATCHES if job.timed > 1 else 1
+        others = 12 if job.has("latents") else others  # All of these have one size.
         before = [timed[0], *jobs.make_batches(job, OTHER_SEED, others)]
     tokens = sum(map(jobs.count_tokens, timed)) // len(timed)
     typical = min(timed, key=lambda rows: abs(jobs.count_tokens(rows) - tokens))

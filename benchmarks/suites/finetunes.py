@@ -93,7 +93,7 @@ def warm_up(workers: Sequence[Worker], spares: Sequence[Worker]) -> None:
     tasks, taken = [], 0.0
     for worker in workers:
         job = worker.entry.job
-        if worker.entry.library != "pytorch" and not job.has("classify"):
+        if worker.entry.library != "pytorch" and not job.has("classify", "latents"):
             if taken + _warming_gib(worker.entry) > WARMING_GIB:
                 _warm_together(tasks)
                 tasks, taken = [], 0.0
@@ -157,7 +157,7 @@ def run_entries(bench: Bench, entries: Sequence[Entry], scratch: Path) -> list[E
 def _is_wanted(bench: Bench, entry: Entry) -> bool:
     job = entry.job
     needs = ["transformers", "peft", *["bitsandbytes"] * job.has("nf4")]
-    needs += ["trl"] * job.has(*TRL)
+    needs += ["trl"] * job.has(*TRL) + ["diffusers"] * job.has("latents")
     if not bench.wants(str(entry)) or (bench.from_start and job.timed == 1):
         return False
     if not all(map(importlib.util.find_spec, needs)):

@@ -40,8 +40,10 @@ def _check_tables(x: Tensor, named: dict[str, Tensor], axis: int, rows: int) -> 
             refuse(name, f"like {first_name}, {first.dtype} of width {first.shape[3]}", table)
 
 
-def check_table(name: str, table: Tensor, x: Tensor) -> None:
-    if table.shape[-1] % 2 or table.shape[-1] > x.shape[-1]:
+def check_table(name: str, table: Tensor, x: Tensor, per_pair: bool = False) -> None:
+    if per_pair and 2 * table.shape[-1] > x.shape[-1]:
+        refuse(name, f"of a width up to the head's {x.shape[-1] // 2} pairs", table)
+    if not per_pair and (table.shape[-1] % 2 or table.shape[-1] > x.shape[-1]):
         refuse(name, f"of an even width up to the head's {x.shape[-1]} channels", table)
     if table.dtype not in (torch.float32, x.dtype) or table.device != x.device:
         refuse(name, f"torch.float32 or the input's {x.dtype}, on {x.device}", table)
@@ -83,7 +85,7 @@ def check(options: Options, x: Tensor, *tables: Any) -> Options:
     return options
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor, transpose: bool = False) -> Tensor:
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, transpose: bool = False) -> Tensor:
     """Rotate all the channels of `x`, or apply the transposed matrix."""
     half = x.shape[-1] // 2
     if transpose:
@@ -114,12 +116,12 @@ def reference(options: Options, x: Tensor, *tables: Any) -> Tensor:
         rows = rows.masked_fill(outside, 0)
         cos, sin = cos[rows], sin[rows]
     first = wide.narrow(-1, 0, width)
-    parts = [turn(first, cos[:, None, None], sin[:, None, None], options.transpose)]
+    parts = [_turn(first, cos[:, None, None], sin[:, None, None], options.transpose)]
     if starts is not None:
         parts[0] = torch.where(outside[:, None, None, None], first, parts[0])
     if inner_cos is not None:
         cos, sin = inner_cos[: wide.shape[2], None], inner_sin[: wide.shape[2], None]
-        parts.append(turn(wide.narrow(-1, width, width), cos, sin, options.transpose))
+        parts.append(_turn(wide.narrow(-1, width, width), cos, sin, options.transpose))
     y = torch.cat((*parts, wide[..., len(parts) * width :]), -1).to(x.dtype).reshape(x.shape)
     if options.inner_major:
         return y.transpose(-4, -3).contiguous().transpose(-4, -3)

@@ -14,77 +14,148 @@ from apex._transformer.rotary_qk import plans
 from apex._transformer.rows import require_indexable
 
 
-def both_gradients(options: Any, dq: Any, dk: Any) -> tuple[Tensor, Tensor]:
+def both_gradients(options: Any, dq: Any, dk: Any) -> tuple[Tensor, Any]:
     """Zeros stand in for the gradient of a result that was not used."""
     if dq is None:
-        return dk.new_zeros(dk.shape[0], options.q_heads, *dk.shape[2:]), dk
-    return dq, dq.new_zeros(dq.shape[0], options.k_heads, *dq.shape[2:]) if dk is None else dk
+        return _zeros(options, dk, options.q_heads), dk
+    is_due = dk is None and options.k_heads is not None
+    return dq, _zeros(options, dq, options.k_heads) if is_due else dk
+
+
+def _zeros(options: Any, like: Tensor, heads: int) -> Tensor:
+    shape = list(like.shape)
+    shape[options.heads_dim] = heads
+    return like.new_zeros(shape)
+
+
+def gaps_of(options: Any, cos: Tensor) -> tuple[int, int, int]:
+    """The number of pairs, and the distance between partners in the input and in the result."""
+    half = cos.shape[-1] if options.per_pair else cos.shape[-1] // 2
+    apart = max(1, half // options.sections)
+    return (
+        half,
+        apart if options.pairs == "halves" else 1,
+        1 if options.pairs == "adjacent" else apart,
+    )
+
+
+def _steps(x: Tensor) -> list[int]:
+    """The stride of a dimension of size 1 is arbitrary."""
+    return [step * (size > 1) for size, step in zip(x.shape[:-1], x.stride())]
 
 
 class _Heads:
-    """How the kernels reach tensors like `x`, which is [batch, heads, positions, channels]."""
+    """How the kernels reach tensors like `x`."""
 
-    def __init__(self, x: Tensor, vector: int) -> None:
-        _, heads, positions, channels = self.shape = tuple(x.shape)
-        self.dense = (positions * heads * channels, channels, heads * channels, 1)
-        # The stride of a dimension of size 1 is arbitrary.
-        steps = [step * (size > 1) for size, step in zip(x.shape[:3], x.stride())]
-        self.direct = x.stride(3) == 1 and not any(step % vector for step in steps)
-        self.strides, self.alignment = steps, vector * x.element_size()
+    def __init__(self, x: Tensor, heads_dim: int, alignment: int) -> None:
+        self.shape, steps = tuple(x.shape), _steps(x)
+        self.heads, channels = x.shape[heads_dim], x.shape[3]
+        token = self.heads * channels
+        self.dense = (x.shape[3 - heads_dim] * token, channels, token)
+        self.layout = (self.dense[0], self.dense[heads_dim], self.dense[3 - heads_dim], 1)
+        self.direct = x.stride(3) == 1 and not any(step % alignment for step in steps)
+        self.strides = steps[0], steps[heads_dim], steps[3 - heads_dim]
+        self.alignment = alignment * x.element_size()
 
     def empty(self, like: Tensor) -> Tensor:
-        return allocator(like)(self.shape, self.dense, like.dtype)
+        return allocator(like)(self.shape, self.layout, like.dtype)
 
     def reach(self, x: Tensor) -> tuple[Tensor, Sequence[int]]:
         if self.direct and not x.data_ptr() % self.alignment:
             return x, self.strides
-        return self.empty(x).copy_(x), self.dense[:3]
+        return self.empty(x).copy_(x), self.dense
+
+
+class _NoHeads:
+    """Stands for keys that are not given."""
+
+    heads = 0
+
+    def empty(self, like: None) -> None:
+        return None
+
+    def reach(self, x: None) -> tuple[None, Sequence[int]]:
+        return None, (0, 0, 0)
+
+
+class _Tables:
+    """How the kernels reach tables like these. They copy neither slices nor complex numbers."""
+
+    def __init__(self, problem: plans.Problem, cos: Tensor, sin: Tensor) -> None:
+        step, size = max(1, problem.step), cos.element_size()
+        vector = problem.vector * step if problem.step else problem.alignment
+        self.strides = [0, *_steps(cos)][-2:]
+        self.direct = (
+            cos.stride() == sin.stride()
+            and cos.stride(-1) == step
+            and not any(stride % vector or stride >> 32 for stride in self.strides)
+        )
+        self.step, self.misaligned = step, (min(16, vector * size) - 1) & ~((step - 1) * size)
+        positions, row = cos.shape[-2], cos.shape[-1] * step
+        require_indexable("entries of a sequence's table", positions * row)
+        self.dense = positions * row * (cos.dim() == 3 and cos.shape[0] > 1), row
+
+    def reach(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Sequence[int]]:
+        if self.direct and not (cos.data_ptr() | sin.data_ptr()) & self.misaligned:
+            return cos, sin, self.strides
+        if self.step == 1:
+            return addressable(cos), addressable(sin), self.dense
+        both = torch.stack((cos, sin), -1).contiguous()
+        return both[..., 0], both[..., 1], self.dense
 
 
 class _Launch:
+    transpose = False
+
     def __init__(self, choose: Callable[..., plans.GroupPlan], options: Any, *inputs: Any) -> None:
-        q, k, cos, _, weight, _ = inputs
-        batch, q_heads, positions, channels = q.shape
-        tokens, k_heads = batch * positions, k.shape[1]
-        require_indexable("heads of all tokens", tokens * max(q_heads, k_heads))
-        weight = None if weight is None else type_name(weight.dtype)
-        dtypes = type_name(q.dtype), type_name(cos.dtype), weight
-        self.problem = plans.Problem(*dtypes, channels, cos.shape[2] // 2)
+        q, k, cos, sin, weight, _ = inputs
+        positions, channels = q.shape[3 - options.heads_dim], q.shape[3]
+        half, before, after = gaps_of(options, cos)
+        self.problem = plans.Problem(
+            type_name(q.dtype),
+            type_name(cos.dtype),
+            None if weight is None else type_name(weight.dtype),
+            channels,
+            half,
+            channels - 2 * half if options.last else 0,
+            (after, before, after) if self.transpose else (before, after, after),
+            (2 if cos.stride(-1) == 2 else 1) if options.per_pair else 0,
+        )
+        self.options, self.tables = options, _Tables(self.problem, cos, sin)
+        self.q, self.k = self.heads(q), self.heads(k)
+        tokens = q.shape[0] * positions
+        require_indexable("heads of all tokens", tokens * max(self.q.heads, self.k.heads))
         plan, self.gpu = choose(self.problem), get_gpu(q.get_device())
         self.kernel = self.gpu.load(plan.variant)
-        self.q, self.k = _Heads(q, self.problem.vector), _Heads(k, self.problem.vector)
         self.q_blocks, k_blocks = self.share(
-            plan.blocks(tokens, q_heads), plan.blocks(tokens, k_heads)
+            plan.blocks(tokens, self.q.heads), plan.blocks(tokens, self.k.heads)
         )
         self.blocks = self.q_blocks + k_blocks
-        self.numbers = (
-            q_heads, k_heads, tokens, positions, self.q_blocks, cos.shape[0] == 1,
-            options.eps, float(options.zero_centered),
-        )  # fmt: skip
+        self.sizes = self.q.heads, self.k.heads, tokens, positions, self.q_blocks
+        self.norm = options.eps, float(options.zero_centered)
+
+    def heads(self, x: Tensor | None) -> Any:
+        return (
+            _NoHeads() if x is None else _Heads(x, self.options.heads_dim, self.problem.alignment)
+        )
 
     def share(self, q_blocks: int, k_blocks: int) -> tuple[int, int]:
         return q_blocks, k_blocks
 
 
 class Forward(_Launch):
-    transpose = False
-
     def __init__(self, options: Any, needs: Any, *inputs: Any) -> None:
         super().__init__(plans.forward, options, *inputs)
 
-    def run(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Any) -> Sequence[Any]:
+    def run(self, q: Tensor, k: Any, cos: Tensor, sin: Tensor, *weights: Any) -> Sequence[Any]:
         (q, q_strides), (k, k_strides) = self.q.reach(q), self.k.reach(k)
-        q_out, k_out, cos, sin = (
-            self.q.empty(q),
-            self.k.empty(k),
-            addressable(cos),
-            addressable(sin),
-        )
-        held = [] if weights[0] is None else [addressable(weight) for weight in weights]
+        cos, sin, rows = self.tables.reach(cos, sin)
+        q_out, k_out = self.q.empty(q), self.k.empty(k)
+        held = [addressable(weight) for weight in weights if weight is not None]
         self.kernel.launch(
-            self.blocks, q.data_ptr(), k.data_ptr(), q_out.data_ptr(), k_out.data_ptr(),
-            cos.data_ptr(), sin.data_ptr(), *([weight.data_ptr() for weight in held] or (0, 0)),
-            *q_strides, *k_strides, *self.numbers, self.transpose,
+            self.blocks, q.data_ptr(), pointer(k), q_out.data_ptr(), pointer(k_out), cos.data_ptr(),
+            sin.data_ptr(), *((held[0].data_ptr(), held[-1].data_ptr()) if held else (0, 0)),
+            *q_strides, *k_strides, *self.sizes, *rows, *self.norm, self.transpose,
         )  # fmt: skip
         return q_out, k_out
 
@@ -96,7 +167,7 @@ class _PlainBackward(Forward):
 
     def __init__(self, options: Any, needs: Any, dq: Any, dk: Any, *saved: Any) -> None:
         super().__init__(options, needs, *both_gradients(options, dq, dk), *saved[2:])
-        self.options, self.needs = options, needs
+        self.needs = needs
 
     def run(self, *tensors: Any) -> Sequence[Any]:
         found = super().run(*both_gradients(self.options, *tensors[:2]), *tensors[4:])
@@ -106,8 +177,8 @@ class _PlainBackward(Forward):
 class _NormedBackward(_Launch):
     def __init__(self, options: Any, needs: Any, dq: Any, dk: Any, *saved: Any) -> None:
         super().__init__(plans.backward, options, *saved)
-        self.dq, self.dk = [_Heads(d, self.problem.vector) for d in both_gradients(options, dq, dk)]
-        self.options, self.needs, self.adder = options, needs, None
+        self.dq, self.dk = map(self.heads, both_gradients(options, dq, dk))
+        self.needs, self.adder = needs, None
         if needs[4] or needs[5]:
             self.adder = self.gpu.load(plans.weights(type_name(saved[4].dtype)))
 
@@ -117,23 +188,26 @@ class _NormedBackward(_Launch):
         walk = max(1, ceil_div(q_blocks + k_blocks, room))
         return ceil_div(q_blocks, walk), ceil_div(k_blocks, walk)
 
-    def run(self, dq_out: Any, dk_out: Any, q: Tensor, k: Tensor, *rest: Tensor) -> Sequence[Any]:
+    def run(self, dq_out: Any, dk_out: Any, q: Tensor, k: Any, *rest: Any) -> Sequence[Any]:
         dq_out, dk_out = both_gradients(self.options, dq_out, dk_out)
         (dq_out, dq_strides), (dk_out, dk_strides) = self.dq.reach(dq_out), self.dk.reach(dk_out)
         (q, q_strides), (k, k_strides) = self.q.reach(q), self.k.reach(k)
-        held, channels = [addressable(tensor) for tensor in rest], self.problem.channels
+        cos, sin, rows = self.tables.reach(rest[0], rest[1])
+        held = [addressable(weight) for weight in rest[2:] if weight is not None]
+        channels = self.problem.channels
         found = [self.q.empty(q), self.k.empty(k), None, None, None, None]
         partials = q.new_empty(channels * self.blocks, dtype=torch.float32) if self.adder else None
+        tensors = dq_out, dk_out, q, k, found[0], found[1], cos, sin, held[0], held[-1], partials
         self.kernel.launch(
-            self.blocks, *map(pointer, (dq_out, dk_out, q, k, found[0], found[1], *held, partials)),
-            *dq_strides, *dk_strides, *q_strides, *k_strides, *self.numbers,
+            self.blocks, *map(pointer, tensors), *dq_strides, *dk_strides, *q_strides, *k_strides,
+            *self.sizes, *rows, *self.norm,
         )  # fmt: skip
         if self.adder is not None:
-            found[4:] = torch.empty_like(held[2]), torch.empty_like(held[3])
+            found[4 : 4 + len(held)] = map(torch.empty_like, held)
             addresses = map(pointer, (partials, found[4], found[5]))
             self.adder.launch(channels, *addresses, self.q_blocks, self.blocks)
         return [need and gradient for need, gradient in zip(self.needs, found)]
 
 
 def backward(options: Any, needs: Any, *tensors: Any) -> Any:
-    return (_PlainBackward if tensors[-1] is None else _NormedBackward)(options, needs, *tensors)
+    return (_PlainBackward if tensors[-2] is None else _NormedBackward)(options, needs, *tensors)

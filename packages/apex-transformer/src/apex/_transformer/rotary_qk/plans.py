@@ -20,11 +20,29 @@ class Problem(NamedTuple):
     weight: str | None  # None if there are no norms.
     channels: int
     half: int  # Of the rotated channels.
+    first: int  # The first of them.
+    gaps: tuple[int, int, int]  # Between partners in the input, the result and the tables.
+    step: int  # Between the tables' entries if they have one for each pair, and else 0.
 
     @property
     def vector(self) -> int:
+        """The pairs of a slot."""
         bits = vector_length(self.dtype) | self.channels | self.half
+        if self.is_mixed:
+            bits |= (vector_length(self.dtype) | self.channels) // 2 | self.channels % 2
+        for gap in self.gaps:
+            bits |= gap * (gap > 1)
         return bits & -bits
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether one access takes both channels of some pairs."""
+        return 1 in self.gaps
+
+    @property
+    def alignment(self) -> int:
+        """In elements."""
+        return self.vector * (2 if self.is_mixed and self.vector > 1 else 1)
 
 
 class GroupPlan(NamedTuple):
@@ -54,6 +72,12 @@ def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int)
         WEIGHT=problem.weight or problem.dtype,
         CHANNELS=problem.channels,
         HALF=problem.half,
+        FIRST=problem.first,
+        X_GAP=problem.gaps[0],
+        Y_GAP=problem.gaps[1],
+        TABLE_GAP=problem.gaps[2],
+        PER_PAIR=problem.step > 0,
+        TABLE_STEP=max(1, problem.step),
         VEC=problem.vector,
         LANES=lanes,
         SLOTS=each,
@@ -65,16 +89,18 @@ def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int)
 
 @cached
 def forward(problem: Problem) -> GroupPlan:
-    parameters = "PPPPPPPP 3q 3q IIIII i ff i"
+    parameters = "PPPPPPPP 3q 3q IIIII 2I ff i"
     # A thread takes two heads, which share its sines. On an H100, one is up to 11% slower.
-    return _plan("forward", parameters, problem, 2, NORMED=problem.weight is not None)
+    heads = 4 if problem.is_mixed else 2  # Such a slot has half the bytes.
+    return _plan("forward", parameters, problem, heads, NORMED=problem.weight is not None)
 
 
 @cached
 def backward(problem: Problem) -> GroupPlan:
     """With norms. Without them, `forward` gives the gradient too."""
-    parameters = "PPPPPPPPPPP 3q 3q 3q 3q IIIII i ff"
-    return _plan("backward", parameters, problem, 1, RESIDENT=RESIDENT)  # Two heads would spill.
+    parameters = "PPPPPPPPPPP 3q 3q 3q 3q IIIII 2I ff"
+    heads = 2 if problem.is_mixed else 1  # More would spill.
+    return _plan("backward", parameters, problem, heads, RESIDENT=RESIDENT)
 
 
 @cached

@@ -1,58 +1,108 @@
-// What the kernels for queries and keys share. A head has CHANNELS channels, of which channel
-// i < HALF is paired with i + HALF. Those from 2 * HALF on are not rotated.
+// What the kernels for queries and keys share. A head has CHANNELS channels, of which the 2 * HALF
+// from FIRST on are rotated. A *gap* is the distance between the two channels of a pair: HALF for
+// half against half, 1 for neighbours, and something between for several sections. X_GAP is that of
+// the input, Y_GAP of the result and TABLE_GAP of the tables. With PER_PAIR, these have one entry
+// for each pair, which TABLE_STEP elements separate.
 //
 // Mapping   The first blocks take the queries and the others the keys. LANES threads take a group
 //           of HEADS heads of one token, which share its sines. Each thread has SLOTS slots of a
-//           head. A slot is a vector and its partner, or one vector that is not rotated.
+//           head. A slot is VEC pairs, or VEC channels that are not rotated.
 // Numerics  fp32, rounded once.
-// Requires  Channels are adjacent, tables and weights contiguous, and everything is aligned to VEC
-//           elements. Results are contiguous as [token, head, channel].
+// Requires  Channels are adjacent, weights contiguous, and everything is aligned to VEC elements,
+//           or to twice as many where a gap or a step mixes them. Results are contiguous as
+//           [token, head, channel].
 
 #include "row_reduce.cuh"
 
 constexpr int GROUPS_OF_BLOCK = THREADS / LANES;
 
 struct Place {
-  int channel;
+  int at;  // The first pair. The channels that are not rotated count on from HALF.
   bool rotated, present;
 
-  INLINE explicit Place(int index) {
-    const int at = (index * LANES + threadIdx.x % LANES) * VEC;
+  INLINE explicit Place(int index) : at((index * LANES + threadIdx.x % LANES) * VEC) {
     const bool whole = SLOTS * LANES * VEC == CHANNELS - HALF;
     present = whole || at < CHANNELS - HALF;
     rotated = 2 * HALF == CHANNELS ? present : at < HALF;
-    channel = rotated ? at : at + HALF;
+  }
+
+  template <int GAP> INLINE int among_rotated() const { return GAP == HALF ? at : at + int(u32(at) / GAP) * GAP; }
+
+  // Of the slot's value j, where the partners' come last.
+  template <int GAP> INLINE int channel(int j = 0) const {
+    if (2 * HALF < CHANNELS && !rotated) return (FIRST ? at - HALF : at + HALF) + j;
+    return FIRST + among_rotated<GAP>() + (GAP == 1 ? 2 : 1) * (j % VEC) + j / VEC * GAP;
   }
 };
 
-// A slot's values, the partner's last.
+// A slot's values, the partners' last.
 using Values = Floats<2 * VEC>;
 
 // A slot as it lies in memory. What is absent reads as zero.
-template <class Element> struct Held {
+template <class Element, int GAP, bool MIXED = (GAP == 1 && VEC > 1)> struct Held {
   Packed<Element, VEC> low, high;
 
-  INLINE void read(const Element* head, const Place& slot, bool wanted = true) {
+  INLINE void read_from(const Element* first, bool present, bool rotated) {
     low = high = Packed<Element, VEC>{};
-    if (wanted && slot.present) low = load_packed<VEC>(head + slot.channel);
-    if (wanted && slot.rotated) high = load_packed<VEC>(head + slot.channel + HALF);
+    if (present) low = load_packed<VEC>(first);
+    if (rotated) high = load_packed<VEC>(first + GAP);
   }
   INLINE float operator[](int j) const { return j < VEC ? low[j] : high[j - VEC]; }
 };
 
-INLINE void write(T* head, const Place& slot, const Values& values) {
-  Floats<VEC> low, high;
-  UNROLL for (int j = 0; j < VEC; ++j) low[j] = values[j], high[j] = values[VEC + j];
-  if (slot.present) store(head + slot.channel, low);
-  if (slot.rotated) store(head + slot.channel + HALF, high);
+template <class Element, int GAP> struct Held<Element, GAP, true> {
+  Packed<Element, 2 * VEC> both;
+  bool pairs;
+
+  INLINE void read_from(const Element* first, bool present, bool rotated) {
+    both = Packed<Element, 2 * VEC>{};
+    pairs = 2 * HALF == CHANNELS || rotated;
+    if (rotated) both = load_packed<2 * VEC>(first);
+    if (present && !pairs) {
+      const Packed<Element, VEC> plain = load_packed<VEC>(first);
+      UNROLL for (int i = 0; i < plain.WORDS; ++i) both.word[i] = plain.word[i];
+    }
+  }
+  INLINE float operator[](int j) const { return pairs ? both[2 * (j % VEC) + j / VEC] : both[j]; }
+};
+
+template <class Element, int GAP>
+INLINE void read(Held<Element, GAP>& held, const Element* head, const Place& slot, bool wanted = true) {
+  held.read_from(head + slot.channel<GAP>(), wanted && slot.present, wanted && slot.rotated);
 }
 
-struct Turn {
-  Held<TABLE> cos, sin;
+template <int GAP> INLINE void write(T* head, const Place& slot, const Values& values) {
+  T* first = head + slot.channel<GAP>();
+  Floats<VEC> low, high;
+  Values mixed;
+  UNROLL for (int j = 0; j < VEC; ++j) mixed[2 * j] = low[j] = values[j], mixed[2 * j + 1] = high[j] = values[VEC + j];
+  if (GAP == 1 && VEC > 1 && slot.rotated) {
+    store(first, mixed);
+  } else {
+    if (slot.present) store(first, low);
+    if (slot.rotated) store(first + GAP, high);
+  }
+}
 
-  INLINE void read(const TABLE* cosines, const TABLE* sines, u32 row, const Place& slot, bool wanted) {
-    cos.read(cosines + i64(row) * 2 * HALF, slot, wanted && slot.rotated);
-    sin.read(sines + i64(row) * 2 * HALF, slot, wanted && slot.rotated);
+// A slot's cosines or sines. A table with a step is read whole, from the even place before it.
+struct Entries {
+  Held<TABLE, PER_PAIR ? TABLE_STEP - 1 : TABLE_GAP> held;
+  bool odd;
+
+  INLINE void read(const TABLE* row, const Place& slot, bool wanted) {
+    odd = TABLE_STEP == 2 && VEC > 1 && reinterpret_cast<u64>(row) / sizeof(TABLE) % 2;
+    const int at = PER_PAIR ? slot.at * TABLE_STEP - odd : slot.among_rotated<TABLE_GAP>();
+    held.read_from(row + at, wanted, wanted && (!PER_PAIR || (TABLE_STEP == 2 && VEC > 1)));
+  }
+  INLINE float operator[](int j) const { return !PER_PAIR ? held[j] : odd ? held[VEC + j % VEC] : held[j % VEC]; }
+};
+
+struct Turn {
+  Entries cos, sin;
+
+  INLINE void read(const TABLE* cosines, const TABLE* sines, i64 row, const Place& slot, bool wanted) {
+    cos.read(cosines + row, slot, wanted && slot.rotated);
+    sin.read(sines + row, slot, wanted && slot.rotated);
   }
 
   template <bool TRANSPOSED, class Source> INLINE Values of(const Source& x, const Place& slot) const {
@@ -65,6 +115,9 @@ struct Turn {
     return y;
   }
 };
+
+// Of the tables' batch and position.
+using RowStrides = Array<u32, 2>;
 
 // Of the batch, the head and the position.
 using Strides = Array<i64, 3>;
@@ -89,5 +142,6 @@ struct Group {
   INLINE i64 in(const Strides& strides, int i) const {
     return batch * strides[0] + head(i) * strides[1] + position * strides[2];
   }
+  INLINE i64 row(const RowStrides& strides) const { return u64(batch) * strides[0] + u64(position) * strides[1]; }
   INLINE i64 out(int i) const { return (i64(token) * heads + head(i)) * CHANNELS; }
 };

@@ -12,24 +12,25 @@ KERNEL_FOR(RESIDENT) rotary_qk_backward(
     T* __restrict__ dq, T* __restrict__ dk, const TABLE* __restrict__ cos, const TABLE* __restrict__ sin,
     const WEIGHT* __restrict__ q_weight, const WEIGHT* __restrict__ k_weight, float* __restrict__ partials,
     Strides dq_strides, Strides dk_strides, Strides q_strides, Strides k_strides, u32 q_heads, u32 k_heads,
-    u32 tokens, u32 positions, u32 q_blocks, int shared_table, float eps, float offset) {
+    u32 tokens, u32 positions, u32 q_blocks, RowStrides rows, float eps, float offset) {
   const bool is_q = blockIdx.x < q_blocks;
   const u32 heads = is_q ? q_heads : k_heads, step = is_q ? q_blocks : gridDim.x - q_blocks;
   const u32 end = ceil_div<u32>(tokens * ceil_div<u32>(heads, HEADS), GROUPS_OF_BLOCK);
-  Held<WEIGHT> weight[SLOTS];
-  UNROLL for (int s = 0; s < SLOTS; ++s) weight[s].read(is_q ? q_weight : k_weight, Place(s));
+  Held<WEIGHT, X_GAP> weight[SLOTS];
+  UNROLL for (int s = 0; s < SLOTS; ++s) read(weight[s], is_q ? q_weight : k_weight, Place(s));
 
   Values dweight[SLOTS] = {};
   for (u32 block = is_q ? blockIdx.x : blockIdx.x - q_blocks; block < end; block += step) {
     const Group group(block, heads, tokens, positions);
-    Held<T> x[HEADS][SLOTS], dy[HEADS][SLOTS];
+    Held<T, X_GAP> x[HEADS][SLOTS];
+    Held<T, Y_GAP> dy[HEADS][SLOTS];
     Turn turn[SLOTS];
     UNROLL for (int s = 0; s < SLOTS; ++s) {
       UNROLL for (int i = 0; i < HEADS; ++i) {
-        x[i][s].read((is_q ? q : k) + group.in(either(is_q, q_strides, k_strides), i), Place(s), group.has(i));
-        dy[i][s].read((is_q ? dq_out : dk_out) + group.in(either(is_q, dq_strides, dk_strides), i), Place(s), group.has(i));
+        read(x[i][s], (is_q ? q : k) + group.in(either(is_q, q_strides, k_strides), i), Place(s), group.has(i));
+        read(dy[i][s], (is_q ? dq_out : dk_out) + group.in(either(is_q, dq_strides, dk_strides), i), Place(s), group.has(i));
       }
-      turn[s].read(cos, sin, shared_table ? group.position : group.token, Place(s), group.exists);
+      turn[s].read(cos, sin, group.row(rows), Place(s), group.exists);
     }
     UNROLL for (int i = 0; i < HEADS; ++i) {
       Values g[SLOTS];
@@ -50,7 +51,7 @@ KERNEL_FOR(RESIDENT) rotary_qk_backward(
           dweight[s][j] += g[s][j] * n;
           g[s][j] = rstd * (g[s][j] * (offset + weight[s][j]) - n * mean);
         }
-        write((is_q ? dq : dk) + group.out(i), Place(s), g[s]);
+        write<X_GAP>((is_q ? dq : dk) + group.out(i), Place(s), g[s]);
       }
     }
   }
@@ -63,7 +64,7 @@ KERNEL_FOR(RESIDENT) rotary_qk_backward(
       float sum = dweight[s][j];
       UNROLL for (int distance = LANES; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
       if (threadIdx.x % WARP < LANES && (j < VEC ? place.present : place.rotated)) {
-        of_warp[threadIdx.x / WARP][place.channel + (j < VEC ? j : HALF + j - VEC)] = sum;
+        of_warp[threadIdx.x / WARP][place.channel<X_GAP>(j)] = sum;
       }
     }
   }

@@ -9,18 +9,18 @@ KERNEL rotary_qk_forward(
     const T* __restrict__ q, const T* __restrict__ k, T* __restrict__ q_out, T* __restrict__ k_out,
     const TABLE* __restrict__ cos, const TABLE* __restrict__ sin, const WEIGHT* __restrict__ q_weight,
     const WEIGHT* __restrict__ k_weight, Strides q_strides, Strides k_strides, u32 q_heads, u32 k_heads,
-    u32 tokens, u32 positions, u32 q_blocks, int shared_table, float eps, float offset, int transpose) {
+    u32 tokens, u32 positions, u32 q_blocks, RowStrides rows, float eps, float offset, int transpose) {
   const bool is_q = blockIdx.x < q_blocks;
   const Group group(is_q ? blockIdx.x : blockIdx.x - q_blocks, is_q ? q_heads : k_heads, tokens, positions);
   const Strides strides = either(is_q, q_strides, k_strides);
 
-  Held<T> x[HEADS][SLOTS];
-  Held<WEIGHT> weight[SLOTS];
+  Held<T, X_GAP> x[HEADS][SLOTS];
+  Held<WEIGHT, X_GAP> weight[SLOTS];
   Turn turn[SLOTS];
   UNROLL for (int s = 0; s < SLOTS; ++s) {
-    UNROLL for (int i = 0; i < HEADS; ++i) x[i][s].read((is_q ? q : k) + group.in(strides, i), Place(s), group.has(i));
-    turn[s].read(cos, sin, shared_table ? group.position : group.token, Place(s), group.exists);
-    if constexpr (NORMED) weight[s].read(is_q ? q_weight : k_weight, Place(s));
+    UNROLL for (int i = 0; i < HEADS; ++i) read(x[i][s], (is_q ? q : k) + group.in(strides, i), Place(s), group.has(i));
+    turn[s].read(cos, sin, group.row(rows), Place(s), group.exists);
+    if constexpr (NORMED) read(weight[s], is_q ? q_weight : k_weight, Place(s));
   }
 
   Floats<HEADS> squares{};
@@ -43,7 +43,7 @@ KERNEL rotary_qk_forward(
       } else {
         y = transpose ? turn[s].of<true>(x[i][s], Place(s)) : turn[s].of<false>(x[i][s], Place(s));
       }
-      write((is_q ? q_out : k_out) + group.out(i), Place(s), y);
+      write<Y_GAP>((is_q ? q_out : k_out) + group.out(i), Place(s), y);
     }
   }
 }

@@ -12,5 +12,6 @@ KERNEL rotary_qk_weights(const float* partials, WEIGHT* dq_weight, WEIGHT* dk_we
     sum[0] += partials[i64(blockIdx.x) * blocks + at];
   }
   sum = lane_reduce<WARP>(sum, Sum());
-  if (lane == 0) store((is_q ? dq_weight : dk_weight) + blockIdx.x, sum);
+  WEIGHT* target = is_q ? dq_weight : dk_weight;
+  if (lane == 0 && target) store(target + blockIdx.x, sum);
 }

@@ -71,7 +71,7 @@ def fused_apply_rotary_pos_emb_2d(
 
 def fused_apply_rotary_pos_emb_qk(
     q: Tensor,
-    k: Tensor,
+    k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     q_weight: Tensor | None = None,
@@ -79,16 +79,29 @@ def fused_apply_rotary_pos_emb_qk(
     *,
     eps: float = 1e-6,
     zero_centered: bool = False,
-) -> tuple[Tensor, Tensor]:
+    pairs: str = "halves",
+    sections: int = 1,
+    per_pair: bool = False,
+    last: bool = False,
+    heads_dim: int = 1,
+) -> tuple[Tensor, Any]:
     """Rotate queries and keys, both [batch, their heads, positions, channels], in one launch.
 
-    `cos` and `sin` are [batch or 1, positions, width], in fp32 or the dtype of `q`. With weights,
-    each head first becomes `x * rsqrt(mean(x^2) + eps) * weight`, where `zero_centered` adds 1 to
-    the weight. The results' `transpose(1, 2)` is contiguous, and on a GPU that of the gradients is.
+    With `heads_dim=2`, the positions come before the heads. `k` may be None, and so is its result.
+    `cos` and `sin` are [batch or 1, positions, width] or [positions, width], in fp32 or the dtype
+    of `q`. They have an entry for each rotated channel of the result, or with `per_pair` for each
+    pair. The first channels are rotated, or with `last` the last ones.
+
+    `pairs` is "halves" (channel i with i + half), "adjacent" (2i with 2i + 1), or
+    "adjacent_to_halves", which reads adjacent pairs and writes halves. `sections` cuts the rotated
+    channels into equal parts that each have their own halves.
+
+    With weights, each head first becomes `x * rsqrt(mean(x^2) + eps) * weight`, where
+    `zero_centered` adds 1 to the weight. The results are contiguous as [batch, positions, heads,
+    channels], and on a GPU the gradients are.
     """
-    both: tuple[Tensor, Tensor] = rotary_qk(
-        (float(eps), bool(zero_centered)), q, k, cos, sin, q_weight, k_weight
-    )
+    options = float(eps), bool(zero_centered), pairs, sections, per_pair, last, heads_dim
+    both: tuple[Tensor, Any] = rotary_qk(options, q, k, cos, sin, q_weight, k_weight)
     return both
 
 

@@ -1,0 +1,1 @@
+"""The RMS norm with a gate."""

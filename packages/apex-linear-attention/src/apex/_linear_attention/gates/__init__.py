@@ -1,0 +1,1 @@
+"""The decay and the strength of each update."""

@@ -133,6 +133,10 @@ def rotate_back(q, k, cos, sin):
     return rotate(q, k, cos, -sin)
 
 
+def rotate_and_swap(q, k, cos, sin):
+    return rotate(k, q, cos, sin)
+
+
 class HeadNorm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -180,8 +184,8 @@ class HubAttention(Attention):
         return q @ k.transpose(2, 3)
 
 
-class BackwardAttention(Attention):
+class SwappingAttention(Attention):
     def forward(self, x, cos, sin):
         q = k = x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
-        q, k = rotate_back(q, k, cos, sin)
+        q, k = rotate_and_swap(q, k, cos, sin)
         return q @ k.transpose(2, 3)

@@ -158,7 +158,7 @@ def test_variables_in_capitals(kernel_device):
 
 
 def test_another_rotation_is_left_alone():
-    assert "" not in pair(layers.BackwardAttention, "cpu")[2].swapped
+    assert "" not in pair(layers.SwappingAttention, "cpu")[2].swapped
 
 
 def test_an_error_names_its_own_line():

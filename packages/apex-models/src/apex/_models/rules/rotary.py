@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any, Container, NamedTuple
+from typing import Any, Container, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,37 +12,17 @@ from torch import Tensor, nn
 from apex._core import modes
 from apex._fuse.parts.norm import Norm, is_fused_norm, norm_of
 from apex._fuse.proof import source
-from apex._fuse.proof.recognizer import Recognizer
-from apex._fuse.proof.terms import Symbol, Term, given, match
+from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
 from apex._models.libraries.kernels import unwrapped
+from apex._models.proof.channels import Blank
+from apex._models.proof.rotation import Rotation, Table, can_rotate, rotation_of
 
-_NAME = "rotary embedding"
+NAME = "rotary embedding"
 KERNEL = "apex.transformer.functional:fused_apply_rotary_pos_emb_qk"
 _ROTATING = re.compile("apply.*(rotary|rope)")  # A name decides only what is reported.
-
-
-def _turned(x: Symbol, cos: Symbol, sin: Symbol) -> Symbol:
-    half = x.shape[-1] // 2
-    return x * cos + x.derive("cat", (-x[..., half:], x[..., :half]), -1) * sin
-
-
-def _interpret(term: Term) -> str | None:
-    """Whether it rotates "all" the channels of q and k, or the "first" ones."""
-    cos, sin = given(2).unsqueeze(1), given(3).unsqueeze(1)
-    width = cos.shape[-1]
-    whole = [_turned(x, cos, sin) for x in (given(0), given(1))]
-    partly = [
-        x.derive("cat", (_turned(x[..., :width], cos, sin), x[..., width:]), -1)
-        for x in (given(0), given(1))
-    ]
-    if match(whole, term) is not None:
-        return "all"
-    return None if match(partly, term) is None else "first"
-
-
-rotated_channels = Recognizer(_interpret, count=4)
+_MISFIT = "its function, or the shapes or dtypes of its tables, are not our kernel's"
 
 
 class Pending(NamedTuple):
@@ -60,32 +40,30 @@ def put_off(module: nn.Module, x: Any) -> Any:
     norm = norm_of(module, x)
     if norm is None or norm.centered or norm.weight is None or norm.bias is not None:
         return module(x)
-    return Pending(module, norm, x) if x.dim() == 4 and len(norm.shape) == 1 else module(x)
+    return Pending(module, norm, x) if x.dim() in (3, 4) and len(norm.shape) == 1 else module(x)
 
 
 def _done(value: Any) -> Any:
     return value.module(value.x) if type(value) is Pending else value
 
 
-def _fits(function: Any, q: Any, k: Any, cos: Any, sin: Any) -> bool:
-    channels = rotated_channels(function)
-    if channels is None or not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
-        return False
-    if (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or cos.requires_grad or sin.requires_grad:
-        return False
-    batch, _, positions, size = q.shape
-    width = cos.shape[2]
-    return (
-        k.shape == (batch, k.shape[1], positions, size)
-        and cos.shape == sin.shape
-        and cos.shape[:2] in ((batch, positions), (1, positions))
-        and (width == size or (channels == "first" and width < size))
-        and width % 2 == 0
-        and q.dtype is k.dtype
-        and cos.dtype is sin.dtype
-        and q.device == cos.device
-        and _keeps_dtype(cos.dtype, q)
-    )
+def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
+    """The values as a proof takes them. Their tensors, pending or not, go into `tensors`."""
+    described: list[Any] = []
+    for value in values:
+        is_pending = type(value) is Pending
+        x = value.x if is_pending else value
+        if isinstance(x, Tensor):
+            if not is_plain(x) or not x.dim():
+                raise Unproven(_MISFIT if is_plain(x) else why_not_plain(x))
+            tensors.append(value)
+            value = Blank(x.dim(), x.shape[-1], value.norm.dtype if is_pending else x.dtype)
+        elif type(value) in (tuple, list):
+            value = _described(value, tensors)
+        elif type(value) not in CONSTANTS:
+            raise Unproven(why_not_plain(value))
+        described.append(value)
+    return tuple(described)
 
 
 def _keeps_dtype(dtype: torch.dtype, q: Tensor) -> bool:
@@ -96,46 +74,139 @@ def _keeps_dtype(dtype: torch.dtype, q: Tensor) -> bool:
     return dtype is q.dtype or (dtype is torch.float32 and modes.autocast_dtype(q) is q.dtype)
 
 
-def rotate(layer: nn.Module, called: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
-    function = unwrapped(called, layer)
-    if type(q) is Pending and type(k) is Pending:
-        first, second = q.norm, k.norm
-        alike = first[3:] == second[3:] and first.weight.dtype is second.weight.dtype  # type: ignore[union-attr]
-        if alike and _keeps_dtype(first.dtype, q.x) and _fits(function, q.x, k.x, cos, sin):
-            options = {"eps": first.eps, "zero_centered": first.zero_centered}
-            count(layer, _NAME)
-            return public(KERNEL)(q.x, k.x, cos, sin, first.weight, second.weight, **options)
-    q, k = _done(q), _done(k)
-    if _fits(function, q, k, cos, sin):
-        count(layer, _NAME)
-        return public(KERNEL)(q, k, cos, sin)
-    misfit = "its function, or the shapes or dtypes of its tables, are not our kernel's"
-    count(layer, _NAME, misfit if is_plain(q) else why_not_plain(q))
-    return called(q, k, cos, sin)
+def _entries(table: Table, tensors: Sequence[Any]) -> Tensor:
+    found: Tensor = tensors[table.place]
+    if type(found) is Pending or found.requires_grad:
+        raise Unproven("its tables get a gradient")
+    if table.entries is not None:
+        if found.is_complex():
+            found = torch.view_as_real(found.resolve_conj()).flatten(-2)
+        found = found[..., table.entries]
+    return -found if table.negated else found
+
+
+def _norms(heads: Sequence[Any]) -> dict[str, Any]:
+    """The kernel's arguments for those that are pending."""
+    q, k = heads[0], heads[-1]
+    if type(q) is not Pending and type(k) is not Pending:
+        return {}
+    if type(q) is not type(k) or q.norm[3:] != k.norm[3:] or q.x.dtype is not k.x.dtype:
+        raise Unproven(_MISFIT)
+    if q.norm.weight.dtype is not k.norm.weight.dtype:
+        raise Unproven(_MISFIT)
+    weights = {"q_weight": q.norm.weight, "k_weight": k.norm.weight if heads[1:] else None}
+    return {**weights, "eps": q.norm.eps, "zero_centered": q.norm.zero_centered}
+
+
+def _launch(rotation: Rotation, tensors: Sequence[Any]) -> Any:
+    q, k, axes = tensors[0], tensors[rotation.count - 1], rotation.axes
+    norms = _norms(tensors[: rotation.count])
+    q, k = (q.x, k.x) if norms else (q, k)
+    cos, sin = _entries(rotation.cos, tensors), _entries(rotation.sin, tensors)
+    is_alike = cos.shape == sin.shape and cos.dtype is sin.dtype
+    has_batch = q.dim() == 4
+    if not has_batch:
+        q, k, axes = q[None], k[None], tuple([at + 1 for at in axes])
+    along = axes[-1]  # The positions.
+    if is_alike and along == 2 and 1 in axes:  # One of the two axes is that of the heads.
+        along = 2 if cos.shape[-3] == 1 else 1
+        cos, sin = cos.squeeze(-1 - along), sin.squeeze(-1 - along)
+    batch, positions = q.shape[0], q.shape[along]
+    if not (
+        is_alike
+        and along
+        and cos.shape[:-1] in ((batch, positions), (1, positions), (positions,))
+        and cos.dim() == 2 + (axes[0] == 0)
+        and (k.shape[0], k.shape[along]) == (batch, positions)
+        and cos.dtype in (torch.float32, q.dtype)
+        and q.is_floating_point()
+        and q.device == k.device == cos.device == sin.device
+        and _keeps_dtype(rotation.dtype, q)
+    ):
+        raise Unproven(_MISFIT)
+    keys = k if rotation.count == 2 else None
+    results = public(KERNEL)(q, keys, cos, sin, heads_dim=3 - along, **rotation.form, **norms)
+    if not has_batch:
+        results = tuple([y if y is None else y.squeeze(0) for y in results])
+    if rotation.returns is None:
+        return results[0]
+    left = iter(results)
+    return tuple([next(left) if is_given else None for is_given in rotation.returns])
+
+
+def rotate(layer: nn.Module, called: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`called(*args, **kwargs)`, by our kernel if that is a rotation. `args` may be pending."""
+    tensors: list[Any] = []
+    try:
+        arguments = _described((*args, *kwargs.values()), tensors)
+        rotation = rotation_of(unwrapped(called, layer), arguments, tuple(kwargs))
+        if rotation is None:
+            raise Unproven(_MISFIT)
+        results = _launch(rotation, tensors)
+    except Unproven as reason:
+        why = str(reason)
+    else:
+        count(layer, NAME)
+        return results
+    if Pending in map(type, args):
+        return rotate(layer, called, *map(_done, args), **kwargs)
+    count(layer, NAME, why)
+    return called(*args, **kwargs)
+
+
+def _is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        return False
+    nodes = [*call.args, *(keyword.value for keyword in call.keywords)]
+    arguments = [
+        node.value if isinstance(node, ast.Constant) else ...
+        for node in nodes
+        for _ in range(2 if isinstance(node, ast.Starred) else 1)
+    ]
+    keywords = tuple(keyword.arg or "" for keyword in call.keywords)
+    return can_rotate(unwrapped(namespace.get(call.func.id)), arguments, keywords)
 
 
 def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Container[str]) -> bool:
-    changed = False
+    calls: list[Any] = [node for node in ast.walk(definition) if _is_rotation(node, namespace)]
     for block in source.blocks(definition):
         for place, statement in enumerate(block):
-            found = source.match("Q, K = FUNCTION(Q, K, COS, SIN)", statement)
-            if not found or not all(isinstance(node, ast.Name) for node in found.values()):
-                continue
-            if rotated_channels(unwrapped(namespace.get(found["FUNCTION"].id))) is not None:
-                template = "Q, K = _apex_rotate(self, FUNCTION, Q, K, COS, SIN)"
-                block[place] = source.fill(template, statement, **found)
-                _put_off_norm(block[:place], found["Q"], norms)
-                _put_off_norm(block[:place], found["K"], norms)
-                changed = True
+            if isinstance(statement, ast.Assign) and statement.value in calls:
+                _prepare(definition, block[:place], statement, norms)
+    for call in calls:
+        call.args = [source.fill("self", call), call.func, *call.args]
+        call.func = source.fill("_apex_rotate", call)
     names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
-    if not changed and any(map(_ROTATING.search, names)):
-        raise Unproven("its rotary embedding does not turn q and k together, half against half")
-    return changed
+    if not calls and any(map(_ROTATING.search, names)):
+        raise Unproven("its rotary embedding is not a rotation of pairs that we can prove")
+    return bool(calls)
+
+
+def _prepare(definition: Any, earlier: list[Any], statement: Any, norms: Container[str]) -> None:
+    """Fit the statements around one that assigns a rotation's results."""
+    target = statement.targets[0]
+    results = [name for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)]
+    for name in results:
+        is_given = any(getattr(node, "id", None) == name.id for node in statement.value.args)
+        if is_given and source.mentions(statement, name) == 2:
+            _put_off_norm(earlier, name, norms)
+        for call in ast.walk(definition):  # Our results may lie otherwise in memory.
+            is_later = isinstance(call, ast.Call) and call.lineno > statement.lineno
+            if is_later and source.match("NAME.view", call.func, NAME=name):  # type: ignore[attr-defined]
+                _reshape_instead(call)
+
+
+def _reshape_instead(view: Any) -> None:
+    if view.args[1:] or any(isinstance(node, (ast.Starred, ast.Tuple)) for node in view.args):
+        view.func.attr = "reshape"
 
 
 def _put_off_norm(earlier: list[Any], name: ast.Name, norms: Container[str]) -> None:
-    """If the last statement that mentions `name` gives it the result of a norm, put that off."""
-    last = next((step for step in reversed(earlier) if source.mentions(step, name)), None)
+    """If `name` holds the result of a norm, and has at most been transposed, put that off."""
+    steps = (step for step in reversed(earlier) if source.mentions(step, name))
+    last = next(
+        (s for s in steps if not source.match("NAME = NAME.transpose(1, 2)", s, NAME=name)), None
+    )
     assigned = source.match("NAME = VALUE", last, NAME=name)
     if last is not None and assigned:
         transposed = source.match("VALUE.transpose(1, 2)", assigned["VALUE"])
@@ -154,4 +225,4 @@ def _offer(module: nn.Module) -> Edit | None:
     )
 
 
-RULE = Rule(_NAME, _offer, [KERNEL])
+RULE = Rule(NAME, _offer, [KERNEL])

@@ -1,0 +1,199 @@
+"""Any spelling of a rotation runs on the kernel, and nothing else does."""
+
+import copy
+
+import pytest
+import torch
+
+import apex
+from apex._models.rules import rotary
+from tests.models import layers
+from tests.models.layers import half_turn
+from tests.models.test_layers import assert_same, launched
+
+BATCH, HEADS, TOKENS, SIZE = 2, 3, 5, 16
+BY_HEAD, BY_TOKEN = (BATCH, HEADS, TOKENS, SIZE), (BATCH, TOKENS, HEADS, SIZE)
+WHOLE, HALF = (BATCH, TOKENS, SIZE), (1, TOKENS, SIZE // 2)
+
+
+def neighbours(x):
+    even, odd = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return torch.stack([-odd, even], dim=-1).flatten(-2)
+
+
+def halves(x, cos, sin, axis=1):
+    return x * cos.unsqueeze(axis) + half_turn(x) * sin.unsqueeze(axis)
+
+
+def by_token(x, cos, sin):
+    return halves(x.float(), cos, sin, axis=-2).to(x.dtype)
+
+
+def backwards(x, cos, sin):
+    return halves(x, cos, -sin)
+
+
+def short_tables(x, cos, sin):
+    low, high = torch.chunk(x, 2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat((low * cos - high * sin, sin * low + cos * high), -1)
+
+
+def adjacent_in_part(x, cos, sin):
+    cos, sin = [t[:, None, :, :4].repeat_interleave(2, dim=-1) for t in (cos, sin)]
+    first = x[..., :8]
+    return torch.cat([first * cos + neighbours(first) * sin, x[..., 8:]], dim=-1)
+
+
+def adjacent_to_halves(x, cos, sin):
+    return halves(torch.cat((x[..., ::2], x[..., 1::2]), -1), cos, sin)
+
+
+def last_channels(x, sin, cos):
+    rest, last = x.split([x.size(-1) - cos.size(-1), cos.size(-1)], dim=-1)
+    return torch.cat((rest, halves(last, cos, sin)), -1)
+
+
+def two_sections(x, cos, sin):
+    parts = [t.chunk(2, -1) for t in (x, cos, sin)]
+    return torch.cat([halves(*[part[at] for part in parts]) for at in range(2)], -1)
+
+
+def written_in_place(x, cos, sin):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    y = torch.empty_like(x)
+    y[..., 0::2] = even * cos[..., 0::2] - odd * sin[..., 1::2]
+    y[..., 1::2] = even * sin[..., 1::2] + odd * cos[..., 0::2]
+    return y
+
+
+def complex_product(x, turns):
+    pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * turns.to(x.device).unsqueeze(2)).flatten(3)
+
+
+def shifted(x, cos, sin):
+    return halves(x, cos, sin).roll(1, 2)
+
+
+def only_early_tokens(x, cos, sin):
+    return halves(x[:, :, :4096], cos[:, :4096], sin[:, :4096])
+
+
+def by_length(x, cos, sin):
+    return x if x.shape[2] == 9 else halves(x, cos, sin)
+
+
+def regrouped(x, cos, sin):
+    batch, heads, tokens, size = x.shape
+    return halves(x, cos, sin).reshape(batch, tokens, heads, size)
+
+
+def tables_on_two_axes(x, cos, sin):
+    return x * cos.unsqueeze(1) + half_turn(x) * sin.unsqueeze(2)
+
+
+def coarsely_rounded(x, cos, sin):
+    return halves(x, cos, sin).to(torch.bfloat16).to(x.dtype)
+
+
+def doubled(x, cos, sin):
+    return halves(x, cos, sin) + halves(x, cos, sin)
+
+
+def reflected(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos[:, None] + torch.cat((high, low), -1) * sin[:, None, :, :1]
+
+
+def in_the_middle(x, cos, sin):
+    return torch.cat((x[..., :4], halves(x[..., 4:12], cos, sin), x[..., 12:]), -1)
+
+
+def overwriting(x, cos, sin):
+    x[..., :] = halves(x, cos, sin)
+    return x
+
+
+def written_after_a_view(x, cos, sin):
+    y = torch.empty_like(x)
+    y[..., :] = halves(x, cos, sin)
+    view = y[..., :]
+    y[..., :] = x
+    return view
+
+
+def outcome(device, function, shape, table):
+    """Compares the results and the gradients, and gives the rule's count of calls."""
+    layer = layers.Attention()
+    report, x = apex.fuse(layer), torch.randn(shape, device=device, requires_grad=True)
+    tables = list(torch.randn(2, *table, device=device))
+    tables = [torch.complex(*tables).conj()] if function is complex_product else tables
+    found = rotary.rotate(layer, function, x.clone(), *tables)
+    wanted = function(x.clone(), *tables)
+    pairs = [(y, *torch.autograd.grad(y, x, wanted.detach().cos())) for y in (found, wanted)]
+    torch.testing.assert_close(*pairs, rtol=1e-4, atol=1e-4)
+    return report.calls(rotary.NAME).fused
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "table"),
+    [
+        (halves, BY_HEAD, WHOLE),
+        (backwards, BY_HEAD, WHOLE),
+        (by_token, BY_TOKEN, WHOLE),
+        (by_token, BY_TOKEN, WHOLE[1:]),
+        (by_token, BY_TOKEN[1:], WHOLE[1:]),
+        (short_tables, BY_HEAD, HALF),
+        (adjacent_in_part, BY_HEAD, WHOLE),
+        (adjacent_to_halves, BY_HEAD, WHOLE),
+        (last_channels, BY_HEAD, HALF),
+        (two_sections, BY_HEAD, WHOLE),
+        (written_in_place, BY_TOKEN, (1, TOKENS, 1, SIZE)),
+        (written_in_place, BY_HEAD, (BATCH, 1, TOKENS, SIZE)),
+        (complex_product, BY_TOKEN, HALF),
+    ],
+)
+def test_rotations(kernel_device, function, shape, table):
+    assert outcome(kernel_device, function, shape, table) == 1
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize(
+    ("function", "shape", "table"),
+    [
+        (shifted, BY_HEAD, WHOLE),
+        (only_early_tokens, BY_HEAD, WHOLE),
+        (by_length, BY_HEAD, WHOLE),
+        (regrouped, BY_HEAD, WHOLE),
+        (tables_on_two_axes, (BATCH, TOKENS, TOKENS, SIZE), WHOLE),
+        (coarsely_rounded, BY_HEAD, WHOLE),
+        (doubled, BY_HEAD, WHOLE),
+        (reflected, BY_HEAD, WHOLE),
+        (in_the_middle, BY_HEAD, HALF),
+        (overwriting, BY_HEAD, WHOLE),
+        (written_after_a_view, BY_HEAD, WHOLE),
+        (halves, (1, *BY_HEAD[1:]), WHOLE),
+        (written_in_place, BY_TOKEN, (1, TOKENS, HEADS, SIZE)),
+    ],
+)
+def test_what_is_no_rotation_of_ours_runs_as_it_is(kernel_device, function, shape, table):
+    assert outcome(kernel_device, function, shape, table) == 0
+
+
+class OneByOne(layers.Attention):
+    def forward(self, x, cos, sin):
+        q = self.q_norm(x)
+        q = q.transpose(1, 2)
+        q = adjacent_to_halves(q, cos, sin=sin)
+        return q.view(BATCH * HEADS, TOKENS, -1)
+
+
+def test_a_single_tensor_with_its_norm_and_a_later_view(kernel_device):
+    original = OneByOne().to(kernel_device)
+    fused, size = copy.deepcopy(original), layers.WIDTH // layers.HEADS
+    apex.fuse(fused)
+    x = torch.randn(*BY_HEAD[:3], size, device=kernel_device).transpose(1, 2)
+    tables = torch.randn(2, BATCH, TOKENS, size, device=kernel_device)
+    assert_same(original, fused, x, *tables)
+    assert launched(kernel_device, lambda: fused(x, *tables)) == 1

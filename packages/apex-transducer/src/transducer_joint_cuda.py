@@ -7,8 +7,9 @@ from typing import Sequence
 from torch import Tensor
 
 from apex._core.checks import check_floating, refuse
+from apex._core.draws import draw_seed
 from apex._transducer.cells import fitting
-from apex._transducer.joint.op import check_lengths, draw_seed, joint, run_with_mask
+from apex._transducer.joint.op import check_lengths, joint, run_with_mask
 from apex._transducer.joint.reference import Options
 
 __all__ = ["backward", "forward"]

@@ -6,12 +6,7 @@
 // Requires  Contiguous tensors. VEC divides the width. `kept` has a byte for each vector, or is null.
 
 #include "../include/utterance.cuh"
-
-INLINE u32 mix(u32 x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
+#include "draws.cuh"
 
 KERNEL joint_forward(
     const T* __restrict__ f, const T* __restrict__ g, const i64* f_len, const i64* g_len, const i64* ends,
@@ -37,16 +32,15 @@ KERNEL joint_forward(
     const Floats<VEC> step = load<VEC>(g + ((i64(b) * max_steps + u) * vectors + vector) * VEC);
     UNROLL for (int k = 0; k < FRAMES; ++k) {
       if (start + k >= own.frames) break;
-      // A hash of the vector's place starts a congruential generator, as in reference.py.
       const u64 place = own.row(start + k, u) * vectors + vector;
-      u32 draw = mix(mix(u32(place) + low_seed) ^ (u32(place >> 32) + high_seed)), bits = 0;
+      u32 draw = first_draw(place, low_seed, high_seed), bits = 0;
       Floats<VEC> sums;
       UNROLL for (int i = 0; i < VEC; ++i) {
         const float sum = frames[k][i] + step[i];
         const bool keep = !(RELU && sum <= 0.0f) && (!DROPOUT || draw > threshold);
         sums[i] = !keep ? 0.0f : DROPOUT ? sum * scale : sum;
         if (keep) bits |= 1u << i;
-        draw *= 0x915f77f5u;
+        draw = next_draw(draw);
       }
       put(own.row(start + k, u), sums, bits);
     }

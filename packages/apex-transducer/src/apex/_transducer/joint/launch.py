@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex._core.draws import threshold
 from apex._core.gpu import get_gpu
 from apex._core.tensors import addressable, ceil_div, pointer, type_name
 from apex._transducer.cells import as_int64
 from apex._transducer.joint import plans
-from apex._transducer.joint.reference import Options, shape_of, threshold
+from apex._transducer.joint.reference import Options, shape_of
 
 
 class Forward:

@@ -36,11 +36,6 @@ def check(options: Options, f: Tensor, g: Tensor, *rest: Any) -> Options:
     return Options(relu, dropout, rows, frames, g.shape[1], scale)
 
 
-def draw_seed(dropout: float, f: Tensor) -> Tensor | None:
-    """It comes from PyTorch's generator and stays on the device, so a CUDA graph draws anew."""
-    return torch.randint(2**32, (2,), device=f.device) if dropout > 0 else None
-
-
 def run_with_mask(options: Any, inputs: tuple[Any, ...]) -> list[Tensor]:
     """The result and its uint8 mask, outside autograd. Without ReLU or dropout, all cells stay."""
     f, needs = inputs[0], (inputs[0].dtype, None, None, None, None, None)

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from apex._core.draws import spared
 from apex._core.tensors import compute_type
 from apex._transducer.cells import Cells
 from apex._transducer.joint.plans import vector_length
-
-_WORD = 2**32 - 1
 
 
 class Options(NamedTuple):
@@ -32,32 +31,10 @@ def shape_of(options: Options, f: Tensor, g: Tensor, ends: Tensor | None) -> tup
     return (*f.shape[:2], *g.shape[1:]) if ends is None else (options.rows, f.shape[2])
 
 
-def threshold(probability: float) -> int:
-    """Dropout keeps an element whose 32-bit draw is greater."""
-    return int(probability * _WORD)
-
-
-def _times(x: Tensor, factor: int) -> Tensor:
-    """The product modulo 2**32. With the factor taken as negative, int64 does not overflow."""
-    return x * (factor - 2**32 if factor >= 2**31 else factor) & _WORD
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = _times(x ^ x >> 16, 0x7FEB352D)
-    x = _times(x ^ x >> 15, 0x846CA68B)
-    return x ^ x >> 16
-
-
 def _spared(row: Tensor, width: int, seed: Tensor, probability: float) -> Tensor:
-    """A hash of each vector's place starts a congruential generator, with a draw per element."""
     vec = vector_length(width)
     place = row[..., None] * (width // vec) + torch.arange(width // vec, device=row.device)
-    draw = _mix(_mix(place + seed[0] & _WORD) ^ ((place >> 32) + seed[1] & _WORD))
-    spared = []
-    for _ in range(vec):
-        spared.append(draw > threshold(probability))
-        draw = _times(draw, 0x915F77F5)
-    return torch.stack(spared, -1).reshape(*row.shape, width)
+    return spared(place, vec, seed, probability).reshape(*row.shape, width)
 
 
 def _sums(options: Options, f: Tensor, g: Tensor, *rest: Any) -> tuple[Cells, Tensor, Any]:
@@ -68,8 +45,8 @@ def _sums(options: Options, f: Tensor, g: Tensor, *rest: Any) -> tuple[Cells, Te
     sums = f.to(wide).contiguous()[:, :, None] + g.to(wide).contiguous()[:, None]
     mask = ~(sums <= 0) if options.relu else None
     if options.dropout > 0:
-        spared = _spared(cells.row, int(f.shape[2]), seed, options.dropout)
-        mask = spared if mask is None else mask & spared
+        kept = _spared(cells.row, int(f.shape[2]), seed, options.dropout)
+        mask = kept if mask is None else mask & kept
     return cells, sums, mask
 
 

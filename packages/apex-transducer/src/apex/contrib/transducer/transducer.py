@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from apex._core import modes
+from apex._core.draws import draw_seed
 from apex._core.tensors import compute_type
-from apex._transducer.joint.op import draw_seed, joint, run_with_mask
+from apex._transducer.joint.op import joint, run_with_mask
 from apex._transducer.loss.op import loss
 
 __all__ = ["TransducerJoint", "TransducerLoss"]

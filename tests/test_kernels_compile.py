@@ -7,6 +7,7 @@ import pytest
 from apex._core.nvrtc import Target, find_nvrtc
 from apex._dense.activations import GELU_ERF, GELU_TANH, SILU
 from apex._dense.products.hopper import plans as hopper
+from apex._norm.branch import plans as branch
 from apex_build import kernels
 from apex_build.package import ROOT
 
@@ -48,3 +49,13 @@ def test_no_two_wheels_hold_the_same_kernel():
     families = [package.load_family() for package in FAMILIES.values()]
     keys = [key for family in families for key in {each.key() for each in family.prebuilt(90)}]
     assert keys and len(keys) == len(set(keys))
+
+
+@pytest.mark.parametrize("cols", [768, 3072, 5120])
+@pytest.mark.parametrize("stream", ["bf16", "f32"])
+def test_the_branch_compiles_without_spills(stream, cols):
+    form = branch.Form(cols, "f32", "f32", True, True, True, True)
+    matrices = {**dict.fromkeys("YSX", "bf16"), **dict.fromkeys("DHR", stream)}
+    variants = [branch.backward(form, matrices, (sums,) * 3, False) for sums in (False, True)]
+    for variant in (branch.forward(form, "bf16", stream, "f32", "bf16", stream), *variants):
+        assert find_nvrtc().compile(variant, Target(90)).local_bytes == 0, variant

@@ -163,13 +163,13 @@ class CustomOperators:
                 None if extra is None else extra.clone() for extra in tensors[start:]
             ]
         gradients = operator.run_backward(options, needs, tensors)
-        return _distinct([gradient for gradient, need in zip(gradients, needs) if need])
+        return _distinct([each for each, need in zip(gradients, needs) if need], tensors)
 
     def _fake_backward(self, options: Any, needs: Any, tensors: list[Any]) -> list[Tensor]:
         operator = self._operator
         if operator.reference_backward is not None:
             gradients = operator.reference_gradients(options, needs, *tensors)
-            return _distinct([gradient for gradient, need in zip(gradients, needs) if need])
+            return _distinct([each for each, need in zip(gradients, needs) if need], tensors)
         inputs = tensors[len(operator.differentiable(operator.results)) :]
         return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs) if need]
 
@@ -231,6 +231,9 @@ def _unmarked(outputs: Sequence[Tensor]) -> list[Any]:
     return [None if _is_mark(tensor) else tensor for tensor in outputs]
 
 
-def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+def _distinct(tensors: list[Tensor], given: list[Any]) -> list[Tensor]:
     """Eager autograd takes one tensor as the gradient of two inputs, but a compiler does not."""
-    return [t.clone() if any(t is u for u in tensors[:at]) else t for at, t in enumerate(tensors)]
+    return [
+        t.clone() if any(t is u for u in (*given, *tensors[:at])) else t
+        for at, t in enumerate(tensors)
+    ]

@@ -52,6 +52,7 @@ FAMILY = Family(
     operators=(
         "apex._norm.row_norm.op:layer_norm",
         "apex._norm.row_norm.op:rms_norm",
+        "apex._norm.branch.op:branch",
         "apex._norm.group_norm.op:group_norm",
     ),
 )

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm."""
 
+from apex._norm.branches import adaptive_norm, add_branch
 from apex._norm.rows import normalize
 from apex.normalization.fused_layer_norm import (
     FusedLayerNorm,
@@ -13,5 +14,7 @@ __all__ = [
     "FusedRMSNorm",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
+    "adaptive_norm",
+    "add_branch",
     "normalize",
 ]

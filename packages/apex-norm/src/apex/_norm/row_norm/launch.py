@@ -61,7 +61,7 @@ def _all_contiguous(*tensors: Tensor | None) -> bool:
     return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
 
 
-def _names(*typed: Any) -> list[Any]:
+def type_names(*typed: Any) -> list[Any]:
     """The prelude's name for each dtype, or for that of each tensor. None stays None."""
     return [None if t is None else type_name(getattr(t, "dtype", t)) for t in typed]
 
@@ -73,7 +73,7 @@ class Forward:
         cols, centered = math.prod(options.shape), options.centered
         self.y_type = None if options.dtype is x.dtype else options.dtype
         self.total_type = None if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        types = _names(x, options.dtype, weight, bias, residual, self.total_type)
+        types = type_names(x, options.dtype, weight, bias, residual, self.total_type)
         problem = plans.ForwardProblem._make((cols, centered, *types, options.zero_centered))
         loaded = _load(get_gpu(x.get_device()), problem)
         rows = x.numel() // cols
@@ -127,7 +127,7 @@ class Backward:
         # The kernel always writes dx, which is also the gradient of a residual of its dtype.
         dx = needs[0] or needs[3] or saved.dtype
         dresidual = None if needs[3] is dx else needs[3]
-        types = _names(
+        types = type_names(
             saved, options.dtype if dy is None else dy, dx, weight, needs[1], needs[2],
             dtotal if dstatistics is None else torch.float32, dresidual,
             bias if options.memory_efficient else None,

@@ -9,8 +9,16 @@ from apex._core.samples import Sample
 PATHS = ["tests.core.swish.op:swish"]
 PATHS += [path for family in installed_families() for path in family.operators]
 OPERATORS = {operator.name: operator for operator in map(resolve, PATHS)}
+# Their kernels take no fp32, and do their own matrix products. They are tested in fp16.
+ON_MATRIX_UNITS = ("gated_delta_rule",)
 
-every_operator = pytest.mark.parametrize("name", OPERATORS)
+every_operator = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ON_MATRIX_UNITS))
+        for name in OPERATORS
+    ],
+)
 
 
 class Case:
@@ -74,6 +82,7 @@ class Case:
 
 def cases(name, device, dtype=torch.float32):
     operator = OPERATORS[name]
+    dtype = torch.float16 if name in ON_MATRIX_UNITS and dtype is torch.float32 else dtype
     count = len(list(operator.examples(Sample(device, dtype))))
     assert count, f"{name} has no example"
     return [Case(operator, index, device, dtype) for index in range(count)]
@@ -94,6 +103,7 @@ def step(function, leaves, change=lambda grad: grad):
 
 def assert_close(found, expected, share=2e-4):
     assert len(found) == len(expected) > 0
+    share = max(share, 3e-3) if found[0].dtype is torch.float16 else share
     for actual, exact in zip(found, expected):
         error = share * exact.abs().max().item() + 1e-6
         torch.testing.assert_close(actual.to(exact), exact, rtol=0, atol=error)

@@ -8,7 +8,15 @@ import apex
 from apex._core import compat, launches, modes
 from apex._core.errors import KernelUnavailable
 from apex._core.samples import check_first_example
-from tests.modes.cases import OPERATORS, assert_close, cases, every_operator, like, step
+from tests.modes.cases import (
+    ON_MATRIX_UNITS,
+    OPERATORS,
+    assert_close,
+    cases,
+    every_operator,
+    like,
+    step,
+)
 from tests.support.numerics import LAYOUTS
 
 pytestmark = every_operator
@@ -29,7 +37,9 @@ def test_first_and_repeated_calls(name, device):
     assert name in apex.paths()
 
 
-def test_the_doctor_passes_it(name, device):
+def test_the_doctor_passes_it(name, device, request):
+    if name in ON_MATRIX_UNITS:
+        request.node.add_marker("no_launch")
     check_first_example(OPERATORS[name], device)
 
 

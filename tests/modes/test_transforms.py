@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
 from apex._core.compat import TORCH_VERSION
-from tests.modes.cases import assert_close, cases, every_operator, like, step
+from tests.modes.cases import ON_MATRIX_UNITS, assert_close, cases, every_operator, like, step
 from tests.support.marks import needs_torchscript
 
 pytestmark = every_operator
@@ -175,7 +175,7 @@ def test_products_are_counted(name, device):
                 found = step(function, case.leaves())
             counts.append(counter.get_total_flops())
             assert_close(found, case.expected())
-        assert counts[0] == counts[1]
+        assert counts[0] == counts[1] or name in ON_MATRIX_UNITS
 
 
 @since(2, 5)

@@ -39,6 +39,7 @@ def available():
 
 def build(variant):
     headers = [HEADER, HEADER.with_name("hopper.h")][: 1 + bool(variant.only_arch)]
+    headers += [HEADER.with_name("ampere.h")] * ("mma.sync" in variant.text())
     headers += [HEADER.with_name("refusal.h")] * ("emulator::refuse" in variant.text())
     text = "".join(header.read_text() for header in headers) + variant.text() + ENTRY % variant.name
     library = LIBRARIES / f"{variant.name}-{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"

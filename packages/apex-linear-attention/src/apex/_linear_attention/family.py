@@ -22,5 +22,6 @@ FAMILY = Family(
         "apex._linear_attention.conv.op:causal_conv",
         "apex._linear_attention.gates.op:gates",
         "apex._linear_attention.gated_norm.op:gated_norm",
+        "apex._linear_attention.delta.op:delta_rule",
     ),
 )

@@ -1,0 +1,140 @@
+// The matrix instructions of Ampere and newer, on blocks of 16 x 16 that a warp holds together.
+//
+// A block is four matrices of 8 x 8. Of each, a lane has two neighbours: those in `own_row()` from
+// `own_col()` on. The instructions have no portable form, so the tests' emulator has a model of each.
+
+#ifdef __CUDA_ARCH__
+// Loads four matrices, or their transposes. Each lane gives the address of one row.
+template <bool TRANSPOSE> INLINE void load_matrices(u32 (&pairs)[4], const void* row) {
+#define LOAD(how)                                                                         \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])           \
+               : "r"(u32(__cvta_generic_to_shared(row))) : "memory")
+  if constexpr (TRANSPOSE) {
+    LOAD(".trans");
+  } else {
+    LOAD("");
+  }
+#undef LOAD
+}
+
+// sums [16, 8] += left [16, 16] @ right [16, 8]
+template <class U> INLINE void multiply_matrices(float* sums, const u32* left, const u32* right) {
+#define MULTIPLY(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"          \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+  if constexpr (Same<U, bf16>::value) {
+    MULTIPLY("bf16");
+  } else {
+    MULTIPLY("f16");
+  }
+#undef MULTIPLY
+}
+#endif
+
+INLINE int lane() { return threadIdx.x % WARP; }
+INLINE int own_row() { return lane() / 4; }
+INLINE int own_col() { return lane() % 4 * 2; }
+
+// The factors of a product. A left one has its matrices in the order of a `Block`. A right one has
+// them transposed, and so a `Left` becomes its own transpose by swapping the middle two.
+struct Left { u32 pair[4]; };
+struct Right { u32 pair[4]; };
+
+INLINE Right transposed(const Left& x) { return {{x.pair[0], x.pair[2], x.pair[1], x.pair[3]}}; }
+
+// A block in fp32. Its matrices are the upper left, lower left, upper right and lower right one.
+struct Block {
+  float at[8];
+
+  static INLINE int row(int i) { return own_row() + i / 2 % 2 * 8; }
+  static INLINE int col(int i) { return own_col() + i % 2 + i / 4 * 8; }
+
+  INLINE void add(const Left& left, const Right& right) {
+    multiply_matrices<T>(at, left.pair, right.pair);
+    multiply_matrices<T>(at + 4, left.pair, right.pair + 2);
+  }
+
+  INLINE Left rounded() const {
+    Left x;
+    UNROLL for (int i = 0; i < 4; ++i) x.pair[i] = pack_pair<T>(at[2 * i], at[2 * i + 1]);
+    return x;
+  }
+
+  INLINE Block operator*(const Block& other) const {
+    Block x;
+    UNROLL for (int i = 0; i < 8; ++i) x.at[i] = at[i] * other.at[i];
+    return x;
+  }
+
+  INLINE Block operator*(float factor) const {
+    Block x;
+    UNROLL for (int i = 0; i < 8; ++i) x.at[i] = at[i] * factor;
+    return x;
+  }
+
+  INLINE Block operator+(const Block& other) const {
+    Block x;
+    UNROLL for (int i = 0; i < 8; ++i) x.at[i] = at[i] + other.at[i];
+    return x;
+  }
+};
+
+INLINE Block widened(const Left& x) {
+  Block block;
+  UNROLL for (int i = 0; i < 8; ++i) block.at[i] = unpack_pair<T>(x.pair[i / 2], i % 2);
+  return block;
+}
+
+// A block with one of 16 values in each column, or in each row.
+INLINE Block by_col(const float* values) {
+  const Floats<2> low = load<2>(values + own_col()), high = load<2>(values + own_col() + 8);
+  return {{low[0], low[1], low[0], low[1], high[0], high[1], high[0], high[1]}};
+}
+
+INLINE Block by_row(const float* values) {
+  const float low = values[own_row()], high = values[own_row() + 8];
+  return {{low, low, high, high, low, low, high, high}};
+}
+
+// Which elements of a block on a tile's diagonal are read. The others become zeros.
+enum Part { WHOLE, BELOW_DIAGONAL, FROM_DIAGONAL };
+
+// A matrix of T that is stored as columns of 16-byte *pieces*, so that no bank serves two rows of an
+// 8 x 8 matrix. With a PAD, the same holds for the pieces of a row. Rows and columns of blocks
+// count in sixteens.
+template <int ROWS, int PAD = 0> struct Tile {
+  static constexpr int PITCH = 8 * (ROWS + PAD);
+  T* start;
+
+  INLINE T* piece(int row, int place) const { return start + place * PITCH + row * 8; }
+  INLINE T* element(int row, int col) const { return piece(row, col / 8) + col % 8; }
+
+  template <Part PART = WHOLE> INLINE Left left(int row, int col) const { return read<Left, false, false, PART>(row, col); }
+  template <Part PART = WHOLE> INLINE Right right(int row, int col) const { return read<Right, true, false, PART>(row, col); }
+  // The transposes of that block.
+  template <Part PART = WHOLE> INLINE Left left_t(int row, int col) const { return read<Left, true, true, PART>(row, col); }
+  template <Part PART = WHOLE> INLINE Right right_t(int row, int col) const { return read<Right, false, true, PART>(row, col); }
+
+  INLINE void write(int row, int col, const Left& x) const {
+    u32* first = reinterpret_cast<u32*>(piece(16 * row, 2 * col)) + lane();
+    UNROLL for (int i = 0; i < 4; ++i) first[i % 2 * 32 + i / 2 * (PITCH / 2)] = x.pair[i];
+  }
+
+ private:
+  // ACROSS: the second matrix lies beside the first, and not below it.
+  template <class Factor, bool TRANSPOSE, bool ACROSS, Part PART> INLINE Factor read(int row, int col) const {
+    const int odd = lane() / 8 % 2, late = lane() / 16;
+    Factor x;
+    load_matrices<TRANSPOSE>(x.pair, piece(lane() % 8 + 8 * (ACROSS ? late : odd), ACROSS ? odd : late) + col * 2 * PITCH + row * 128);
+    if (PART != WHOLE && row == col) {
+      const int depth = TRANSPOSE ? own_col() - own_row() : own_row() - own_col();
+      const u32 below = (depth > 0 ? 0xffffu : 0) | (depth + (TRANSPOSE ? 1 : -1) > 0 ? 0xffff0000u : 0);
+      const u32 kept = PART == BELOW_DIAGONAL ? below : ~below;
+      x.pair[0] &= kept, x.pair[3] &= kept, x.pair[(PART == BELOW_DIAGONAL) == ACROSS ? 1 : 2] = 0;
+    }
+    return x;
+  }
+};

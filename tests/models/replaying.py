@@ -22,18 +22,21 @@ class Pool:
 
     def record(self, function, layouts):
         recording = function.__self__
-        inputs = [torch.ones(size, dtype=dtype) for size, dtype in layouts]
+        inputs = [x if torch.is_tensor(x) else torch.ones(x[0], dtype=x[1]) for x in layouts]
+        places = [None if x is given else x for x, given in zip(inputs, layouts)]
         if function == recording._forward or recording.recomputes:
-            blanks = recording.blanks(self.device)
-            inputs[len(inputs) - len(blanks) :] = blanks
+            for tensor, blank in zip(inputs[::-1], recording.blanks(self.device)[::-1]):
+                tensor.data.copy_(blank)
         outputs = [None if tensor is None else tensor.clone() for tensor in function(inputs)]
         self.outputs += [tensor for tensor in outputs if tensor is not None]
 
         def replay():
             with uncounted():
-                found = function([tensor.clone() for tensor in inputs])
+                found = function(
+                    [x if own is None else x.clone() for x, own in zip(inputs, places)]
+                )
             # As in a real pool, a graph leaves nothing of what the others have given.
-            for tensor in (*self.outputs, *inputs):
+            for tensor in (*self.outputs, *(x for x in places if x is not None)):
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
             for place, tensor in zip(outputs, found):
                 if place is not None:
@@ -42,7 +45,7 @@ class Pool:
         def uncounted():
             return snapshot.uncounted(recording.call.layer)
 
-        return cuda.Graph(inputs, replay, outputs)
+        return cuda.Graph(places, replay, outputs)
 
 
 def stopwatches(readings):

@@ -28,6 +28,8 @@ _DUAL_LEVEL = Private("torch.autograd.forward_ad:_current_level")
 tracing_state: Callable[[], object] = Private("torch._C:_get_tracing_state").function()
 _GRAPH_TASK = Private("torch._C:_current_graph_task_id", since=(2, 0))
 _graph_task = _GRAPH_TASK.function()
+_TOP_HOOKS = Private("torch._C._autograd:_top_saved_tensors_default_hooks", since=(2, 8))
+_top_hooks = _TOP_HOOKS.function()
 _forward_ad_is_enabled = Private("torch._C:_is_fwd_grad_enabled", since=(2, 0)).function()
 _is_checkpoint_valid = Private("torch.autograd:_is_checkpoint_valid").function()
 _set_tracing_state = Private("torch._C:_set_tracing_state").function()
@@ -118,7 +120,9 @@ def accumulates_gradients() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Needs PyTorch 2.0, which has no other way to ask."""
+    """Needs PyTorch 2.0. Before 2.8, only trying to forbid them tells."""
+    if _TOP_HOOKS.expected:
+        return _top_hooks(True) is not None
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are set"):
             return False

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
 import sys
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 from torch import nn
 from torch.nn import functional
@@ -17,6 +18,7 @@ from apex._fuse.proof import source
 
 _MASKS, _EXPERTS = "transformers.masking_utils", "transformers.integrations.moe"
 _SDPA, _RECORDS = "transformers.integrations.sdpa_attention", "transformers.utils.output_capturing"
+_KERNELS = "transformers.integrations.hub_kernels"
 # What we look up, as "module:name". A test checks that each resolves.
 NAMES = {
     "attentions": "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS",
@@ -29,7 +31,10 @@ NAMES = {
     "LabelSmoother": "transformers.trainer_pt_utils:LabelSmoother",
 }
 MASK_ARGUMENT = "attention_mask"
+GATE_METHOD = "_apply_gate"  # Of experts: from their first layer's outputs to their second's inputs.
 MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_CALLS = ("torch.nn.modules.module", "transformers.modeling_layers")
+RECURRENT_MASK_BUILDER = "create_recurrent_attention_mask"
 CHECKPOINTING = "_gradient_checkpointing_func"  # The attribute of a layer that checkpoints it.
 CLIPPING_METHODS = ("_clip_grad_norm", "_get_grad_norm")  # Of `Trainer`.
 LOOP_METHOD, INPUTS_METHOD = "_inner_training_loop", "_prepare_inputs"
@@ -92,10 +97,45 @@ def mask_maker(config: Any) -> Any:
     return maker if source.is_from(maker, _MASKS) else None
 
 
+class Declared(NamedTuple):
+    """A model's function that stands for another package's kernel, which runs if it is installed."""
+
+    name: str  # The kernel's.
+    plain: Any  # The model's own code.
+    heeded: frozenset[str]  # The keywords that have an effect. All others are dropped.
+    takes_bounds: bool  # Whether fla runs, and keeps the sequences of `cu_seqlens` apart.
+
+
+def declaration_of(function: Any) -> Declared | None:
+    if not inspect.isfunction(function) or source.home(function) != _KERNELS:
+        return None
+    held = inspect.getclosurevars(function).nonlocals
+    if not held.keys() >= {"func_name", "torch_function", "implementation", "applicable_params"}:
+        return None
+    plain, chosen = held["torch_function"], held["implementation"]
+    package = (getattr(chosen, "__module__", None) or "").partition(".")[0]
+    if chosen is not plain and package not in ("fla", "causal_conv1d"):
+        return None
+    heeded = set(held["applicable_params"])
+    if chosen is plain:  # Some releases refuse packed sequences that only a kernel could part.
+        heeded.update({"cu_seqlens", "seq_idx"}.intersection(function.__code__.co_consts))
+    return Declared(held["func_name"], plain, frozenset(heeded), package == "fla")
+
+
 def is_sdpa(interface: Any) -> bool:
     """Anyone else's attention may use the mask in a way of its own."""
     is_pytorchs = inspect.isbuiltin(functional.scaled_dot_product_attention)
     return is_pytorchs and source.is_from(interface, _SDPA)
+
+
+def calls_attention(call: ast.Call) -> bool:
+    """By the name under which a module holds the function that its configuration chooses."""
+    return source.match("attention_interface", call.func) is not None
+
+
+def takes_sdpa(module: Any) -> bool:
+    chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    return chosen == "sdpa" and sdpa_is_unpatched()
 
 
 def sdpa_is_unpatched() -> bool:
@@ -109,6 +149,11 @@ def has_window(module: Any) -> bool:
     return type(width) is int and width > 0 and own.get("is_causal") is True
 
 
+def has_sinks(module: Any) -> bool:
+    """This too decides only where to look."""
+    return isinstance(getattr(module, "sinks", None), nn.Parameter)
+
+
 def can_checkpoint(layer: nn.Module) -> bool:
     """Whether the library vouches that the layer may run twice."""
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(layer).__mro__)
@@ -117,6 +162,16 @@ def can_checkpoint(layer: nn.Module) -> bool:
 def checkpointing_of(layer: Any) -> Any:
     """The function with which the user has a layer checkpointed, or None."""
     return vars(layer).get(CHECKPOINTING) if layer.gradient_checkpointing else None
+
+
+def is_plain_call(function: Any) -> bool:
+    """Whether a layer's `__call__` does no more than run its hooks and its checkpointing."""
+    return getattr(function, "__module__", None) in _CALLS
+
+
+def manner_of(layer: Any) -> tuple[Any, ...]:
+    """All that such a call reads of the layer."""
+    return layer.training, can_checkpoint(layer) and checkpointing_of(layer)
 
 
 def is_plain_checkpointing(function: Any) -> bool:
@@ -142,6 +197,13 @@ def records() -> dict[str, Any]:
     return (collector and collector.get()) or {}
 
 
+def records_weights(module: Any, options: dict[str, Any]) -> bool:
+    """Of attention. A recomputed layer has no collector, and must answer alike."""
+    default = getattr(getattr(module, "config", None), "output_attentions", False)
+    recorded = records().keys() - {"router_logits", "hidden_states"}
+    return bool(options.get("output_attentions") or default or recorded)
+
+
 def is_experts(forward: Any) -> bool:
     """Whether this is the `forward` that the decorator for experts makes."""
     decorator = find("experts' decorator")
@@ -159,6 +221,10 @@ def config_for_experts(implementation: str) -> Any:
     return SimpleNamespace(_experts_implementation=implementation)
 
 
+def gate_method(kind: Any) -> Any:
+    return getattr(kind, GATE_METHOD)
+
+
 def functions_of_experts(kind: Any, implementation: Any) -> tuple[Any, ...]:
     """What such a module's `forward` hands its work to."""
-    return kind._apply_gate, find("experts").get(implementation)
+    return gate_method(kind), find("experts").get(implementation)

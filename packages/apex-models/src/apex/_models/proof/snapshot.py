@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import functools
 import operator
@@ -56,9 +57,13 @@ class Snapshot:
         self._containers: list[Any] = []
         self._fields: list[tuple[Any, str]] = []
         self._collect(layer, [table[name] for table, name, follow in reads if follow])
+        # Most are tables without a hook, which are quicker to ask than to compare.
+        self._empty = [each for each in self._containers if not each]
+        self._containers = list(filter(None, self._containers))
         self._copies = [
             c.copy() if isinstance(c, (list, set)) else dict(c) for c in self._containers
         ]
+        self._rests: dict[Snapshot, Snapshot] = {}
         named = {(id(table), name): table for table, name, _ in reads}
         self._tables, self._names = list(named.values()), [name for _, name in named]
         self._values = self._read()
@@ -134,9 +139,34 @@ class Snapshot:
         data = [v for v in members if isinstance(v, FunctionType) or not hasattr(v, "__get__")]
         return () if is_known(kind.__module__) else data
 
-    def holds(self, layer: nn.Module) -> bool:
+    def _beyond(self, other: Snapshot) -> Snapshot:
+        """The part of this one that `other` does not watch. Both must hold."""
+        rest, known = copy.copy(self), set(map(id, (*other._containers, *other._empty)))
+        rest._empty = [each for each in self._empty if id(each) not in known]
+        pairs = [pair for pair in zip(self._containers, self._copies) if id(pair[0]) not in known]
+        rest._containers, rest._copies = [a for a, _ in pairs], [b for _, b in pairs]
+        fields = {(id(owner), name) for owner, name in other._fields}
+        rest._fields = [each for each in self._fields if (id(each[0]), each[1]) not in fields]
+        named = set(zip(map(id, other._tables), other._names))
+        reads = [
+            pair for pair in zip(self._tables, self._names) if (id(pair[0]), pair[1]) not in named
+        ]
+        rest._tables, rest._names = [a for a, _ in reads], [b for _, b in reads]
+        rest._modules, rest._rests = [], {}
+        rest._values = rest._read()
+        return rest
+
+    def holds(self, layer: nn.Module, held: Snapshot | None = None) -> bool:
+        """`held` is another one of the layer, which has just been found to hold."""
+        if held is not None:
+            if held not in self._rests:
+                if not self.holds(layer):
+                    return False
+                self._rests[held] = self._beyond(held)
+            return self._rests[held].holds(layer)
         try:
-            same = self._containers == self._copies and _own(layer) == self._attributes
+            same = not any(self._empty) and self._containers == self._copies
+            same = same and _own(layer) == self._attributes
             same = same and all(map(operator.is_, self._read(), self._values))
         except (RuntimeError, ValueError):  # One tensor or array was compared with another.
             return False
@@ -148,10 +178,11 @@ class Snapshot:
         own = {**self._attributes, transformers.CHECKPOINTING: function}
         if function is None:
             del own[transformers.CHECKPOINTING]
-        for container, copy in zip([*self._containers, vars(layer)], [*self._copies, own]):
+        pairs = [*zip(self._containers, self._copies), *((each, ()) for each in self._empty)]
+        for container, content in (*pairs, (vars(layer), own)):
             if isinstance(container, (dict, list, set)):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(copy)
+                (container.extend if isinstance(container, list) else container.update)(content)
         for table, name, value in zip(self._tables, self._names, self._values):
             table[name] = value
 

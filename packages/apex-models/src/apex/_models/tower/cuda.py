@@ -27,7 +27,7 @@ _fractions: dict[torch.device, float] = {}  # What each device allowed before ou
 class Graph(NamedTuple):
     """Write `inputs`, call `replay`, and copy `outputs` before any other graph of the pool runs."""
 
-    inputs: Sequence[Tensor]
+    inputs: Sequence[Any]  # None for one that was recorded as a tensor.
     replay: Callable[[], None]
     outputs: Sequence[Any]
 
@@ -66,19 +66,22 @@ class Pool:
             torch.cuda.synchronize(self.device)
             self.size += max(0, torch.cuda.memory_reserved(self.device) - before)
 
-    def record(self, function: Function, layouts: Sequence[tuple[Any, torch.dtype]]) -> Graph:
-        """Capture `function` of tensors with these shapes and dtypes."""
+    def record(self, function: Function, layouts: Sequence[Any]) -> Graph:
+        """Capture `function`. Each of its inputs is given as a tensor, or by shape and dtype."""
         graph = torch.cuda.CUDAGraph()
         pool = self._graphs[0].pool() if self._graphs else torch.cuda.graph_pool_handle()
         # Other threads, such as a data loader's or NCCL's, may go on using CUDA.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            inputs = [torch.empty(size, dtype=kind, device=self.device) for size, kind in layouts]
+            inputs = [
+                x if isinstance(x, Tensor) else torch.empty(x[0], dtype=x[1], device=self.device)
+                for x in layouts
+            ]
             outputs = function(inputs)
         finally:
             self._end(graph, pool)
         self._graphs.append(graph)
-        places: list[Any] = [_borrowed(tensor) for tensor in inputs]
+        places = [None if x is given else _borrowed(x) for x, given in zip(inputs, layouts)]
         return Graph(places, graph.replay, list(map(_borrowed, outputs)))
 
     def _end(self, graph: Any, pool: Any) -> None:

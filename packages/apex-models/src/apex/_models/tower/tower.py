@@ -6,6 +6,7 @@ the layer or runs it under the memory plan.
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from typing import Any, Callable, Iterator, Sequence
@@ -49,6 +50,7 @@ class _Pass:
         self.padded = 1  # The batch's positions.
         self.has_begun = self.is_inside = False
         self.is_ours_to_plan = False  # Whether we checkpoint the present layer in the user's place.
+        self.manner: Any = None  # What decides how the present layer's call reaches its `forward`.
 
 
 class _Thread(threading.local):
@@ -172,7 +174,21 @@ class Tower:
         if isinstance(current.packing, str):
             count(layer, self.packing.rule, current.packing)
             return inner(layer, *args, **kwargs)
-        return current.packing.call(current.place, inner, layer, flatten(args, kwargs, layer))
+        again = functools.partial(self._again, current, inner, layer)
+        return current.packing.call(current.place, inner, layer, args, kwargs, again)
+
+    def _again(self, current: _Pass, inner: Any, layer: nn.Module, rows: Tensor) -> Any:
+        """A function that replays a packed layer, if one was replayed that was called like it.
+
+        It skips what lies between `call` and `forward`, so no unknown code may stand there.
+        """
+        further, reach, held = current.packing.running  # type: ignore[union-attr,misc]
+        is_bare = not hooks_of(layer) and transformers.is_plain_call(inner)
+        current.manner = is_bare and (current.is_ours_to_plan, transformers.manner_of(layer))
+        manner, like = further.replayed.get(reach, (None, None))
+        if not is_bare or manner != current.manner or self.replay is None:
+            return None
+        return self.replay.again(current.place, layer, rows, like, held)
 
     def forward(
         self, inner: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any
@@ -204,7 +220,13 @@ class Tower:
             return examined()
         is_least = self._limit == "least" and current.is_ours_to_plan
         stow = self._plan(current, layer, x).stow if is_least else None  # type: ignore[union-attr]
-        return self.replay.call(current.place, layer, inner, examined, (args, kwargs), size, stow)
+        running = packed and packed.running
+        found, replayed = self.replay.call(
+            current.place, layer, inner, examined, (args, kwargs), size, stow
+        )
+        if running and replayed and current.manner:
+            running.further.replayed[running.reach] = current.manner, replayed
+        return found
 
     def _begin_replay(
         self, current: _Pass, layer: nn.Module, given: Any, size: Any, x: Any

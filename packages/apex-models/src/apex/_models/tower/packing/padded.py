@@ -6,6 +6,7 @@ token's values, selections of tokens, and our loss. Any other read gets the plai
 
 from __future__ import annotations
 
+import functools
 import weakref
 from operator import attrgetter
 from typing import Any, Callable, Sequence
@@ -85,6 +86,8 @@ class Held:
         self.device, self.dtype = source.device, source.dtype
         # Whether a gradient can reach the rows without passing the whole.
         self.was_bypassed = False
+        # If features have been added to make it: to which member, and the same step on the whole.
+        self.origin: tuple[weakref.ref[Held], Callable[[Tensor], Tensor]] | None = None
         self._version = None if whole is None else version_of(whole)
         family.members.append(weakref.ref(self))
 
@@ -113,7 +116,7 @@ def merged(rows: Tensor, index: Tensor, plain: Tensor) -> Tensor:
 
 
 def padded(held: Held) -> Padded:
-    tensor: Padded = _Stand.apply(held, held.rows if held.whole is None else held.whole)
+    tensor: Padded = _stand(held, held.rows if held.whole is None else held.whole)
     return tensor
 
 
@@ -165,6 +168,20 @@ class Padded(Tensor):
             return self
         compute = with_modes(lambda: merged(rows, held.index, function(held.whole)), rows.device)
         return padded(Held(held.family, held.index, rows, compute))
+
+    def added(self, places: Tensor, features: Tensor, function: Callable[[Tensor], Tensor]) -> Any:
+        """`function`, which adds `features` at these places of the flattened batch, on the host."""
+        held, index = self.held, self.held.index.flatten()[places]
+        if held.family.was_read or held.family.shares or bool((index < 0).any()):
+            return function(self.whole("features that are added to shared tokens or padding"))
+        if held.whole is not None:
+            found = Held(held.family, held.index, whole=function(held.take_whole()))
+        else:
+            rows = held.take_rows().index_add(0, cuda.upload(index, held.device), features)
+            compute = with_modes(lambda: function(held.whole), held.device)
+            found = Held(held.family, held.index, rows, compute)
+        found.origin = weakref.ref(held), function
+        return padded(found)
 
     def _select(self, function: Callable[[Tensor], Tensor], index: Tensor) -> Any:
         """`function`, which picks and arranges tokens as `index` shows."""
@@ -292,6 +309,11 @@ def _is_watched(result: Tensor) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=8)
+def _shadow(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 class _Stand(torch.autograd.Function):
     """Its backward runs only if a `Padded` has itself been handed to another node."""
 
@@ -299,8 +321,7 @@ class _Stand(torch.autograd.Function):
     def forward(ctx: Any, held: Held, source: Tensor) -> Any:
         ctx.held = held
         ctx.set_materialize_grads(False)
-        shadow = torch.empty(held.shape, dtype=held.dtype, device="meta")
-        tensor = subclasses.wrapper(Padded, shadow, source.device)
+        tensor = subclasses.wrapper(Padded, _shadow(held.shape, held.dtype), source.device)
         tensor.held = held
         return tensor
 
@@ -325,3 +346,6 @@ class _Stand(torch.autograd.Function):
                 )
             torch.autograd.backward(held.whole, of_padding, retain_graph=True)
         return None, torch.zeros_like(held.rows).index_add_(0, index[kept], dy[kept])
+
+
+_stand = compat.bare_apply(_Stand)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections import deque
-from typing import Any, Callable
+from itertools import filterfalse
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from apex._core import compat, modes
+from apex._core import compat
 from apex._core.compat.modules import hooks_of, tree_map
 from apex._core.ranges import in_range
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import count
 from apex._models.libraries import fsdp, transformers
-from apex._models.proof.snapshot import check_hooks
+from apex._models.proof.snapshot import Snapshot, check_hooks
 from apex._models.tower import cuda
-from apex._models.tower.arguments import Arguments, constant, flatten
-from apex._models.tower.packing.batch import Reach, Size
+from apex._models.tower.arguments import Arguments
+from apex._models.tower.packing import carried
+from apex._models.tower.packing.batch import ALONG_ROWS, Reach, Size
+from apex._models.tower.packing.further import Further, form_of
 from apex._models.tower.packing.layout import Layout
 from apex._models.tower.packing.padded import Family, Held, Padded, merged, padded, with_modes
 from apex._models.tower.packing.prompts import RULE as SHARED
@@ -51,6 +55,14 @@ def mask_of(given: Arguments) -> Any:
     if given.mask_at is None:
         raise Unproven("a layer is not given an attention_mask")
     return given.leaves[given.mask_at]
+
+
+class Running(NamedTuple):
+    """The call of a layer that is running packed."""
+
+    further: Further
+    reach: Reach | None
+    held: Snapshot  # It has just been found to hold.
 
 
 class _Step:
@@ -89,6 +101,8 @@ class Pass:
         self.is_packed = last is not None and kind.is_watched  # Else it is watched.
         self._latest: Any = None  # The family of the last result, and its `_Step`.
         self._exam: Any = None
+        self._furthers: deque[Further] = deque(maxlen=4)  # The latest first.
+        self.running: Running | None = None
         # Why a layer ran code that we have not seen, and that may change a mask.
         self._spoiler = ""
         if last is not None and not (self._drops and packing.promised and torch.is_grad_enabled()):
@@ -99,10 +113,22 @@ class Pass:
         """That of the row, if other batches may be packed to the same."""
         return self.layout.size if self.is_packed else None
 
+    def _further(self, layer: nn.Module, args: Any, kwargs: Any) -> Further:
+        for known in self._furthers:
+            if known.fit(layer, args, kwargs):
+                return known
+        self._furthers.appendleft(Further(layer, args, kwargs, self.layout))
+        return self._furthers[0]
+
     def call(
-        self, place: int, inner: Callable[..., Any], layer: nn.Module, given: Arguments
+        self, place: int, inner: Any, layer: nn.Module, args: Any, kwargs: Any, again: Any
     ) -> Any:
-        x, rule = given.leaves[0], self.packing.rule
+        """`again(rows)` may give a function that runs the packed layer by a shorter way."""
+        further, rule = self._further(layer, args, kwargs), self.packing.rule
+        x = args[0] if args else next(iter(kwargs.values()))
+        given, self.running = further.after(x), None
+        if isinstance(x, Padded) and x.held.origin and self._latest:
+            self._follow(x.held)
         is_ours = isinstance(x, Padded) and self._latest and x.held is self._latest[0]()
         if isinstance(x, Padded) and (not is_ours or x.held.family.was_read):
             x, is_ours = x.whole("a layer"), False
@@ -110,7 +136,7 @@ class Pass:
             self.is_packed = False
             self.kind.refuse("the model changes the states between its layers", for_ever=True)
         try:
-            reach, form = self._describe(place, layer, given, x)
+            reach, form = self._describe(place, layer, further, given, x)
             if self._last is None and reach and reach[0] and self.packing.windows:
                 rule = WINDOW
             verdict = self.packing.proofs.is_known(place, layer, form)
@@ -118,7 +144,7 @@ class Pass:
                 check_hooks(layer)
                 self._exam = (place, form, reach)
                 raise Unproven(_WATCHED)
-            self._check_sharing(verdict.unshared, reach, given)
+            self._check_sharing(verdict.unshared, reach, further)
             if self._last is not None and not self.is_packed:
                 raise Unproven(
                     _WATCHED if self.kind.passes >= self.kind.until else self.kind.refusal
@@ -128,7 +154,8 @@ class Pass:
         else:
             count(layer, rule)
             count(layer, SHARED, calls=self.layout.sharing is not None)
-            return self._packed(place, inner, layer, given, x, reach)
+            self.running = Running(further, reach, verdict.snapshot)
+            return self._packed(place, inner, layer, x, self.running, again)
         count(layer, rule, reason)
         if reason not in (_WATCHED, NO_GAIN):
             self._spoiler = reason
@@ -136,7 +163,13 @@ class Pass:
             self.kind.refuse(reason)
         return self._unpacked(place, inner, layer, given, x)
 
-    def _check_sharing(self, objection: str | None, reach: Reach | None, given: Arguments) -> None:
+    def _follow(self, held: Held) -> None:
+        """The last result with features added takes the place of that result."""
+        (member, function), (latest, step) = held.origin, self._latest  # type: ignore[misc]
+        if member is latest:
+            self._latest = weakref.ref(held), step and _Step(step, function, self.layout.device)
+
+    def _check_sharing(self, objection: str | None, reach: Reach | None, further: Further) -> None:
         """The first layer's arguments were checked as the pass began."""
         prompts, layout = self.kind.prompts, self.layout
         if reach is not None and reach[1] != 0:
@@ -146,15 +179,16 @@ class Pass:
             return
         if objection is not None:
             raise Unproven(objection)
-        others = [leaf for at, leaf in enumerate(given.leaves) if at not in (0, given.mask_at)]
-        new = [leaf for leaf in others if layout.has_tokens(leaf) and not layout.has_packed(leaf)]
+        new = [] if further.are_packed else [*filterfalse(layout.has_packed, further.by_token)]
         if new and self._latest is not None:
             if any(leaf.requires_grad for leaf in new):
                 prompts.objection = "a layer's further arguments need gradients"
                 raise Unproven(prompts.objection)
             layout.check_shared(new)
 
-    def _describe(self, place: int, layer: nn.Module, given: Arguments, x: Any) -> tuple[Any, Any]:
+    def _describe(
+        self, place: int, layer: nn.Module, further: Further, given: Arguments, x: Any
+    ) -> tuple[Any, Any]:
         """The reach of the layer's mask, and all about its arguments that a proof rests on."""
         mask, layout = mask_of(given), self.layout
         if self._spoiler:
@@ -164,34 +198,24 @@ class Pass:
         if mask is None and self._last is None:
             check_hooks(layer)
             raise Unproven(NO_GAIN)
-        if id(mask) not in self._masks:
+        is_of_rows = self.packing.carries and carried.is_of_rows(mask)
+        is_of_rows = is_of_rows and not (mask is None and layout.sequences.are_rows)
+        if id(mask) not in self._masks and is_of_rows:
+            carried.check(layout.sequences, mask)
+            self._masks[id(mask)] = mask, layout.sequences
+        elif id(mask) not in self._masks:
             found = self.packing.sequences_in(mask, layout.sequences.shape)
             self._masks[id(mask)] = mask, found if found.are(layout.sequences) else None
         found = self._masks[id(mask)][1]
         if found is None or not layout.has_tokens(x) or x.shape[:-1] != layout.sequences.shape:
             raise Unproven("the layers differ in their sequences or their device")
-        reach = found.reach(self.packing.reaches.get(place))
-        self.packing.reaches[place] = reach or self.packing.reaches.get(place)
-        leaves: list[Any] = []
-        for at, leaf in enumerate([x, *given.leaves[1:]]):
-            if at == given.mask_at:
-                leaves.append(mask is None)
-            elif at == 0 or type(leaf) in modes.PLAIN_TYPES:
-                by_token = layout.has_tokens(leaf)
-                leaves.append((by_token, leaf.dim(), leaf.shape[2 * by_token :], leaf.dtype))
-            else:
-                leaves.append(constant(leaf))
+        reach = ALONG_ROWS if is_of_rows else found.reach(self.packing.reaches.get(place))
+        if not is_of_rows:
+            self.packing.reaches[place] = reach or self.packing.reaches.get(place)
         cast = compat.autocast_dtype(layout.device.type)
+        leaves = [form_of(x, layout), *further.form()]
+        leaves += [found.blind is None] * is_of_rows
         return reach, (torch.is_grad_enabled(), cast, given.nesting, leaves)
-
-    def _pack(self, given: Arguments, rows: Tensor, reach: Reach | None) -> Arguments:
-        layout = self.layout
-        leaves = [rows]
-        for at, leaf in enumerate(given.leaves[1:], 1):
-            if at == given.mask_at:
-                leaf = layout.batch(reach)
-            leaves.append(layout.pack_once(leaf) if layout.has_tokens(leaf) else leaf)
-        return given._replace(leaves=leaves)
 
     def forward(
         self, call: Callable[[], Any], forward: Any, layer: Any, args: Any, kwargs: Any
@@ -200,9 +224,10 @@ class Pass:
         exam, self._exam = self._exam, None
         if exam is None or self.layout.sharing is not None:
             return call()
-        (place, form, reach), given = exam, flatten(args, kwargs, layer)
+        (place, form, reach), further = exam, Further(layer, args, kwargs, self.layout)
+        given = further.after(args[0] if args else next(iter(kwargs.values())))
         with torch.no_grad():
-            packed = self._pack(given, self.layout.pack(given.leaves[0]), reach)
+            packed = further.packed_after(self.layout.pack(given.leaves[0]), reach)
         self.layout.forget()
         found, objection, unshared = self.packing.proofs.examine(
             place, layer, form, call, forward, (given, packed), self.layout
@@ -234,19 +259,19 @@ class Pass:
         return tree_map(watched, found)
 
     def _packed(
-        self, place: int, inner: Any, layer: Any, given: Arguments, x: Any, reach: Any
+        self, place: int, inner: Any, layer: Any, x: Any, running: Running, again: Any
     ) -> Any:
-        layout, step = self.layout, None
+        layout, step, (further, reach, _) = self.layout, None, running
         is_rows = isinstance(x, Padded) and x.held.rows is not None
         whole = x.held.whole if isinstance(x, Padded) else x
         rows = x.held.take_rows().unsqueeze(0) if is_rows else layout.pack(whole)
         records = [(entries, len(entries)) for entries in transformers.records().values()]
-        found = self._pack(given, rows, reach).call(inner, layer)
+        shortcut = again(rows)
+        found = shortcut() if shortcut else further.packed_after(rows, reach).call(inner, layer)
         for entries, known in records:
             entries[known:] = [self._recorded(entry) for entry in entries[known:]]
         if self._is_lazy:
-            rest = given._replace(leaves=given.leaves[1:])
-            call = lambda x: rest.call(inner, layer, [x, *rest.leaves])  # noqa: E731
+            call = lambda x: further.after(x).call(inner, layer)  # noqa: E731
             step = _Step(self._latest[1] if is_rows else whole, call, layout.device)
 
         def hidden(y: Any) -> Any:

@@ -16,6 +16,7 @@ from apex._models.proof.snapshot import Snapshot, Weights
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments, constant, flatten
 from apex._models.tower.packing.batch import TENSORS, Batch, Size
+from apex._models.tower.replay.inputs import SharedInputs
 
 
 class Spec(NamedTuple):
@@ -95,8 +96,9 @@ class Call:
         self.autocast: torch.dtype | None = None
         self.trains = torch.is_grad_enabled()
 
-    def holds(self) -> bool:
-        return self.snapshot.holds(self.layer) and self.weights.hold()
+    def holds(self, held: Snapshot | None = None) -> bool:
+        """`held` is another snapshot of the layer, which has just been found to hold."""
+        return self.snapshot.holds(self.layer, held) and self.weights.hold()
 
     def run(self, tensors: Sequence[Tensor], size: Size | None) -> list[Tensor]:
         """The layer's results, under the autocast that it was called with."""
@@ -127,11 +129,18 @@ class Recording:
     If it `recomputes`, forward keeps nothing, and backward takes the arguments again.
     """
 
-    def __init__(self, call: Call, size: Size | None, recomputes: bool) -> None:
+    def __init__(
+        self, call: Call, size: Size | None, recomputes: bool, inputs: SharedInputs, device: Any
+    ) -> None:
         self.call, self.size, self.recomputes = call, size, recomputes
         self.outcomes: list[Any] = []  # What a replay adds to the report's counts.
         self._arguments = [spec.layout(size) for spec in call.form.specs]
         self._results = [spec.layout(size) for spec in call.result.specs]
+        self.shared = {  # By their place among the arguments.
+            at: inputs.input(at, *self._arguments[at], device)
+            for at, spec in enumerate(call.form.specs)
+            if at and size is not None and not spec.requires_grad
+        }
 
     def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         pairs = zip(tensors, self.call.form.specs)
@@ -176,12 +185,23 @@ class Recording:
         return tensors
 
     def record_forward(self, pool: cuda.Pool) -> None:
-        self.forward = pool.record(self._forward, self._arguments)
+        self.forward = pool.record(self._forward, self._inputs())
 
     def record_backward(self, pool: cuda.Pool) -> None:
-        self.backward = pool.record(
-            self._backward, self._results + self._arguments * self.recomputes
-        )
+        inputs = self._results + self._inputs() * self.recomputes
+        self.backward = pool.record(self._backward, inputs)
+
+    def _inputs(self) -> list[Any]:
+        shared, pairs = self.shared, enumerate(self._arguments)
+        return [shared[at].tensor if at in shared else layout for at, layout in pairs]
+
+    def write(self, graph: cuda.Graph, grads: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+        """Backward reads the shared arguments too, where forward has saved them."""
+        for at, each in self.shared.items():
+            each.write(given[at])
+        for place, tensor in zip(graph.inputs, (*grads, *given)):
+            if place is not None:
+                place.copy_(tensor)
 
 
 def _gradients(

@@ -67,13 +67,8 @@ def _copied_together(gradients: Sequence[Any]) -> list[Any]:
     return copies
 
 
-def _write(places: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    for place, tensor in zip(places, tensors):
-        place.copy_(tensor)
-
-
 def _forward(recording: Recording, tensors: Sequence[Tensor]) -> list[Tensor]:
-    _write(recording.forward.inputs, tensors)
+    recording.write(recording.forward, (), tensors)
     recording.forward.replay()
     return [result.clone() for result in recording.forward.outputs]
 
@@ -112,7 +107,7 @@ class Replayed(torch.autograd.Function):
                 )
             with cuda.random_numbers_from(ticket.device, ticket.random_state):
                 return (None, None, *call.recompute(arguments, grads, recording.size))
-        _write(recording.backward.inputs, (*grads, *arguments))
+        recording.write(recording.backward, grads, arguments)
         if recording.recomputes:
             with cuda.random_numbers_from(ticket.device, ticket.random_state):
                 recording.backward.replay()

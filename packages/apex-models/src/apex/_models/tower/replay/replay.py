@@ -5,7 +5,8 @@ A few passes of each `Route` are watched, and then it is recorded.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import functools
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,14 @@ from apex._fuse.report import GRAPH_RULE
 from apex._fuse.rule import Unproven, is_plain
 from apex._fuse.swap import count, fusion_of
 from apex._models.libraries import transformers
-from apex._models.proof.snapshot import uncounted
+from apex._models.proof.snapshot import Snapshot, uncounted
 from apex._models.tower import cuda
 from apex._models.tower.arguments import flatten
 from apex._models.tower.memory.plan import RULE as MEMORY
 from apex._models.tower.packing.batch import Size
 from apex._models.tower.replay import node
 from apex._models.tower.replay.call import Form, Recording, describe
+from apex._models.tower.replay.inputs import SharedInputs
 from apex._models.tower.replay.route import Route
 from apex._models.tower.replay.trial import Trial
 
@@ -48,6 +50,20 @@ def settings(x: Tensor) -> tuple[Any, ...]:
     )
 
 
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.requires_grad
+
+
+class Replayed(NamedTuple):
+    """What later layers of the pass may take over from a call."""
+
+    replay: Replay
+    form: Form
+    layout: tuple[Any, ...]  # That of its input.
+    further: Sequence[Tensor]
+    stow: Any
+
+
 class Replay:
     """That of one tower. It refers to the layers only while it has routes."""
 
@@ -59,7 +75,7 @@ class Replay:
         self._shares = False  # Whether that pass had shared tokens.
         self.recordings: dict[tuple[Route, Size | None], dict[int, Recording]] = {}
         self._pool: cuda.Pool | None = None
-        self._tickets = node.Tickets()
+        self._tickets, self._shared = node.Tickets(), SharedInputs()
         self._largest = 0  # The most tokens that have been recorded.
         self._trial: Trial | None = None  # While all passes have the newest route, and one size.
         # Of the present pass: its route, its settings, and its graphs or why there are none.
@@ -84,6 +100,7 @@ class Replay:
     ) -> None:
         """`plan(tokens)` tells how many layers such graphs must recompute."""
         self._route, trial, self._trial = None, self._trial, None
+        self._shared.forget()
         try:
             form, tensors = _checked(layer, given, size)
             if self._tickets.are_due():
@@ -131,12 +148,12 @@ class Replay:
         given: Any,
         size: Any,
         stow: Any,
-    ) -> Any:
+    ) -> tuple[Any, Replayed | None]:
         """`eager` runs the layer under the memory plan, and `forward` as it is."""
         route, trial = self._route, self._trial
         if route is None or (route.refusal is not None and not route.is_watching and trial is None):
             count(layer, GRAPH_RULE, str(self._graphs))
-            return eager()
+            return eager(), None
         try:
             form, tensors = _checked(layer, given, size)
             if settings(tensors[0]) != self._settings:
@@ -148,26 +165,45 @@ class Replay:
             count(layer, GRAPH_RULE, str(reason))
             route = None
         if route is None:
-            return eager()
+            return eager(), None
         if recording is None:
             found = route.watch(place, layer, forward, eager, given, size)
             count(layer, GRAPH_RULE, str(self._graphs))
         else:
-            found = node.replay(self._tickets.issue(recording), tensors, stow)
-            outcomes = fusion_of(layer).report.outcomes  # type: ignore[union-attr]
-            for outcome, calls in recording.outcomes:
-                outcomes[outcome] += calls
+            found = self._replay(recording, tensors, stow)
         if trial is not None and place == route.key[0]:
             trial.time(found, replayed=recording is not None)
+        return found, recording and Replayed(self, form, _layout(tensors[0]), tensors[1:], stow)
+
+    def again(
+        self, place: int, layer: nn.Module, x: Any, like: Replayed, held: Snapshot
+    ) -> Callable[[], Any] | None:
+        """The replay of a call that differs from `like` in its layer and its input alone."""
+        if like.replay is not self or self._route is None:
+            return None
+        try:
+            _check_modes(layer, x, True)
+            if _layout(x) != like.layout or settings(x) != self._settings:
+                return None
+            recording = self._recording(place, like.form, held)
+        except Unproven:
+            return None
+        return functools.partial(self._replay, recording, [x, *like.further], like.stow)
+
+    def _replay(self, recording: Recording, tensors: Sequence[Tensor], stow: Any) -> Any:
+        found = node.replay(self._tickets.issue(recording), tensors, stow)
+        outcomes = fusion_of(recording.call.layer).report.outcomes  # type: ignore[union-attr]
+        for outcome, calls in recording.outcomes:
+            outcomes[outcome] += calls
         return found
 
-    def _recording(self, place: int, form: Form) -> Recording:
+    def _recording(self, place: int, form: Form, held: Snapshot | None = None) -> Recording:
         if isinstance(self._graphs, str):
             raise Unproven(self._graphs)
         recording = self._graphs.get(place)
         if recording is None or recording.call.form != form:
             raise Unproven("a layer is called otherwise than when it was watched")
-        if not recording.call.holds():
+        if not recording.call.holds(held):
             self._start_again()
             raise Unproven(_CHANGED)
         return recording
@@ -223,7 +259,8 @@ class Replay:
         )
         assert pool is not None
         graphs = {
-            at: Recording(call, size, rank < recomputed) for rank, (at, call) in enumerate(calls)
+            at: Recording(call, size, rank < recomputed, self._shared, pool.device)
+            for rank, (at, call) in enumerate(calls)
         }
         for each in graphs.values():
             counted = [item for item in each.call.outcomes.items() if item[0][0] != MEMORY]
@@ -246,6 +283,7 @@ class Replay:
     def _forget_recordings(self) -> None:
         self.recordings.clear()
         self._tickets.void()
+        self._shared = SharedInputs()
         if self._pool is not None:
             self._pool.clear()
 
@@ -260,13 +298,17 @@ class Replay:
 
 
 def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, list[Tensor]]:
-    """Raises unless this is an ordinary training call, or a packed one without gradients."""
     arguments = flatten(*given, deep=True)
-    first: Any = arguments.leaves[0] if arguments.leaves else None
+    _check_modes(layer, arguments.leaves[0] if arguments.leaves else None, size is not None)
+    return describe(arguments, size)
+
+
+def _check_modes(layer: nn.Module, first: Any, is_packed: bool) -> None:
+    """Raises unless this is an ordinary training call, or a packed one without gradients."""
     if not is_plain(first) or not first.is_floating_point() or not first.numel():
         raise Unproven("a layer's input is not a plain floating-point tensor on an NVIDIA GPU")
     trains = torch.is_grad_enabled()
-    if not (layer.training if trains else size):  # Such as a reference model's pass.
+    if not (layer.training if trains else is_packed):  # Such as a reference model's pass.
         raise Unproven("the model is evaluating, or gradients are off")
     if modes.is_checkpointing():
         raise Unproven("a hook for saved tensors is on, or checkpointing that is not ours to plan")
@@ -276,4 +318,3 @@ def _checked(layer: nn.Module, given: Any, size: Size | None) -> tuple[Form, lis
         raise Unproven("outputs from inside the layers are being recorded")
     if trains and not first.requires_grad and not any(w.requires_grad for w in layer.parameters()):
         raise Unproven("a layer needs no gradient")
-    return describe(arguments, size)

@@ -1,0 +1,73 @@
+"""A layer's arguments beside its input. Most layers of a pass are given the very same ones."""
+
+from __future__ import annotations
+
+from operator import is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from apex._core import modes
+from apex._models.proof.snapshot import versions
+from apex._models.tower.arguments import Arguments, constant, flatten
+from apex._models.tower.packing.batch import Reach
+from apex._models.tower.packing.layout import Layout
+
+
+def form_of(leaf: Any, layout: Layout) -> tuple[Any, ...]:
+    """All about a tensor that a layer's proof rests on."""
+    by_token = layout.has_tokens(leaf)
+    return by_token, leaf.dim(), leaf.shape[2 * by_token :], leaf.dtype
+
+
+class Further:
+    """They are taken apart, described and packed once for all the layers that they `fit`."""
+
+    def __init__(self, layer: nn.Module, args: Any, kwargs: Any, layout: Layout) -> None:
+        self._layout, self._values = layout, [*args, *kwargs.values()][1:]
+        self._call = (type(layer), len(args), *kwargs)
+        if args:
+            given = flatten((None, *args[1:]), kwargs, layer)
+        else:
+            given = flatten((), {**kwargs, next(iter(kwargs)): None}, layer)
+        self._leaves, self._nesting, self._mask_at = given.leaves[1:], *given[1:]
+        pairs = enumerate(self._leaves, 1)
+        self.by_token = [x for at, x in pairs if at != given.mask_at and layout.has_tokens(x)]
+        self._versions = versions(self.by_token)
+        self._form: list[Any] | None = None
+        self._packed: dict[Reach | None, list[Any]] = {}
+        self.replayed: dict[Reach | None, Any] = {}  # The latest replay that had them.
+
+    def fit(self, layer: nn.Module, args: Any, kwargs: Any) -> bool:
+        return (
+            self._call == (type(layer), len(args), *kwargs)
+            and all(map(is_, self._values, [*args, *kwargs.values()][1:]))
+            and versions(self.by_token) == self._versions
+        )
+
+    @property
+    def are_packed(self) -> bool:
+        return bool(self._packed)
+
+    def after(self, x: Tensor) -> Arguments:
+        return Arguments([x, *self._leaves], self._nesting, self._mask_at)
+
+    def form(self) -> list[Any]:
+        """Raises unless they are plain tensors and constants."""
+        if self._form is None:
+            self._form = [self._describe(*each) for each in enumerate(self._leaves, 1)]
+        return self._form
+
+    def _describe(self, at: int, leaf: Any) -> Any:
+        if at == self._mask_at:
+            return None if leaf is None else leaf.is_floating_point()
+        return form_of(leaf, self._layout) if type(leaf) in modes.PLAIN_TYPES else constant(leaf)
+
+    def packed_after(self, rows: Tensor, reach: Reach | None) -> Arguments:
+        if reach not in self._packed:
+            layout = self._layout
+            leaves = [*self._leaves]
+            leaves[self._mask_at - 1] = layout.batch(reach)
+            leaves = [layout.pack_once(x) if layout.has_tokens(x) else x for x in leaves]
+            self._packed[reach] = leaves
+        return Arguments([rows, *self._packed[reach]], self._nesting, self._mask_at)

@@ -35,12 +35,13 @@ def fuse(
     unpad: bool | None = None,
     memory: float | str | bool | None = None,
     optimizer: bool | None = None,
+    fp8: bool | str | None = None,
     exclude: Sequence[str] = (),
 ) -> FuseReport:
     """Move onto our kernels, in place, the modules of `model` that provably compute the same.
 
     `model` may also be a transformers `Trainer`, which gets `FusedAdam` too. That and the first
-    five options need the family `apex-models`. An option that is None keeps the choice of an
+    six options need the family `apex-models`. An option that is None keeps the choice of an
     earlier call for the same model.
 
     Args:
@@ -54,11 +55,13 @@ def fuse(
             the reserved memory, in GiB. "least" also offloads. False leaves checkpointing alone.
         optimizer: By default, a trainer's `torch.optim.AdamW` becomes `FusedAdam`. True also
             replaces bitsandbytes' 8-bit AdamW, whose checkpoints differ. False replaces none.
+        fp8: The layers' large products run in FP8, which rounds more coarsely. Off by default.
+            "always" also takes the products that gain nothing, and emulates FP8 on an older GPU.
         exclude: Names of modules, with their children, or of rules, which are to be left out.
     """
     from apex._fuse import fuse, options
 
-    return fuse.fuse(model, options.checked(loss, graphs, unpad, memory, exclude, optimizer))
+    return fuse.fuse(model, options.checked(loss, graphs, unpad, memory, exclude, optimizer, fp8))
 
 
 def unfuse(model: Any) -> None:

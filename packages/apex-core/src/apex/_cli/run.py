@@ -20,6 +20,7 @@ _SWITCHES = {
     "graphs": "replay the layers as CUDA graphs",
     "unpad": "skip the padding, and promise that padded positions are not used",
     "optimizer": "also replace bitsandbytes' 8-bit AdamW, whose checkpoints differ from ours",
+    "fp8": "run the layers' large products in FP8, which rounds more coarsely",
 }
 
 

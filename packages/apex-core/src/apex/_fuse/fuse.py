@@ -41,7 +41,7 @@ def fuse(target: Any, options: Options) -> FuseReport:
         extension.fuse(target, options, report)
     else:
         require_module(target)
-        for name in ("loss", "graphs", "unpad", "memory", "optimizer"):
+        for name in ("loss", "graphs", "unpad", "memory", "optimizer", "fp8"):
             if getattr(options, name):
                 remedy = how_to_install("apex-models")
                 raise ModuleNotFoundError(f"the option {name} needs apex-models. {remedy}")

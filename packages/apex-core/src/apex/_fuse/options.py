@@ -15,6 +15,7 @@ class Options(NamedTuple):
     memory: float | str | bool | None = None
     exclude: tuple[str, ...] = ()
     optimizer: bool | None = None
+    fp8: bool | str | None = None
 
     def after(self, earlier: Options) -> Options:
         """These options, with those of an earlier call where they make no choice."""
@@ -23,7 +24,7 @@ class Options(NamedTuple):
 
 
 def checked(
-    loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any, optimizer: Any
+    loss: Any, graphs: Any, unpad: Any, memory: Any, exclude: Any, optimizer: Any, fp8: Any
 ) -> Options:
     switches = {"loss": loss, "graphs": graphs, "unpad": unpad, "optimizer": optimizer}
     for name, value in switches.items():
@@ -32,7 +33,9 @@ def checked(
     is_size = type(memory) in (int, float) and 0 < memory < math.inf
     if not (is_size or memory is None or memory is False or memory == "least"):
         raise ValueError(f'memory must be a number of GiB, "least" or False, got {memory!r}')
+    if not (fp8 is None or isinstance(fp8, bool) or (isinstance(fp8, str) and fp8 == "always")):
+        raise ValueError(f'fp8 must be True, False or "always", got {fp8!r}')
     names = tuple(exclude) if isinstance(exclude, (list, tuple, set, frozenset)) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"exclude must be a list of names of modules or rules, got {exclude!r}")
-    return Options(loss, graphs, unpad, memory, names, optimizer)
+    return Options(loss, graphs, unpad, memory, names, optimizer, fp8)

@@ -1,7 +1,9 @@
 """Dense layers, a GELU pair, gated MLPs and LoRA."""
 
 from apex._dense.four_bit import FourBitWeight, NestedScales
+from apex._dense.fp8.weight import Fp8Weight
 from apex.fused_dense.experts import fused_experts
+from apex.fused_dense.feed_forward import fused_feed_forward
 from apex.fused_dense.fused_dense import (
     DenseNoBiasFunc,
     FusedDense,
@@ -26,6 +28,7 @@ from apex.fused_dense.swiglu import (
 __all__ = [
     "DenseNoBiasFunc",
     "FourBitWeight",
+    "Fp8Weight",
     "FusedDense",
     "FusedDenseFunc",
     "FusedDenseGeluDense",
@@ -37,6 +40,7 @@ __all__ = [
     "fused_dense_gelu_dense_function",
     "fused_dense_gelu_function",
     "fused_experts",
+    "fused_feed_forward",
     "fused_projections",
     "fused_swiglu_function",
     "gated_activation",

@@ -19,7 +19,7 @@ from apex._dense.activations import NONE, gelu_code
 from apex._dense.block import op
 from apex._dense.block.calls import call_block, under_autocast
 from apex._dense.checks import FLOATS
-from apex._dense.four_bit import FourBitWeight
+from apex._dense.fp8.weight import AnyWeight, as_asked, checked_keyword, in_repr
 
 __all__ = [
     "DenseNoBiasFunc",
@@ -90,7 +90,7 @@ def _plainly_fits(x: Any, weight: Tensor, bias: Any, out: int) -> bool:
 
 def fused_dense_function(
     input: Tensor,
-    weight: Tensor | FourBitWeight,
+    weight: AnyWeight,
     bias: Tensor | None = None,
     *,
     transposed: bool = False,
@@ -118,7 +118,7 @@ def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
 
 def fused_dense_gelu_function(
     input: Tensor,
-    weight: Tensor | FourBitWeight,
+    weight: AnyWeight,
     bias: Tensor | None = None,
     *,
     approximate: str = "tanh",
@@ -133,9 +133,9 @@ def fused_dense_gelu_function(
 
 def fused_dense_gelu_dense_function(
     input: Tensor,
-    weight1: Tensor | FourBitWeight,
+    weight1: AnyWeight,
     bias1: Tensor | None,
-    weight2: Tensor | FourBitWeight,
+    weight2: AnyWeight,
     bias2: Tensor | None,
     *,
     approximate: str = "tanh",
@@ -179,9 +179,13 @@ def _reset_layer(weight: Tensor, bias: Tensor | None) -> None:
 
 
 class FusedDense(nn.Module):
-    """`nn.Linear`, with its parameters and initialisation, and a faster backward pass."""
+    """`nn.Linear`, with its parameters and initialisation, and a faster backward pass.
+
+    With `fp8=True` or `"always"`, the weight acts as an `Fp8Weight`.
+    """
 
     bias: nn.Parameter | None
+    fp8: bool | str = False  # For modules that were pickled whole without it.
 
     def __init__(
         self,
@@ -189,11 +193,13 @@ class FusedDense(nn.Module):
         out_features: int,
         bias: bool = True,
         *,
+        fp8: bool | str = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
+        self.fp8 = checked_keyword(fp8)
         self.weight, offset = _new_layer(
             in_features, out_features, bias, device=device, dtype=dtype
         )
@@ -204,12 +210,12 @@ class FusedDense(nn.Module):
         _reset_layer(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return fused_dense_function(input, self.weight, self.bias)
+        return fused_dense_function(input, as_asked(self.weight, self.fp8), self.bias)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}"
+            f"bias={self.bias is not None}{in_repr(self.fp8)}"
         )
 
 
@@ -218,7 +224,7 @@ class FusedDenseGeluDense(nn.Module):
 
     As in Apex, GELU is the tanh approximation; `approximate="none"` gives PyTorch's default, the
     exact form. With `recompute`, backward computes GELU's output again, so that forward keeps one
-    [..., intermediate_features] tensor and not two.
+    [..., intermediate_features] tensor and not two. `fp8` is as in `FusedDense`.
     """
 
     bias1: nn.Parameter | None
@@ -226,6 +232,7 @@ class FusedDenseGeluDense(nn.Module):
     # For modules that Apex pickled whole.
     approximate = "tanh"
     recompute = False
+    fp8: bool | str = False
 
     def __init__(
         self,
@@ -236,12 +243,14 @@ class FusedDenseGeluDense(nn.Module):
         *,
         approximate: str = "tanh",
         recompute: bool = False,
+        fp8: bool | str = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         gelu_code(approximate)
         self.in_features, self.out_features = in_features, out_features
+        self.fp8 = checked_keyword(fp8)
         self.intermediate_features = intermediate_features
         self.approximate, self.recompute = approximate, recompute
         factory = {"device": device, "dtype": dtype}
@@ -257,7 +266,8 @@ class FusedDenseGeluDense(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return fused_dense_gelu_dense_function(
-            input, self.weight1, self.bias1, self.weight2, self.bias2,
+            input, as_asked(self.weight1, self.fp8), self.bias1,
+            as_asked(self.weight2, self.fp8), self.bias2,
             approximate=self.approximate, recompute=self.recompute,
         )  # fmt: skip
 
@@ -265,5 +275,5 @@ class FusedDenseGeluDense(nn.Module):
         return (
             f"in_features={self.in_features}, intermediate_features={self.intermediate_features}, "
             f"out_features={self.out_features}, bias={self.bias1 is not None}, "
-            f"approximate={self.approximate!r}, recompute={self.recompute}"
+            f"approximate={self.approximate!r}, recompute={self.recompute}{in_repr(self.fp8)}"
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from apex._dense.activations import NONE, gate_code
 from apex._dense.block import op, wide_lora
 from apex._dense.block.calls import adapted_layers, call_block, under_autocast, whole_layer
-from apex._dense.four_bit import FourBitWeight
+from apex._dense.fp8.weight import AnyWeight
 from apex.fused_dense.swiglu import gated_activation
 
 __all__ = ["lora_gated_mlp", "lora_linear"]
@@ -17,7 +17,7 @@ __all__ = ["lora_gated_mlp", "lora_linear"]
 
 def lora_linear(
     input: Tensor,
-    weight: Tensor | FourBitWeight,
+    weight: AnyWeight,
     bias: Tensor | None,
     lora_a: Tensor,
     lora_b: Tensor,

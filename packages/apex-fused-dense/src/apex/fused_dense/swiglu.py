@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +12,7 @@ from apex._dense.activations import SILU, gate_code
 from apex._dense.block import op
 from apex._dense.block.calls import call_block, under_autocast
 from apex._dense.checks import check_like
-from apex._dense.four_bit import FourBitWeight
+from apex._dense.fp8.weight import AnyWeight, as_asked, checked_keyword, in_repr
 from apex._dense.gate import op as gate_op
 
 __all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_mlp", "silu_gate"]
@@ -19,9 +21,10 @@ __all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_ml
 def gated_activation(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
     """`activation(gate) * up` in one pass each way, computed in fp32 and rounded once.
 
-    `activation` is "silu", "gelu" (exact) or "gelu_tanh". Both tensors have one shape, dtype and
-    device, and rows that lie apart are read where they lie. Without `up`, the two are the first and
-    second half of `gate`'s last dimension. Neither is changed, and autocast has no effect.
+    `activation` is "silu", "gelu" (exact), "gelu_tanh", "quick_gelu" (`x * sigmoid(1.702 * x)`),
+    "relu" or "relu2" (its square). Both tensors have one shape, dtype and device, and rows that lie
+    apart are read where they lie. Without `up`, the two are the first and second half of `gate`'s
+    last dimension. Neither is changed, and autocast has no effect.
     """
     h: Tensor = gate_op.gate((gate_code(activation),), gate, up)
     return h
@@ -37,9 +40,9 @@ def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
 
 def gated_mlp(
     input: Tensor,
-    gate_weight: Tensor | FourBitWeight,
-    up_weight: Tensor | FourBitWeight | None,
-    down_weight: Tensor | FourBitWeight,
+    gate_weight: AnyWeight,
+    up_weight: AnyWeight | None,
+    down_weight: AnyWeight,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -86,8 +89,11 @@ class FusedSwiGLU(nn.Module):
     """`down_proj(silu(gate_proj(input)) * up_proj(input))`, with the state dict of a Llama MLP.
 
     The three are `nn.Linear`. If one is replaced or given a hook, as adapters and quantizers do,
-    all three are called as modules and only the gate is fused; `recompute` then has no effect.
+    all three are called as modules and only the gate is fused; `recompute` and `fp8` then have no
+    effect. With `fp8=True` or `"always"`, each weight acts as an `Fp8Weight`.
     """
+
+    fp8: bool | str = False  # For modules that were pickled whole without it.
 
     def __init__(
         self,
@@ -97,13 +103,14 @@ class FusedSwiGLU(nn.Module):
         bias: bool = False,
         *,
         recompute: bool = False,
+        fp8: bool | str = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.intermediate_features = in_features, intermediate_features
         self.out_features = in_features if out_features is None else out_features
-        self.recompute = recompute
+        self.recompute, self.fp8 = recompute, checked_keyword(fp8)
         self.gate_proj = nn.Linear(in_features, intermediate_features, bias, device, dtype)
         self.up_proj = nn.Linear(in_features, intermediate_features, bias, device, dtype)
         self.down_proj = nn.Linear(intermediate_features, self.out_features, bias, device, dtype)
@@ -111,10 +118,12 @@ class FusedSwiGLU(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if _is_bare(gate) and _is_bare(up) and _is_bare(down):
-            weights, biases = (gate.weight, up.weight, down.weight), (gate.bias, up.bias, down.bias)
+            weights: Any = gate.weight, up.weight, down.weight
+            weights = [as_asked(weight, self.fp8) for weight in weights] if self.fp8 else weights
+            biases = gate.bias, up.bias, down.bias
             return gated_mlp(input, *weights, *biases, recompute=self.recompute)
         y: Tensor = down(silu_gate(gate(input), up(input)))
         return y
 
     def extra_repr(self) -> str:
-        return f"recompute={self.recompute}"
+        return f"recompute={self.recompute}{in_repr(self.fp8)}"

@@ -13,6 +13,7 @@ from apex._core.functions import PublicFunction, differentiate, record
 from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op
 from apex._dense.block.calls import by_kind, call_block, mlp_call, under_autocast
+from apex._dense.fp8.weight import as_asked, checked_keyword, in_repr
 
 __all__ = ["MLP", "MlpFunction", "mlp_function"]
 
@@ -49,8 +50,11 @@ class MLP(nn.Module):
     """`a = activation(a @ weight_i.T + bias_i)` for each layer i, the last one too.
 
     `mlp_sizes` lists the input's width and then each layer's. `activation` is "none", "relu" or
-    "sigmoid". The input is [..., mlp_sizes[0]].
+    "sigmoid". The input is [..., mlp_sizes[0]]. With `fp8=True` or `"always"`, each weight acts as
+    an `apex.fused_dense.Fp8Weight`.
     """
+
+    fp8: bool | str = False  # For modules that were pickled whole without it.
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class MLP(nn.Module):
         bias: bool = True,
         activation: str = "relu",
         *,
+        fp8: bool | str = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -66,6 +71,7 @@ class MLP(nn.Module):
             raise TypeError(f"activation must be 'none', 'relu' or 'sigmoid', got {activation!r}")
         if len(mlp_sizes) < 2 or min(mlp_sizes) < 1:
             raise ValueError(f"mlp_sizes must hold two or more positive widths, got {mlp_sizes}")
+        self.fp8 = checked_keyword(fp8)
         self.num_layers = len(mlp_sizes) - 1
         self.mlp_sizes = copy(mlp_sizes)
         self.bias = 1 if bias else 0
@@ -95,7 +101,9 @@ class MLP(nn.Module):
             nn.init.normal_(bias, std=math.sqrt(1 / len(bias)))
 
     def forward(self, input: Tensor) -> Tensor:
-        return mlp_function(self.bias, self.activation, input, *self.weights, *self.biases)
+        weights = [as_asked(weight, self.fp8) for weight in self.weights]
+        return mlp_function(self.bias, self.activation, input, *weights, *self.biases)
 
     def extra_repr(self) -> str:
-        return f"MLP sizes: {self.mlp_sizes}, Bias={self.bias}, activation={self.activation}"
+        text = f"MLP sizes: {self.mlp_sizes}, Bias={self.bias}, activation={self.activation}"
+        return text + in_repr(self.fp8)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+import contextlib
+import functools
+import threading
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +15,13 @@ from apex._core.compat.state import in_function
 from apex._core.modes import PLAIN_TYPES
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
-from apex._fuse.swap import fusion_of, is_bare, part_of
+from apex._fuse.rule import public
+from apex._fuse.swap import count, fusion_of, is_bare, part_of
 
 # The rules whose modules say what their calls would do, as a `Dense`.
 LORA, FOUR_BITS = "LoRA", "four bits"
+# The rule that marks a layer for FP8 products.
+FP8, FP8_WEIGHT = "FP8", "apex.fused_dense:Fp8Weight"
 # Up to here bitsandbytes decodes inside its product, and so moves a ninth of the bytes.
 _FEW_TOKENS = 64
 
@@ -29,7 +35,7 @@ class Linear(NamedTuple):
 class Dense(NamedTuple):
     """A call of a layer, with or without an adapter. The dense functions take the first six."""
 
-    weight: Any  # A tensor, or a `FourBitWeight`.
+    weight: Any  # A tensor, a `FourBitWeight`, or an `Fp8Weight` of either.
     bias: Tensor | None
     a: Tensor | None
     b: Tensor | None
@@ -78,6 +84,11 @@ def linear_of(module: Any) -> Linear | None:
             return None if compat.call_is_observed(module) else Linear(weight, bias, False)  # type: ignore[arg-type]
     if not isinstance(module, nn.Module) or not is_bare(module):
         return None
+    return parameters_of(module)
+
+
+def parameters_of(module: nn.Module) -> Linear | None:
+    """Those that the layer's `forward` applies, whatever its hooks do."""
     names = _names(module)
     if names is None:
         return None
@@ -90,6 +101,57 @@ def linear_of(module: Any) -> Linear | None:
     if weight.dim() != 2 or width not in (None, weight.shape[1]):  # type: ignore[union-attr]
         return None
     return Linear(weight, bias, width is not None)  # type: ignore[arg-type]
+
+
+class _Pause(threading.local):
+    """While it is on, marked layers keep their ordinary products."""
+
+    is_on = False
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        before, self.is_on = self.is_on, True
+        try:
+            yield
+        finally:
+            self.is_on = before
+
+
+fp8_pause = _Pause()
+
+
+@functools.lru_cache(maxsize=None)
+def _counted_fp8_weight() -> Any:
+    class Counted(public(FP8_WEIGHT)):  # type: ignore[misc]
+        def suits(self, x: Tensor) -> bool:
+            objection = self.objection(x)
+            count(self.layer, FP8, objection)
+            return objection is None
+
+    return Counted
+
+
+def in_format(module: nn.Module, weight: Any) -> Any:
+    """What the dense functions are to get for this layer's weight."""
+    fusion = fusion_of(module)
+    if fusion is None or FP8 not in fusion.offers or fp8_pause.is_on:
+        return weight
+    weight = _counted_fp8_weight()(weight, fusion.options.fp8 == "always")
+    weight.layer = module
+    return weight
+
+
+def formatted_linear_of(module: Any) -> Linear | None:
+    """`linear_of`, with its weight `in_format`."""
+    linear = linear_of(module)
+    if linear is None or fusion_of(module) is None:
+        return linear
+    return Linear(in_format(module, linear.weight), *linear[1:])
+
+
+def stored(weight: Any) -> Any:
+    """The tensor or the `FourBitWeight` behind a weight that is `in_format`."""
+    return weight if isinstance(weight, (Tensor, tuple)) else weight.stored
 
 
 def has_rule(module: nn.Module, rule: str) -> bool:
@@ -117,7 +179,7 @@ def dense_of(module: Any, dtype: torch.dtype, cast: Any, few: bool) -> Dense | N
     fusion = fusion_of(module)
     if fusion is not None and (LORA in fusion.offers or FOUR_BITS in fusion.offers):
         return part_of(module, dtype, cast, few)  # type: ignore[no-any-return]
-    linear = linear_of(module)
+    linear = linear_of(module) if fusion is None else formatted_linear_of(module)
     if linear is None:
         return None
     dtype = cast if cast and dtype is not torch.float64 else dtype

@@ -17,10 +17,10 @@ from apex._fuse.parts.linear import (
     Linear,
     dense_of,
     fit_one_node,
+    formatted_linear_of,
     has_few_tokens,
     in_dtype,
     is_linear,
-    linear_of,
 )
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Symbol, Term, given, match, unknown
@@ -109,7 +109,7 @@ def _forward(module: Any, x: Tensor) -> Any:
     rest = [_part(module, name) for name in formula.rest]
     rest = [layer for layer in rest if not _is_idle(layer)]
     if formula.up is None:
-        y, rest = _plain(x, linear_of(first), activation, rest)
+        y, rest = _plain(x, formatted_linear_of(first), activation, rest)
     else:
         up = None if formula.up == formula.first else _part(module, formula.up)
         y, rest = _gated(x, first, up, activation, rest)
@@ -125,7 +125,7 @@ def _plain(
     if first is None or activation not in _APPROXIMATIONS:
         raise Unproven("its first layer is not a plain linear one before GELU, or has a hook")
     options: Any = {"approximate": _APPROXIMATIONS[activation], "transposed": first.transposed}
-    second = linear_of(rest[0]) if rest else None
+    second = formatted_linear_of(rest[0]) if rest else None
     if second is None or second.transposed != first.transposed:
         return public(_GELU)(x, *first[:2], **options), rest
     # Computing GELU again saves a fifth of a ViT's memory, for 1 to 4% of its time.

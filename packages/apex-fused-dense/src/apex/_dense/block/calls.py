@@ -12,7 +12,10 @@ from apex._dense.activations import NONE, RELU, SIGMOID
 from apex._dense.block import op, weights
 from apex._dense.checks import CASTABLE, check_input
 from apex._dense.four_bit import FourBitWeight
+from apex._dense.fp8.weight import Fp8Weight
 from apex._dense.steps import postponed
+
+_FORMATS = (FourBitWeight, Fp8Weight)
 
 
 def under_autocast(x: Any) -> tuple[Tensor, bool]:
@@ -26,12 +29,16 @@ def under_autocast(x: Any) -> tuple[Tensor, bool]:
 def call_block(operator: Any, options: op.Options, x: Tensor, *parameters: Any) -> Any:
     """`operator(options, x, *parameters)`, whose weights may have any format."""
     each, precast = 5 if options.scales else 2, options.casting and casts.any_open()
-    if precast or [weight for weight in parameters[::each] if isinstance(weight, FourBitWeight)]:
+    if precast or [weight for weight in parameters[::each] if isinstance(weight, _FORMATS)]:
         formats: list[int] = []
         tensors: list[Any] = []
         for start in range(0, len(parameters), each):
-            copy = casts.copy_of(parameters[start], x.dtype) if precast else None
-            numbers, stored = weights.flatten(parameters[start], copy)
+            weight = parameters[start]
+            if isinstance(weight, Fp8Weight):
+                formats += [weights.FP8] if isinstance(x, Tensor) and weight.suits(x) else []
+                weight = weight.stored
+            copy = casts.copy_of(weight, x.dtype) if precast else None
+            numbers, stored = weights.flatten(weight, copy)
             formats += numbers
             tensors += (*stored, *parameters[start + 1 : start + each])
         options, parameters = op.Options(*options[:-1], tuple(formats)), tuple(tensors)

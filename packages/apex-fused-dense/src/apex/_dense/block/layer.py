@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from apex._dense.block.fp8 import Fp8
 from apex._dense.block.lora import Adapter
-from apex._dense.block.weights import Operand, Weight, read_weight
+from apex._dense.block.weights import FP8, Operand, Weight, read_weight
 
 
 class Linear:
@@ -37,6 +38,10 @@ class Linear:
 
     def forward(self, steps: Any, x: Any) -> Any:
         """An adapter has its `low` by now."""
+        self.weight.prepare(steps, x)
+        return self._products(steps, x)
+
+    def _products(self, steps: Any, x: Any) -> Any:
         if self.adapter is None:
             return self.weight.forward(steps, x, self.bias.value)
         term = steps.linear(self.adapter.low, self.adapter.b.value, self.bias.value)
@@ -44,7 +49,29 @@ class Linear:
 
     def result(self, steps: Any, x: Any) -> Any:
         """The same for a block's last layer."""
-        return steps.last(lambda: self.forward(steps, x), x, self.weight.rows())
+        self.weight.prepare(steps, x)
+        return steps.last(lambda: self._products(steps, x), x, self.weight.rows())
+
+    def activated(self, steps: Any, x: Any, activation: int, keep: bool) -> Any:
+        """The activation of `forward`, and z if it is to be kept."""
+        bias, adapter = self.bias.value, self.adapter
+        if adapter is None:
+            return self.weight.activated(steps, x, bias, activation, keep)
+        if self.weight.is_fp8:
+            z = self.forward(steps, x)
+            return steps.activate(z, activation, spare=not keep), z if keep else None
+        weight, terms = self.weight.matrix(steps, x.dtype), [(adapter.low, adapter.b.value)]
+        return steps.linear_activation(x, weight, bias, activation, keep=keep, terms=terms)
+
+    def through_activation(self, steps: Any, dz: Any, stacks: Any, *below: Any, again: bool) -> Any:
+        """The gradient before the activation below. `stacks` holds its adapter's, if it has one."""
+        if not stacks:
+            return self.weight.through_activation(steps, dz, *below, again=again)
+        if self.weight.is_fp8 or stacks[0].mask is not None:
+            da = self.weight.input_gradient(steps, dz, stacks[0].input_gradient(steps))
+            return steps.activation_backward(da, *below, again=again, spare=True)
+        weight, terms = self.weight.matrix(steps, dz.dtype), [(stacks[0].dlow, stacks[0].a(steps))]
+        return steps.through_activation(dz, weight, *below, again=again, terms=terms)
 
     def own_gradients(self, steps: Any, dz: Any, x: Any) -> None:
         """Those of the weight and the bias."""
@@ -60,7 +87,9 @@ def read_layers(options: Any, operands: Sequence[Operand]) -> list[Linear]:
     numbers, remaining = list(options.formats), list(operands)
     layers: list[Linear] = []
     while remaining:
+        is_fp8 = numbers[:1] == [FP8] and numbers.pop(0)
         weight = read_weight(numbers, remaining, options.transposed)
+        weight = Fp8(weight) if is_fp8 else weight
         bias, adapter = remaining.pop(0), None
         if options.scales:
             a, b, mask = remaining.pop(0), remaining.pop(0), remaining.pop(0)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from apex._core import modes
 from apex._core.declare import Needs, Operator
-from apex._dense.activations import GELU_ERF, GELU_TANH, GELUS, NONE, RELU, SIGMOID, SILU
+from apex._dense.activations import FROM_INPUT, GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
 from apex._dense.block import passes
 from apex._dense.block.layer import read_layers
-from apex._dense.block.weights import FOUR_BIT, Operand
+from apex._dense.block.weights import FOUR_BIT, FP8, Operand
 from apex._dense.checks import CASTABLE, check_input, describe
 from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps import plain
@@ -60,7 +60,9 @@ def require_of_layer(
         name = f"{'down' if index == count - 1 else ('gate', 'up')[index]}_{name}"
     elif count > 1:
         name, dot, part = name.partition(".")
-        name += (str(index + 1) if options.activations[0] in GELUS else f"_{index}") + dot + part
+        name += (
+            (str(index + 1) if options.activations[0] in FROM_INPUT else f"_{index}") + dot + part
+        )
     sizes = ", ".join(["n" if size is None else str(size) for size in shape])
     sizes += "," * (len(shape) == 1)
     raise RuntimeError(
@@ -115,9 +117,9 @@ def _cast(options: Options, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
     return [x, *[operand.value for operand in operands]]
 
 
-def _saves_memory(options: Options) -> bool:
-    """Whether PyTorch's own steps would keep more: a hidden tensor, or a decoded weight."""
-    return options.recompute or FOUR_BIT in options.formats
+def _needs_own_backward(options: Options) -> bool:
+    """Autograd would keep a hidden tensor or a decoded weight, and would round no gradient."""
+    return options.recompute or FOUR_BIT in options.formats or FP8 in options.formats
 
 
 def reference(options: Options, x: Tensor, *parameters: Any) -> Any:
@@ -158,7 +160,7 @@ def _declare(
         examples=examples,
         inline=inline,
         products=True,
-        anywhere=_saves_memory,
+        anywhere=_needs_own_backward,
     )
 
 

@@ -3,8 +3,8 @@
 Products run in the dtype of x. Parameters of another dtype are cast here, so that their gradients
 can come out of the product in that dtype, with no pass to cast them back.
 
-Forward's extras are those copies, and then each layer's `z`, `h` and its adapter's `kept`, or None
-for each that backward can do without.
+Forward's extras are those copies, the scales that `fp8.kept` lists, and then each layer's `z`, `h`
+and its adapter's `kept`. Each is None if backward can do without it.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
-from apex._dense.activations import FROM_OUTPUT, GELUS, NONE
-from apex._dense.block import lora
+from apex._dense.activations import FROM_INPUT, FROM_OUTPUT, NONE
+from apex._dense.block import fp8, lora
 from apex._dense.block.layer import Linear, read_layers
 from apex._dense.block.weights import Operand
 from apex._dense.steps.plans import cast_room
@@ -31,6 +31,7 @@ def _readers(options: Any, layers: list[Linear]) -> list[Linear]:
 def _layers(options: Any, dx_type: Any, operands: Sequence[Operand]) -> list[Linear]:
     layers, trained_below = read_layers(options, operands), False
     readers = len(_readers(options, layers))
+    fp8.share_input(layers[:readers])
     for index, layer in enumerate(layers):
         layer.passes_on = dx_type is not None or (trained_below and index >= readers)
         trained_below = trained_below or layer.is_trained()
@@ -65,6 +66,7 @@ def forward(steps: Any, options: Any, needs: Sequence[Any], x: Any, *parameters:
     else:
         outputs = [(_gated if options.gated else _chain)(steps, options, layers, x)]
     outputs.append(copies if list(needs) != [None] * len(needs) else None)
+    outputs += fp8.kept(layers)
     for layer in layers:
         outputs += [layer.z, layer.h, None if layer.adapter is None else layer.adapter.kept]
     return outputs
@@ -84,14 +86,15 @@ def backward(steps: Any, options: Any, needs: Sequence[Any], *tensors: Any) -> l
     operands = [Operand(*pair) for pair in zip(saved[:count], needs[1:])]
     layers = _layers(options, needs[0], operands)
     _use_copies(steps, _copied(options, layers, x), saved[count])
+    first = count + 1 + fp8.restore(layers, saved[count + 1 :])
     for index, layer in enumerate(layers):
-        start = count + 1 + 3 * index
+        start = first + 3 * index
         layer.z, layer.h, kept = saved[start : start + 3]
         if layer.adapter is not None:
             layer.adapter.kept = kept
     if options.gated:
         dx = _gated_backward(steps, options, layers, x, grads[0])
-    elif options.parallel or options.scales:
+    elif options.parallel or (options.scales and options.activations[0] == NONE):
         dx = _readers_backward(steps, layers, x, grads)
     else:
         dx = _chain_backward(steps, options, layers, x, grads[0])
@@ -99,15 +102,16 @@ def backward(steps: Any, options: Any, needs: Sequence[Any], *tensors: Any) -> l
 
 
 def _chain(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
-    """Each layer feeds the next. One that has an adapter is alone, and has no activation."""
+    """Each layer feeds the next."""
     for index, (layer, activation) in enumerate(zip(layers, options.activations)):
         reached, last = layer.passes_on or layer.is_trained(), index + 1 == len(layers)
-        keep = reached and activation in GELUS
+        keep = reached and activation in FROM_INPUT
+        if index:
+            lora.project(steps, [layer], x)
         if activation == NONE:
             x = layer.result(steps, x) if last else layer.forward(steps, x)
         else:
-            weight, bias = layer.weight.matrix(steps, x.dtype), layer.bias.value
-            x, layer.z = steps.linear_activation(x, weight, bias, activation, keep=keep)
+            x, layer.z = layer.activated(steps, x, activation, keep)
         if not last:
             for_weight = layers[index + 1].reads_input() and not (keep and options.recompute)
             layer.h = x if for_weight or (reached and activation in FROM_OUTPUT) else None
@@ -123,38 +127,52 @@ def _chain_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dz: 
         layer, below = layers[index], layers[index - 1]
         a = below.h if index else x
         again = a is None and layer.reads_input()
+        stacks = lora.reached(steps, [layer], [dz])
         if not again:
-            layer.own_gradients(steps, dz, a)
+            _parameter_gradients(steps, layer, stacks, dz, a)
         if not layer.passes_on:
             return None
         if index == 0 or activations[index - 1] == NONE:
-            dz = layer.weight.input_gradient(steps, dz)
+            term = stacks[0].input_gradient(steps) if stacks else None
+            dz = layer.weight.input_gradient(steps, dz, term)
             continue
-        weight = layer.weight.matrix(steps, x.dtype)
         saved = below.h if below.z is None else below.z
-        dz_below, below.bias.gradient, a = steps.through_activation(
-            dz, weight, saved, activations[index - 1], below.bias.due, again=again
+        dz_below, below.bias.gradient, a = layer.through_activation(
+            steps, dz, stacks, saved, activations[index - 1], below.bias.due, again=again
         )
         if again:
-            layer.own_gradients(steps, dz, a)
+            _parameter_gradients(steps, layer, stacks, dz, a)
         dz = dz_below
     return dz
+
+
+def _parameter_gradients(steps: Any, layer: Linear, stacks: Any, dz: Any, x: Any) -> None:
+    layer.own_gradients(steps, dz, x)
+    for stack in stacks:
+        stack.a_gradients(steps, x)
 
 
 def _gated(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
     """down(activation(gate(x)) * up(x)), where one packed layer may be both gate and up."""
     inner, down, activation = layers[:-1], layers[-1], options.activations[0]
     adapters = [layer.adapter for layer in inner if layer.adapter is not None]
-    if len(adapters) in (0, len(inner)) and all(layer.bias.value is None for layer in inner):
+    is_bare = all(layer.bias.value is None and not layer.weight.is_fp8 for layer in inner)
+    # The gate's backward can round its output again for less than it takes to read a kept one.
+    recompute = options.recompute or fp8.rounds_gate(down)
+    keeps_h = down.reads_input() and not (recompute and down.passes_on)
+    if is_bare and len(adapters) in (0, len(inner)):
         weights = [layer.weight.matrix(steps, x.dtype) for layer in inner]
         terms = [(adapter.low, adapter.b.value) for adapter in adapters]
         h, both = steps.linear_gate(x, weights, terms, activation, keep=down.passes_on)
     else:
         both = [layer.forward(steps, x) for layer in inner]
-        h = steps.gate(both, activation, spare=not down.passes_on)
+        if fp8.rounds_gate(down):
+            h = fp8.gate(steps, down, both, activation, keeps_h)
+        else:
+            h = steps.gate(both, activation, spare=not down.passes_on)
     for layer, z in zip(inner, both):
         layer.z = z if down.passes_on else None
-    if down.reads_input() and not (options.recompute and down.passes_on):
+    if keeps_h:
         inner[0].h = h
     lora.project(steps, [down], h)
     return down.result(steps, h)
@@ -165,17 +183,21 @@ def _gated_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dy: 
     grads, h, stacks = [], inner[0].h, lora.reached(steps, [down], [dy])
     if down.passes_on:
         again, both = h is None and down.reads_input(), [layer.z for layer in inner]
-        if not stacks or stacks[0].mask is None:
+        rounds = fp8.rounds_gate_gradients(inner, down)
+        if not (rounds or down.weight.is_fp8) and (not stacks or stacks[0].mask is None):
             weight = down.weight.matrix(steps, x.dtype)
             terms = [(stack.dlow, stack.a(steps)) for stack in stacks]
             grads, recomputed = steps.through_gate(dy, weight, terms, both, activation, again=again)
         else:
-            dh = down.weight.input_gradient(steps, dy, stacks[0].input_gradient(steps))
-            grads, recomputed = steps.gate_backward(dh, both, activation, again=again, spare=True)
+            term = stacks[0].input_gradient(steps) if stacks else None
+            dh = down.weight.input_gradient(steps, dy, term)
+            grads, recomputed = (
+                fp8.gate_backward(steps, inner, down, dh, activation, again)
+                if rounds
+                else steps.gate_backward(dh, both, activation, again=again, spare=True)
+            )
         h = recomputed if again else h
-    down.own_gradients(steps, dy, h)
-    for stack in stacks:
-        stack.a_gradients(steps, h)
+    _parameter_gradients(steps, down, stacks, dy, h)
     return _readers_backward(steps, inner, x, grads)
 
 

@@ -16,6 +16,7 @@ from apex._dense.checks import CASTABLE, describe
 from apex._dense.four_bit import FourBitWeight, NestedScales
 
 PLAIN, FOUR_BIT, PRECAST = range(3)
+FP8 = -1  # It stands before the numbers of another format, none of which is negative.
 
 
 class Operand:
@@ -30,6 +31,7 @@ class Weight:
     """A matrix of ordinary numbers. Another format replaces the methods in which it differs."""
 
     needs_cast = True  # Whether `stored` must be given the dtype of the products.
+    is_fp8 = False
 
     def __init__(self, stored: Operand, transposed: bool) -> None:
         self.stored, self.transposed = stored, transposed
@@ -41,8 +43,12 @@ class Weight:
     def shape(self) -> Any:
         return self.stored.value.shape
 
-    def values(self, steps: Any, dtype: torch.dtype) -> Any:
+    def source(self, steps: Any) -> Any:
+        """What a step reads to get the values."""
         return self.stored.value
+
+    def values(self, steps: Any, dtype: torch.dtype) -> Any:
+        return self.source(steps)
 
     def rows(self) -> Any:
         return self.shape()[int(self.transposed)]
@@ -52,6 +58,9 @@ class Weight:
         values = self.values(steps, dtype)
         return values.t() if self.transposed else values
 
+    def prepare(self, steps: Any, x: Any) -> None:
+        """Comes before `forward`, and makes whatever backward gets from that."""
+
     def forward(self, steps: Any, x: Any, bias: Any = None, onto: Any = None) -> Any:
         return steps.linear(x, self.matrix(steps, x.dtype), bias, onto=onto)
 
@@ -60,6 +69,14 @@ class Weight:
 
     def gradient(self, steps: Any, dz: Any, x: Any) -> Any:
         return steps.outer(*((x, dz) if self.transposed else (dz, x)), self.stored.due)
+
+    def activated(self, steps: Any, x: Any, bias: Any, activation: int, keep: bool) -> Any:
+        """`forward` and an activation: see `linear_activation`."""
+        return steps.linear_activation(x, self.matrix(steps, x.dtype), bias, activation, keep=keep)
+
+    def through_activation(self, steps: Any, dz: Any, *below: Any, again: bool) -> Any:
+        """`input_gradient` and the gradient of the activation below, as in the step."""
+        return steps.through_activation(dz, self.matrix(steps, dz.dtype), *below, again=again)
 
 
 class Precast(Weight):
@@ -71,7 +88,7 @@ class Precast(Weight):
         super().__init__(stored, transposed)
         self.copy = copy
 
-    def values(self, steps: Any, dtype: torch.dtype) -> Any:
+    def source(self, steps: Any) -> Any:
         return steps.precast(self.stored.value, self.copy)
 
 
@@ -109,6 +126,9 @@ class FourBit(Weight):
 
     def shape(self) -> Any:
         return self.record.shape
+
+    def source(self, steps: Any) -> Any:
+        return self.record
 
     def values(self, steps: Any, dtype: torch.dtype) -> Any:
         return steps.decode(self.record, dtype)

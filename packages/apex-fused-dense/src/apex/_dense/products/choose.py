@@ -51,3 +51,14 @@ def gelu_gradient_epilogue(device: int, dtype: torch.dtype, width: int) -> bool:
     if BACKWARD_PATH() != "auto":
         return BACKWARD_PATH() == "epilogue"
     return dtype is not torch.float32 and _NARROWEST <= width <= _WIDEST and _as_measured(device)
+
+
+def scales_in_product(device: int) -> bool:
+    """Whether to ask cuBLASLt to scale an FP8 product's rows and columns, as it can on Hopper."""
+    toolkit = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
+    return FORWARD_PATH() != "plain" and toolkit >= (12, 9) and get_gpu(device).arch == ARCH
+
+
+def fast_sums(depth: int, of_weight: bool) -> bool:
+    """Whether an FP8 product may keep its sums in the tensor cores."""
+    return not of_weight

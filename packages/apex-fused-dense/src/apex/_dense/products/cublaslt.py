@@ -10,7 +10,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +26,12 @@ PLAIN, RELU, BIAS, GELU, AUX, DGELU = 1, 2, 4, 32, 128, 192
 WORKSPACE_BYTES = 32 * 2**20  # What NVIDIA advises for Hopper.
 
 _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
+_E4M3, _E5M2 = 28, 29
 _COMPUTE_FP32, _COMPUTE_TF32 = 68, 77
 # cublasLtMatmulDescAttributes_t
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _AUX_POINTER, _AUX_STRIDE = 3, 4, 7, 8, 11, 12
+_A_SCALES, _B_SCALES, _FAST_SUMS, _A_SCALE_MODE, _B_SCALE_MODE = 17, 18, 25, 31, 32
+_SCALE_FOR_EACH_LINE = 3  # cublasLtMatmulMatrixScale_t
 # cublasLtMatmulPreferenceAttributes_t
 _MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENT_A = 1, 3, 5
 _REDUCE_IN_FP32, _REDUCE_ANYHOW = 2, 7
@@ -56,6 +59,14 @@ class _Choice(ctypes.Structure):
     ]
 
 
+class Fp8(NamedTuple):
+    """How a problem's factors of bytes are read. They are e4m3, but for one that is `coarse`."""
+
+    coarse: tuple[bool, bool]  # Whether `left` is e5m2, and whether `right` is.
+    scaled: bool  # Each row of `left` and each column of `right` has a scale.
+    fast: bool  # The sums stay in the tensor cores, which keep fewer bits than fp32 has.
+
+
 class Problem(NamedTuple):
     """out [m, n] = left [m, k] @ right [k, n]. All that decides the algorithm."""
 
@@ -71,6 +82,7 @@ class Problem(NamedTuple):
     right_strides: tuple[int, ...]
     out_strides: tuple[int, ...]
     alignment: int  # Of every pointer, in bytes, up to 16.
+    fp8: Fp8 | None = None
 
 
 def storage_order(rows: int, cols: int, strides: tuple[int, ...]) -> tuple[bool, int] | None:
@@ -118,7 +130,7 @@ class Plan:
         self._gpu = get_gpu(problem.device)
         self._handle = _handle(functions, problem.device)
         # The descriptor holds a call's pointers, and ctypes drops the GIL.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pointer = c_void_p(256)
         self._pointer_at = ctypes.addressof(self._pointer)
         self._set_attribute = functions.cublasLtMatmulDescSetAttribute
@@ -135,12 +147,20 @@ class Plan:
             attributes[_BIAS_POINTER] = self._pointer
         if problem.epilogue & AUX:
             attributes.update({_AUX_POINTER: self._pointer, _AUX_STRIDE: c_int64(n)})
+        if problem.fp8 is None:
+            type_a = type_b = _DATA_TYPES[problem.dtype]
+        else:
+            type_b, type_a = (_E5M2 if coarse else _E4M3 for coarse in problem.fp8.coarse)
+            attributes[_FAST_SUMS] = c_int8(problem.fp8.fast)
+            if problem.fp8.scaled:
+                mode = c_int(_SCALE_FOR_EACH_LINE)
+                attributes.update({_A_SCALE_MODE: mode, _A_SCALES: self._pointer})
+                attributes.update({_B_SCALE_MODE: mode, _B_SCALES: self._pointer})
         self._set("MatmulDesc", self._descriptor, attributes)
 
-        source, result = _DATA_TYPES[problem.dtype], _DATA_TYPES[problem.out_dtype]
-        layout_a = self._create("MatrixLayout", source, *((k, n) if a[0] else (n, k)), a[1])
-        layout_b = self._create("MatrixLayout", source, *((m, k) if b[0] else (k, m)), b[1])
-        layout_d = self._create("MatrixLayout", result, n, m, d[1])
+        layout_a = self._create("MatrixLayout", type_a, *((k, n) if a[0] else (n, k)), a[1])
+        layout_b = self._create("MatrixLayout", type_b, *((m, k) if b[0] else (k, m)), b[1])
+        layout_d = self._create("MatrixLayout", _DATA_TYPES[problem.out_dtype], n, m, d[1])
         self._layouts = (layout_a, layout_b, layout_d, layout_d)
         self.choice = self._choose(problem)
 
@@ -224,6 +244,13 @@ class Plan:
                     status = self._functions.cublasLtMatmul(*self._arguments[add])
         if status:
             _check("Matmul", status)
+
+    def run_scaled(self, left_scales: int, right_scales: int, *others: Any) -> None:
+        """`run`, for FP8 factors whose scales lie at these addresses."""
+        with self._lock:
+            self._point(_A_SCALES, right_scales)
+            self._point(_B_SCALES, left_scales)
+            self.run(*others)
 
     def _point(self, attribute: int, address: int) -> None:
         self._pointer.value = address

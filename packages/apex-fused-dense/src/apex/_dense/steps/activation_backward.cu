@@ -1,7 +1,7 @@
 // dz = da * slope, and in the same pass one row of partial column sums of dz for each group.
 //
-// `saved` is z for GELU; it is the output a for ReLU and sigmoid.
-// GELU also writes a again if asked. NONE only sums. `dz` may be `da`; `a` and `partials` may be null.
+// `saved` is the output a for ReLU and sigmoid. For the others it is z,
+// and they also write a again if asked. NONE only sums. `dz` may be `da`; `a` and `partials` may be null.
 //
 // Traffic   One read of da and of saved, one write of dz.
 // Numerics  fp32, rounded once at the store. The summation order is fixed.
@@ -26,7 +26,7 @@ INLINE void write_sums(const Floats<VEC>& sums, float* partial, i64 cols, const 
 
 KERNEL activation_backward(const T* da, const T* saved, T* dz, T* a, float* partials,
                            i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
-  constexpr bool GELU = KIND == GELU_TANH || KIND == GELU_ERF;
+  constexpr bool FROM_INPUT = KIND > SIGMOID;
   const Tile tile(rows, strips, groups, shift);
   Floats<VEC> sums = {};
   if (tile.column < cols) {
@@ -45,7 +45,7 @@ KERNEL activation_backward(const T* da, const T* saved, T* dz, T* a, float* part
           const float input = inputs[k][i];
           if constexpr (KIND == RELU) results[i] = input <= 0.0f ? 0.0f : results[i];
           if constexpr (KIND == SIGMOID) results[i] *= input * (1.0f - input);
-          if constexpr (GELU) {
+          if constexpr (FROM_INPUT) {
             const Point point = curve<KIND>(input);
             results[i] *= point.slope;
             values[i] = point.value;
@@ -54,7 +54,7 @@ KERNEL activation_backward(const T* da, const T* saved, T* dz, T* a, float* part
         }
         const i64 at = tile.row(start, k) * cols + tile.column;
         if constexpr (KIND != NONE) store(dz + at, results);
-        if (GELU && a) store(a + at, values);
+        if (FROM_INPUT && a) store(a + at, values);
       }
     }
   }

@@ -8,7 +8,6 @@
 #include "../include/tile.cuh"
 
 INLINE float activate(float z) {
-  if constexpr (KIND == RELU) return z < 0.0f ? 0.0f : z;  // Keeps a NaN.
   return KIND == SIGMOID ? fast_sigmoid(z) : curve<KIND>(z).value;
 }
 

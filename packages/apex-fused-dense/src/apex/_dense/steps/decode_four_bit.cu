@@ -6,25 +6,7 @@
 // Numerics  Each fp32 step is rounded, and the result is rounded to D and then to T.
 // Requires  `codes` and `weight` on 16-byte boundaries, and blocks of at least eight elements.
 
-struct Scales {
-  const S* stored;
-  const float *table, *outer, *offset;  // If S is a byte.
-  int shift, outer_shift;
-
-  INLINE float of(i64 element) const {
-    const i64 block = element >> shift;
-    if constexpr (Same<S, float>::value) {
-      return stored[block];
-    } else {
-      return __fadd_rn(__fmul_rn(table[u32(stored[block])], outer[block >> outer_shift]), *offset);
-    }
-  }
-};
-
-INLINE float decode(const float* values, u32 code, float scale) {
-  const float value = values[code & 15] * scale;
-  return Same<D, T>::value ? value : to_float(from_float<D>(value));
-}
+#include "../include/four_bit.cuh"
 
 KERNEL decode_four_bit(const u8* codes, const float* table, const S* stored_scales, const float* nested_table,
                        const float* nested_scales, const float* offset, T* weight, i64 size, int shift,

@@ -14,7 +14,17 @@ from torch.nn import functional
 
 from apex._core import compat, modes
 from apex._core.tensors import compute_type
-from apex._dense.activations import GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
+from apex._dense.activations import (
+    GELU_ERF,
+    GELU_TANH,
+    NONE,
+    QUICK_GELU,
+    QUICK_GELU_SCALE,
+    RELU,
+    RELU_SQUARED,
+    SIGMOID,
+    SILU,
+)
 from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps.plans import cast_room
 from apex._dense.steps.postponed import waiting
@@ -32,7 +42,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(compute_type(tensor.dtype))
 
 
-def activate(z: Tensor, activation: int) -> Tensor:
+def activate(z: Tensor, activation: int, *, spare: bool = False) -> Tensor:
     if activation == NONE:
         return z
     if activation == RELU:
@@ -41,6 +51,10 @@ def activate(z: Tensor, activation: int) -> Tensor:
         return z.sigmoid()
     if activation == SILU:
         return functional.silu(z)
+    if activation == RELU_SQUARED:
+        return z.relu() * z.relu()
+    if activation == QUICK_GELU:
+        return (_wide(z) * (QUICK_GELU_SCALE * _wide(z)).sigmoid()).to(z.dtype)
     if activation == GELU_ERF and not (compat.HAS_SOUND_CPU_GELU or z.is_cuda):
         wide = _wide(z)
         return (wide * (1 + (wide / math.sqrt(2)).erf()) / 2).to(z.dtype)
@@ -50,9 +64,14 @@ def activate(z: Tensor, activation: int) -> Tensor:
 def _slope(saved: Tensor, activation: int) -> Tensor:
     if activation == SIGMOID:
         return saved * (1 - saved)
-    if activation == SILU:
-        gate = saved.sigmoid()
-        return gate + saved * gate * (1 - gate)
+    if activation == RELU:
+        return (~(saved <= 0)).to(saved.dtype)
+    if activation == RELU_SQUARED:
+        return 2 * saved.relu()
+    if activation in (SILU, QUICK_GELU):
+        z = saved if activation == SILU else QUICK_GELU_SCALE * saved
+        gate = z.sigmoid()
+        return gate + z * gate * (1 - gate)
     z = saved.clamp(-40, 40)  # Saturated by then, and an infinite square would make a NaN.
     if activation == GELU_ERF:
         return (1 + (z / math.sqrt(2)).erf()) / 2 + z * (-z * z / 2).exp() / math.sqrt(2 * math.pi)
@@ -149,19 +168,28 @@ def column_sums(dz: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def linear_activation(
-    x: Tensor, weight: Tensor, bias: Any, activation: int, *, keep: bool
+    x: Tensor, weight: Tensor, bias: Any, activation: int, *, keep: bool, terms: Sequence[Any] = ()
 ) -> tuple[Tensor, Any]:
-    """The activation of z = x @ weight.T + bias, and z if it is to be kept."""
-    z = linear(x, weight, bias)
+    """The activation of z = x @ weight.T + bias, and z if it is to be kept.
+
+    If `terms` has a pair (low, b), z also gets their narrow low @ b.T.
+    """
+    z = linear(x, weight, onto=linear(*terms[0], bias)) if terms else linear(x, weight, bias)
     return activate(z, activation), z if keep else None
 
 
 def activation_backward(
-    da: Tensor, saved: Tensor, activation: int, bias_type: Any, *, again: bool = False
+    da: Tensor,
+    saved: Tensor,
+    activation: int,
+    bias_type: Any,
+    *,
+    again: bool = False,
+    spare: bool = False,
 ) -> tuple[Tensor, Any, Any]:
-    """dz, the bias gradient if it has a type, and GELU's output if it is wanted `again`.
+    """dz, the bias gradient if it has a type, and the activation's output if it is wanted `again`.
 
-    `saved` is the output of ReLU or sigmoid, and the input of GELU.
+    `saved` is the output of ReLU or sigmoid, and the input of the others.
     """
     if activation == RELU:
         dz = da.masked_fill(saved <= 0, 0)
@@ -172,10 +200,22 @@ def activation_backward(
 
 
 def through_activation(
-    dy: Tensor, weight: Tensor, saved: Tensor, activation: int, bias_type: Any, *, again: bool
+    dy: Tensor,
+    weight: Tensor,
+    saved: Tensor,
+    activation: int,
+    bias_type: Any,
+    *,
+    again: bool,
+    terms: Sequence[Any] = (),
 ) -> tuple[Tensor, Any, Any]:
-    """The same for da = dy @ weight. On kernels, the bias gradient may be left for later."""
-    return activation_backward(linear(dy, weight.t()), saved, activation, bias_type, again=again)
+    """The same for da = dy @ weight, plus dlow @ a if `terms` has that pair.
+
+    On kernels, the bias gradient may be left for later.
+    """
+    onto = linear(terms[0][0], terms[0][1].t()) if terms else None
+    da = linear(dy, weight.t(), onto=onto)
+    return activation_backward(da, saved, activation, bias_type, again=again)
 
 
 def _halves(both: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from apex._core import modes
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name, widest_vector
 from apex._core.variant import Variant
-from apex._dense.activations import GELU_TANH, GELUS, NONE, RELU
+from apex._dense.activations import FROM_INPUT, GELU_TANH, NONE, RELU
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
 from apex._dense.products import choose, cublaslt
 from apex._dense.products.hopper import launch as hopper
@@ -55,25 +55,23 @@ class Routine:
 
 class Planned:
     def __init__(self, program: Program, device: int) -> None:
-        self._program, self._device = program, device
+        self.program, self.device = program, device
         self._product = partial(product, program, device)
 
     def _own(self, left: Array, rights: Sequence[Array], *epilogue: int, **arrays: Any) -> bool:
         """Add our own product, if the rule chooses it and it takes these arrays."""
         setting = BACKWARD_PATH if "dz" in arrays else FORWARD_PATH
-        use = choose.own_product(self._device, setting, left.cols, rights[0].cols)
+        use = choose.own_product(self.device, setting, left.cols, rights[0].cols)
         return use is not None and hopper.product(
-            self._program, self._device, left, rights, *epilogue, least_use=use, **arrays
+            self.program, self.device, left, rights, *epilogue, least_use=use, **arrays
         )
 
     def _like(self, array: Array, cols: int | None = None) -> Array:
         shape = array.shape if cols is None else (*array.shape[:-1], cols)
-        return self._program.new(shape, array.dtype)
+        return self.program.new(shape, array.dtype)
 
-    def _launch(self, variant: Variant, blocks: int, arrays: Sequence[Any], *rest: int) -> None:
-        self._program.add(
-            partial(get_gpu(self._device).load(variant).launch, blocks), arrays, *rest
-        )
+    def launch(self, variant: Variant, blocks: int, arrays: Sequence[Any], *rest: int) -> None:
+        self.program.add(partial(get_gpu(self.device).load(variant).launch, blocks), arrays, *rest)
 
     def _tiled(
         self, make: Callable[..., plans.Plan], activation: int, over: Array, *strides: int
@@ -82,12 +80,17 @@ class Planned:
         vec = widest_vector(4 if over.dtype is torch.float32 else 8, over.cols)
         for stride in strides:
             vec = widest_vector(vec, stride)
-        variant, tiling = make(type_name(over.dtype), vec, activation)
+        return self.tiled(make(type_name(over.dtype), vec, activation), vec, over, *strides)
+
+    def tiled(
+        self, plan: plans.Plan, vec: int, over: Array, *strides: int
+    ) -> tuple[Callable[..., None], int]:
+        variant, tiling = plan
         strips, groups, shift = tiling.grid(
-            over.rows, over.cols, vec, get_gpu(self._device).sm_count
+            over.rows, over.cols, vec, get_gpu(self.device).sm_count
         )
         rest = (*strides, over.rows, over.cols, strips, groups, shift)
-        return lambda *arrays: self._launch(variant, strips * groups, arrays, *rest), groups
+        return lambda *arrays: self.launch(variant, strips * groups, arrays, *rest), groups
 
     def _convert(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """Copy each source to its target. Pairs of the same dtypes share launches."""
@@ -98,11 +101,11 @@ class Planned:
                 unused = [None] * (plans.CAST_SLOTS - len(sources))
                 variant = plans.cast_parameters(*map(type_name, dtypes))
                 blocks, table = plans.cast_grid([math.prod(array.shape) for array in sources])
-                self._launch(variant, blocks, (*sources, *unused, *targets, *unused), *table)
+                self.launch(variant, blocks, (*sources, *unused, *targets, *unused), *table)
 
     def cast(self, parameters: Sequence[Array], dtype: torch.dtype) -> Array:
         rooms = [plans.cast_room(math.prod(parameter.shape)) for parameter in parameters]
-        vector = self._program.new((sum(rooms),), dtype)
+        vector = self.program.new((sum(rooms),), dtype)
         self._convert(
             [(p, self.part(vector, sum(rooms[:at]), p.shape)) for at, p in enumerate(parameters)]
         )
@@ -121,7 +124,7 @@ class Planned:
         copies, pairs, start = [], [], 0
         for rows, dtype in parts:
             source = self.part(matrix, start * matrix.cols, (rows, matrix.cols))
-            copies.append(dtype and self._program.new(source.shape, dtype))
+            copies.append(dtype and self.program.new(source.shape, dtype))
             pairs += [(source, copies[-1])] if dtype else []
             start += rows
         self._convert(pairs)
@@ -136,13 +139,11 @@ class Planned:
         return out
 
     def decode(self, weight: Any, dtype: torch.dtype) -> Array:
-        out, nested = self._program.new(weight.shape, dtype), weight.nested
+        out, nested = self.program.new(weight.shape, dtype), weight.nested
         variant = plans.decode_four_bit(type_name(weight.dtype), type_name(dtype), bool(nested))
-        *inner, inner_size = nested or (None, None, None, 1)
         size, per_block = out.rows * out.cols, 8 * plans.DECODE_THREADS * plans.DECODE_BATCH
-        arrays = (weight.packed, weight.table, weight.scales, *inner, out)
-        shifts = weight.block_size.bit_length() - 1, inner_size.bit_length() - 1
-        self._launch(variant, ceil_div(size, per_block), arrays, size, *shifts)
+        arrays, shifts = coded_arguments(weight)
+        self.launch(variant, ceil_div(size, per_block), (*arrays, out), size, *shifts)
         return out
 
     def linear(
@@ -158,17 +159,17 @@ class Planned:
         return before.columns(0, before.cols + weight.rows)
 
     def last(self, product: Callable[[], Array], x: Array, cols: int) -> Array:
-        self._program.begin_last()
+        self.program.begin_last()
         return product()
 
     def outer(self, dz: Array, x: Array, dtype: torch.dtype) -> Array:
         """An fp32 result leaves the product unrounded."""
         shape = (dz.cols, x.cols)
-        out = self._program.new(shape, dtype if dtype is x.dtype else torch.float32)
+        out = self.program.new(shape, dtype if dtype is x.dtype else torch.float32)
         self._product(dz.t(), x, out)
         if out.dtype is dtype:
             return out
-        narrow = self._program.new(shape, dtype)
+        narrow = self.program.new(shape, dtype)
         self._convert([(out, narrow)])
         return narrow
 
@@ -181,17 +182,21 @@ class Planned:
         return a
 
     def linear_activation(
-        self, x: Array, weight: Array, bias: Any, activation: int, *, keep: bool
+        self, x: Array, weight: Array, bias: Any, activation: int, *, keep: bool, terms: Any = ()
     ) -> tuple[Array, Any]:
         cols = weight.rows
         a, z = self._like(x, cols), self._like(x, cols) if keep else None
-        if activation in GELUS and self._own(
-            x, [weight.t()], ACTIVATE, activation, bias=bias, z=[z] * keep, h=a
+        narrow = [(low, b.t()) for low, b in terms]
+        if activation in FROM_INPUT and self._own(
+            x, [weight.t()], ACTIVATE, activation, bias=bias, z=[z] * keep, h=a, terms=narrow
         ):
             return a, z
+        if terms:
+            z = self.linear(x, weight, onto=self.linear(*terms[0], bias))
+            return self.activate(z, activation, spare=not keep), z if keep else None
         # The width counts without `keep` too, so that evaluation rounds as training does.
         offered = activation == RELU or (activation == GELU_TANH and not cols % _AUX_MULTIPLE)
-        if offered and choose.activation_epilogue(self._device, x.dtype, activation):
+        if offered and choose.activation_epilogue(self.device, x.dtype, activation):
             code = cublaslt.RELU if activation == RELU else cublaslt.GELU | cublaslt.AUX * keep
             if self._product(x, weight.t(), a, bias=bias, epilogue=code, aux=z):
                 return a, z
@@ -213,14 +218,14 @@ class Planned:
         if bias_type is None:
             launch(da, saved, dz, a, None)
             return dz, None, a
-        partials = self._program.new((groups, da.cols), torch.float32)
+        partials = self.program.new((groups, da.cols), torch.float32)
         launch(da, saved, dz, a, partials)
         return dz, self._add_rows(partials, bias_type), a
 
     def _add_rows(self, partials: Array, dtype: torch.dtype) -> Array:
-        sums = self._program.new((partials.cols,), dtype)
+        sums = self.program.new((partials.cols,), dtype)
         blocks = ceil_div(partials.cols, plans.GRADIENT_COLUMNS)
-        self._launch(
+        self.launch(
             plans.bias_gradient(type_name(dtype)), blocks, (partials, sums), *partials.shape
         )
         return sums
@@ -234,23 +239,33 @@ class Planned:
         bias_type: Any,
         *,
         again: bool,
+        terms: Any = (),
     ) -> tuple[Array, Any, Any]:
         dz, a, partials = self._like(saved), self._like(saved) if again else None, None
         if bias_type is not None:
-            partials = self._program.new((hopper.partial_rows(dy.rows), dz.cols), torch.float32)
-        if activation in GELUS and self._own(
-            dy, [weight], THROUGH_ACTIVATION, activation, z=[saved], dz=[dz], h=a, partials=partials
+            partials = self.program.new((hopper.partial_rows(dy.rows), dz.cols), torch.float32)
+        if activation in FROM_INPUT and self._own(
+            dy,
+            [weight],
+            THROUGH_ACTIVATION,
+            activation,
+            z=[saved],
+            dz=[dz],
+            h=a,
+            partials=partials,
+            terms=terms,
         ):
             return dz, partials and self._add_rows(partials, bias_type), a
-        offered = activation == GELU_TANH and not saved.cols % _AUX_MULTIPLE
-        chosen = offered and choose.gelu_gradient_epilogue(self._device, dy.dtype, dy.cols)
+        offered = activation == GELU_TANH and not (terms or saved.cols % _AUX_MULTIPLE)
+        chosen = offered and choose.gelu_gradient_epilogue(self.device, dy.dtype, dy.cols)
         if chosen and self._product(dy, weight, dz, epilogue=cublaslt.DGELU, aux=saved):
             return dz, None, self.activate(saved, activation) if again else None
-        da = self.linear(dy, weight.t())
+        onto = self.linear(terms[0][0], terms[0][1].t()) if terms else None
+        da = self.linear(dy, weight.t(), onto=onto)
         return self.activation_backward(da, saved, activation, bias_type, again=again, spare=True)
 
     def gate(self, both: Sequence[Array], activation: int, *, spare: bool = False) -> Array:
-        gate, up = _halves(both)
+        gate, up = halves(both)
         h = gate if spare and len(both) == 2 else self._like(gate)
         self._tiled(plans.gate_forward, activation, h, gate.strides[0], up.strides[0])[0](
             gate, up, h
@@ -260,12 +275,12 @@ class Planned:
     def linear_gate(
         self, x: Array, weights: Sequence[Array], terms: Any, activation: int, *, keep: bool
     ) -> tuple[Array, Sequence[Any]]:
-        both, rights = [self._like(x, w.rows) for w in weights], _halves([w.t() for w in weights])
+        both, rights = [self._like(x, w.rows) for w in weights], halves([w.t() for w in weights])
         h = self._like(x, rights[0].cols)
-        arrays: dict[str, Any] = {"z": _halves(both) if keep else (), "h": h}
+        arrays: dict[str, Any] = {"z": halves(both) if keep else (), "h": h}
         if terms:
             lows = terms[0][0], terms[-1][0]
-            arrays["terms"] = list(zip(lows, _halves([b.t() for _, b in terms])))
+            arrays["terms"] = list(zip(lows, halves([b.t() for _, b in terms])))
         if not self._own(x, rights, GATE, activation, **arrays):
             nothing: list[Any] = [None] * len(weights)
             ontos = [self.linear(low, b) for low, b in terms] or nothing
@@ -284,7 +299,7 @@ class Planned:
         again: bool,
     ) -> tuple[list[Array], Any]:
         grads, h = list(map(self._like, both)), self._like(dy, weight.cols) if again else None
-        arrays = {"z": _halves(both), "dz": _halves(grads), "h": h, "terms": terms}
+        arrays = {"z": halves(both), "dz": halves(grads), "h": h, "terms": terms}
         if self._own(dy, [weight], THROUGH_GATE, activation, **arrays):
             return grads, h
         onto = self.linear(terms[0][0], terms[0][1].t()) if terms else None
@@ -301,14 +316,21 @@ class Planned:
         spare: bool = False,
     ) -> tuple[list[Array], Any]:
         grads = [dh, self._like(dh)] if spare and len(both) == 2 else list(map(self._like, both))
-        (gate, up), (dgate, dup) = _halves(both), _halves(grads)
+        (gate, up), (dgate, dup) = halves(both), halves(grads)
         h = self._like(dh) if again else None
         strides = gate.strides[0], up.strides[0], dgate.strides[0]
         self._tiled(plans.gate_backward, activation, dh, *strides)[0](dh, gate, up, dgate, dup, h)
         return grads, h
 
 
-def _halves(both: Sequence[Array]) -> Sequence[Array]:
+def coded_arguments(weight: Any) -> tuple[Sequence[Any], Sequence[int]]:
+    """The arrays and the shifts with which a kernel reads a four-bit weight."""
+    *inner, inner_size = weight.nested or (None, None, None, 1)
+    shifts = weight.block_size.bit_length() - 1, inner_size.bit_length() - 1
+    return (weight.packed, weight.table, weight.scales, *inner), shifts
+
+
+def halves(both: Sequence[Array]) -> Sequence[Array]:
     if len(both) == 2:
         return both
     width = both[0].cols // 2

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apex._core import modes
-from apex._fuse.parts.linear import FOUR_BITS, Dense, has_few_tokens, in_dtype
+from apex._fuse.parts.linear import FOUR_BITS, Dense, has_few_tokens, in_dtype, in_format
 from apex._fuse.rule import Replacement, Rule, Unproven, public
 from apex._models.libraries import bitsandbytes
 
@@ -21,7 +21,9 @@ FEW_TOKENS = "bitsandbytes' own kernel suits few tokens without gradients, as in
 
 def _layer(module: nn.Module, dtype: torch.dtype, cast: Any) -> Dense:
     weight, bias, compute = bitsandbytes.read(module, dtype)
-    return Dense(weight, bias, None, None, 1.0, 0.0, False, cast or compute, dtype)
+    return Dense(
+        in_format(module, weight), bias, None, None, 1.0, 0.0, False, cast or compute, dtype
+    )
 
 
 def _part(module: nn.Module, dtype: torch.dtype, cast: Any, few: bool) -> Dense | None:

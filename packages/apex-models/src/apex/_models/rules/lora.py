@@ -24,6 +24,7 @@ from apex._fuse.parts.linear import (
     has_rule,
     in_dtype,
     linear_of,
+    stored,
 )
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Symbol, Term, given, match, unknown
@@ -91,7 +92,7 @@ def _result(
     if torch.float64 in (given, a.dtype, b.dtype) and not given is a.dtype is b.dtype:
         return None
     x = a.new_empty((0, a.shape[1]), dtype=given)
-    if isinstance(below.weight, Tensor):
+    if isinstance(stored(below.weight), Tensor):
         return below.result if probe(module, x).dtype is below.result else None
     # Without a loss scale, which only autocast's users have, the adapter's gradients would vanish.
     if not cast and below.compute is torch.float16 and given is not torch.float16:
@@ -119,7 +120,8 @@ def _layer(module: nn.Module, dtype: torch.dtype, cast: Any, few: bool) -> Dense
         raise Unproven(_NOT_PLAIN)
     a, b, dropout = adapter
     weight, bias, *_, transposed, compute, _ = below
-    key = (type(module), dtype, cast, type(weight), weight.dtype, compute, a.dtype, b.dtype)
+    own = stored(weight)
+    key = (type(module), dtype, cast, type(own), own.dtype, compute, a.dtype, b.dtype)
     if key not in _results:
         try:
             _results[key] = _result(module, base, below, a, b, dtype, cast)

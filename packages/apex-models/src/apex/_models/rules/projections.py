@@ -19,10 +19,12 @@ from apex._fuse.parts.linear import (
     Dense,
     dense_of,
     fit_one_node,
+    formatted_linear_of,
     in_dtype,
     is_dense,
     linear_of,
     needs_no_backward,
+    stored,
 )
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
@@ -37,7 +39,7 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
 
 
 def project(owner: nn.Module, layer: nn.Module, x: Any) -> Any:
-    linear = linear_of(layer) if torch.is_grad_enabled() and is_plain(x) else None
+    linear = formatted_linear_of(layer) if torch.is_grad_enabled() and is_plain(x) else None
     if linear is None or linear.bias is None or not linear.bias.requires_grad:
         reason = "no plain layer's bias gets a gradient" if is_plain(x) else why_not_plain(x)
     elif x.shape[:-1].numel() * len(linear.bias) < LEAST_OUTPUT:
@@ -60,7 +62,8 @@ class Shared(NamedTuple):
 def _is_trained(layer: Dense) -> bool:
     if layer.a is not None and layer.a.requires_grad:
         return True
-    return isinstance(layer.weight, Tensor) and layer.weight.requires_grad
+    weight = stored(layer.weight)
+    return isinstance(weight, Tensor) and weight.requires_grad
 
 
 def _joined(x: Any, layers: Sequence[nn.Module]) -> Any:

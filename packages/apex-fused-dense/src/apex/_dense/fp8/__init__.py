@@ -1,0 +1,1 @@
+"""Products on factors that are rounded to FP8: the kernels that round, and their steps."""

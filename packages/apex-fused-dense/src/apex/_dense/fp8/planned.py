@@ -1,0 +1,150 @@
+"""The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from apex._core.tensors import ceil_div, type_name
+from apex._dense.four_bit import FourBitWeight
+from apex._dense.fp8 import plans
+from apex._dense.fp8.rounded import Rounded
+from apex._dense.products import choose, cublaslt
+from apex._dense.steps.planned import Planned, coded_arguments, halves
+from apex._dense.steps.program import Array
+
+
+def _read(source: Any, dtype: torch.dtype) -> tuple[plans.Source, Sequence[Any], Sequence[int]]:
+    """The kind of a source, and the arrays and numbers that a kernel takes for it."""
+    if isinstance(source, FourBitWeight):
+        scales = "u8" if source.nested else "f32"
+        kind = plans.Source(plans.CODES, type_name(dtype), "f32", scales, type_name(source.dtype))
+        return kind, *coded_arguments(source)
+    kind = plans.Source(plans.E4M3)
+    if source.dtype is not torch.uint8:
+        kind = plans.Source(plans.NUMBERS, type_name(dtype), type_name(source.dtype))
+    return kind, (source, *[None] * 5), (0, 0)
+
+
+def _decoded(values: Tensor, coarse: bool) -> Tensor:
+    bits = values.to(torch.int16)
+    if coarse:
+        return (bits << 8).view(torch.float16).float()
+    return (((bits & 128) << 8) | ((bits & 127) << 7)).view(torch.float16).float() * 256
+
+
+def _by_pytorch(left: Tensor, right: Tensor, out: Tensor, *coarse: bool) -> None:
+    out.copy_(_decoded(left, coarse[0]).mm(_decoded(right, coarse[1])))
+
+
+class Steps:
+    def __init__(self, steps: Planned) -> None:
+        self._steps, self._new = steps, steps.program.new
+
+    def _blank(self, shape: Sequence[int], coarse: bool = False) -> Rounded:
+        values = self._new(shape, torch.uint8)
+        return Rounded(values, self._new((values.rows,), torch.float32), coarse)
+
+    def rounded(self, source: Any, dtype: torch.dtype) -> Rounded:
+        out, (kind, arrays, shifts) = self._blank(source.shape), _read(source, dtype)
+        rows, cols = out.values.rows, out.values.cols
+        self._steps.launch(plans.rows(kind, cols), rows, (*arrays, *out[:2]), *shifts, cols)
+        return out
+
+    def _turned(
+        self, source: Any, dtype: Any, own: Array, other: Any = None, *, shares: bool
+    ) -> Rounded:
+        common, rows, cols = None, own.cols, source.shape[-1]
+        if shares:
+            common = self._new((1,), torch.float32)
+            self._steps.launch(plans.common_scale(), 1, (own, other, common), rows)
+        height = ceil_div(rows, plans.MULTIPLE) * plans.MULTIPLE
+        out, (kind, arrays, shifts) = self._blank((cols, height), bool(other)), _read(source, dtype)
+        variant = plans.turn(kind, shares, out.coarse)
+        blocks, strips = plans.turn_grid(variant, rows, cols)
+        stride = source.strides[0] if isinstance(source, Array) else cols
+        arrays = (*arrays, own, other, common, *out[:2])
+        self._steps.launch(variant, blocks, arrays, *shifts, stride, rows, height, cols, strips)
+        return out
+
+    def turned_weight(self, source: Any, scales: Array, dtype: torch.dtype) -> Rounded:
+        return self._turned(source, dtype, scales, shares=True)
+
+    def turned_input(self, source: Any, scales: Array, dtype: torch.dtype) -> Rounded:
+        source = source.values if isinstance(source, Rounded) else source
+        return self._turned(source, dtype, scales, shares=False)
+
+    def turned_gradient(self, dz: Rounded, input_scales: Array) -> Rounded:
+        return self._turned(dz.values, None, dz.scales, input_scales, shares=True)
+
+    def _product(
+        self, x: Rounded, weight: Rounded, out: Array, scaled: bool, bias: Any, add: bool
+    ) -> bool:
+        """Add cuBLASLt's product, unless it has no algorithm."""
+        left, right, coarse = x.values, weight.values.t(), (x.coarse, weight.coarse)
+        plan = cublaslt.plan(
+            self._steps.device, left.dtype, out.dtype, False,
+            cublaslt.PLAIN if bias is None else cublaslt.BIAS, out.rows, out.cols, left.cols,
+            left.strides, right.strides, out.strides, 16,
+            cublaslt.Fp8(coarse, scaled, choose.fast_sums(left.cols, any(coarse))),
+        )  # fmt: skip
+        if plan is None:
+            return False
+        workspace = (
+            self._new((plan.workspace_bytes,), torch.uint8) if plan.workspace_bytes else None
+        )
+        scales = (x.scales, weight.scales) if scaled else ()
+        arrays = (*scales, left, right, out, workspace, bias, None)
+        self._steps.program.add(plan.run_scaled if scaled else plan.run, arrays, 1.0, add)
+        return True
+
+    def linear(
+        self, x: Rounded, weight: Rounded, dtype: torch.dtype, bias: Any = None, onto: Any = None
+    ) -> Array:
+        shape = (*x.values.shape[:-1], weight.values.rows)
+        out: Array = onto or self._new(shape, dtype)
+        scaled = choose.scales_in_product(self._steps.device)
+        if scaled and self._product(x, weight, out, True, bias, add=onto is not None):
+            return out
+        # fp16 lacks the range for sums without their scales.
+        wide = torch.float32 if dtype is torch.float16 else dtype
+        sums = out if onto is None and wide is dtype else self._new(shape, wide)
+        if not self._product(x, weight, sums, False, None, add=False):
+            arrays = x.values, weight.values.t(), sums
+            self._steps.program.add(_by_pytorch, arrays, x.coarse, weight.coarse, on_tensors=True)
+        plan = plans.apply_scales(type_name(wide), type_name(dtype))
+        self._steps.tiled(plan, 8, out)[0](sums, x.scales, weight.scales, bias, onto, out)
+        return out
+
+    def gate(self, both: Sequence[Array], activation: int, *, wide: bool) -> tuple[Array, Rounded]:
+        gate, up = halves(both)
+        h, out = self._new(gate.shape, gate.dtype), self._blank(gate.shape)
+        variant = plans.gate_forward(type_name(h.dtype), activation, h.cols)
+        arrays = (gate, up, h if wide else None, *out[:2])
+        self._steps.launch(variant, h.rows, arrays, gate.strides[0], h.cols)
+        return h, out
+
+    def gate_backward(
+        self,
+        dh: Array,
+        both: Sequence[Array],
+        activation: int,
+        *,
+        wide: bool,
+        again: bool,
+        h_scales: Any,
+    ) -> tuple[list[Array], list[Rounded], Any, Any]:
+        grads = [self._new(z.shape, z.dtype) for z in both]
+        values = [self._new(z.shape, torch.uint8) for z in both]
+        scales = self._new((dh.rows,), torch.float32)
+        h = self._new(dh.shape, dh.dtype) if again else None
+        narrow = h_scales and Rounded(self._new(dh.shape, torch.uint8), h_scales)
+        arrays = (
+            dh, *halves(both), *(halves(grads) if wide else (None, None)), *halves(values), scales,
+            h, *(narrow or (None, None))[:2],
+        )  # fmt: skip
+        variant = plans.gate_backward(type_name(dh.dtype), activation, dh.cols)
+        self._steps.launch(variant, dh.rows, arrays, both[0].strides[0], dh.cols)
+        return grads, [Rounded(each, scales) for each in values], h, narrow

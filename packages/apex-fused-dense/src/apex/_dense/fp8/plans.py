@@ -1,0 +1,85 @@
+"""The rounding kernels' variants and grids. Needs no PyTorch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from apex._core.variant import Variant
+from apex._dense.steps.plans import FORWARD, Plan
+
+KERNELS = Path(__file__).parent
+NUMBERS, CODES, E4M3 = range(3)
+MULTIPLE = 16  # The tensor cores take lines of so many bytes.
+WIDEST = 2**16  # A block holds a whole row.
+WIDEST_GATE = 2**15
+TURN_THREADS = 128
+
+
+class Source(NamedTuple):
+    """A kind of matrix that the kernels read: see sources.cuh."""
+
+    kind: int
+    dtype: str = "f32"  # T, that of the ordinary products.
+    numbers: str = "f32"  # N
+    scales: str = "f32"  # S
+    decoded: str = "f32"  # D
+
+    def constants(self) -> dict[str, int | str]:
+        return dict(zip(("SOURCE", "T", "N", "S", "D"), self))
+
+
+def _by_row(name: str, parameters: str, cols: int, batch: int, **constants: int | str) -> Variant:
+    batch = max(batch, -(-cols // (8 * 1024)))
+    threads = 32 * -(-cols // (8 * batch * 32))
+    return Variant.of(KERNELS / f"{name}.cu", parameters, threads=threads, BATCH=batch, **constants)
+
+
+def rows(source: Source, cols: int, batch: int = 4) -> Variant:
+    return _by_row("fp8_rows", "PPPPPP PP ii i", cols, batch, **source.constants())
+
+
+def gate_forward(dtype: str, activation: int, cols: int, batch: int = 2) -> Variant:
+    return _by_row("fp8_gate_forward", "PPPPPqi", cols, batch, T=dtype, KIND=activation)
+
+
+def gate_backward(dtype: str, activation: int, cols: int, batch: int = 2) -> Variant:
+    return _by_row("fp8_gate_backward", "PPPPPPPPPPPqi", cols, batch, T=dtype, KIND=activation)
+
+
+def turn(
+    source: Source, common: bool, coarse: bool, across: int = 8, threads: int = TURN_THREADS
+) -> Variant:
+    return Variant.of(
+        KERNELS / "fp8_turn.cu",
+        "PPPPPP PPPPP ii qiiiI",
+        threads=threads,
+        ACROSS=across,
+        COMMON=common,
+        COARSE=coarse,
+        **source.constants(),
+    )
+
+
+def turn_grid(variant: Variant, rows: int, cols: int) -> tuple[int, int]:
+    """The blocks, and how many of them lie side by side."""
+    across = int(dict(variant.constants)["ACROSS"])
+    strips = -(-cols // (8 * across * variant.threads // 32))
+    return strips * -(-rows // (16 * 32 // across)), strips
+
+
+def common_scale() -> Variant:
+    return Variant.of(KERNELS / "fp8_common_scale.cu", "PPPi", threads=1024)
+
+
+def apply_scales(sums: str, dtype: str) -> Plan:
+    variant = Variant.of(
+        KERNELS / "fp8_apply_scales.cu",
+        "PPPPPP qqIIi",
+        threads=FORWARD.threads,
+        S=sums,
+        T=dtype,
+        VEC=8,
+        BATCH=FORWARD.batch,
+    )
+    return Plan(variant, FORWARD)

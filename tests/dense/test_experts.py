@@ -71,6 +71,95 @@ def test_dtypes_and_activations(device, dtype, shares, activation, needs_product
     check(problem(device, 37, 3, 5, 24, 264, dtype, shares), activation)
 
 
+def exact_variant(x, indices, shares, *weights, form):
+    gate_up, down, first_bias, second_bias, a1, b1, a2, b2 = weights
+    gate_up, down = (w.mT if form.get("transposed") else w for w in (gate_up, down))
+    y, limit, alpha = 0 * x, form.get("limit", 1e9), form.get("alpha", 1)
+    for e in range(len(down)):
+        both = x @ (gate_up[e] + 0.5 * b1[e] @ a1[e]).T + first_bias[e]
+        gate, up = (both[:, ::2], both[:, 1::2]) if form.get("interleaved") else both.chunk(2, -1)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + form.get("up_offset", 0)
+        out = (gate * (alpha * gate).sigmoid() * up) @ (down[e] - 2 * b2[e] @ a2[e]).T
+        y = y + (shares * (indices == e)).sum(-1, keepdim=True) * (out + second_bias[e])
+    return y
+
+
+def fused_variant(*inputs, form):
+    *routed, first_bias, second_bias, a1, b1, a2, b2 = inputs
+    biases = {"gate_up_bias": first_bias, "down_bias": second_bias}
+    return fused_experts(
+        *routed, **biases, gate_up_lora=(a1, b1, 0.5), down_lora=(a2, b2, -2), **form
+    )
+
+
+def variant(device, form, dtype, tokens, experts, width, mid, rank):
+    """Some pairs belong to another rank, and the last expert has none. Adapters are fp32."""
+    inputs = problem(device, tokens, 3, experts, width, mid, dtype)
+    inputs[1][inputs[1] == experts - 1] = experts
+    if form.get("transposed"):
+        inputs[3:] = [w.detach().mT.contiguous().requires_grad_() for w in inputs[3:]]
+    sides = (2 * mid,), (width,), (rank, width), (2 * mid, rank), (rank, mid), (width, rank)
+    more = [torch.randn(experts, *side, device=device) / (2 * side[-1] ** 0.5) for side in sides]
+    more[:2] = [(4 * bias).to(dtype) for bias in more[:2]]
+    return [*inputs, *(tensor.requires_grad_() for tensor in more)]
+
+
+def check_variant(inputs, form, share):
+    """By the norm, since a rounding may carry a few values across the limit."""
+    dy = torch.randn_like(inputs[0])
+    exact = [t.detach().double().requires_grad_() if t.requires_grad else t for t in inputs]
+    outcomes = []
+    for function, tensors in ((fused_variant, inputs), (exact_variant, exact)):
+        y, leaves = function(*tensors, form=form), [t for t in tensors if t.requires_grad]
+        outcomes.append([y, *torch.autograd.grad(y, leaves, dy.to(y.dtype))])
+    for ours, wanted, like in zip(*outcomes, [dy, *(t for t in inputs if t.requires_grad)]):
+        assert (ours.shape, ours.dtype) == (like.shape, like.dtype)
+        assert (ours - wanted).norm() <= share * wanted.norm()
+
+
+CLAMPED = {"transposed": True, "interleaved": True, "limit": 1.0, "alpha": 1.702, "up_offset": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("form", "mid", "rank"), [(CLAMPED, 12, 8), (CLAMPED, 35, 3), ({"limit": 0.5}, 12, 3)], ids=str
+)
+def test_biases_layouts_limits_and_adapters(device, form, mid, rank):
+    check_variant(variant(device, form, F32, 37, 5, 24, mid, rank), form, 1e-5)
+
+
+@pytest.mark.parametrize("rank", [4, 16])
+@pytest.mark.parametrize("limit", [2.0, 50.0])
+def test_the_same_at_a_real_size_in_bf16(cuda, rank, limit):
+    form = {**CLAMPED, "limit": limit}
+    check_variant(variant(cuda, form, BF16, 1031, 9, 360, 200, rank), form, 0.012 + 0.1 / limit)
+
+
+def test_a_nan_passes_the_limit(device):
+    inputs = variant(device, CLAMPED, F32, 9, 5, 24, 12, 8)
+    inputs[1][:] = torch.arange(3)
+    for column in (0, 1):  # Of a gate, and of an up.
+        bias = inputs[5].detach().clone()
+        bias[0, column] = float("nan")
+        assert fused_variant(*inputs[:5], bias, *inputs[6:], form=CLAMPED).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"gate_up_bias": torch.ones(3, 5)}, RuntimeError, r"gate_up_bias must be .* \(3, 10\)"),
+        ({"down_bias": torch.ones(8)}, RuntimeError, r"down_bias must be .* \(3, 8\)"),
+        ({"transposed": True}, RuntimeError, r"down_weight must be .* \(3, 8, 8\)"),
+        ({"limit": -1}, ValueError, "limit must be from 0 up"),
+        ({"alpha": 0}, ValueError, "alpha must be positive"),
+        ({"down_lora": torch.ones(3)}, TypeError, r"down_lora must be \(a, b, scale\)"),
+        ({"down_lora": (torch.ones(3, 2, 5), torch.ones(3, 8, 4), 1)}, RuntimeError, "b of down"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        fused_experts(*problem("cpu", 9, 2, 3, 8, 5), **options)
+
+
 def test_odd_widths_in_fp16_with_int32_indices(real_device, needs_products):
     needs_products(real_device, F16)
     inputs = problem(real_device, 37, 5, 6, 13, 35, F16)

@@ -34,13 +34,27 @@ def move(name: str, dtype: str, cols: int) -> Variant:
     return Variant.of(_source(name), "PPP q ii", threads=THREADS, T=dtype, VEC=vector(dtype, cols))
 
 
-def gate(backward: bool, dtype: str, shares: str, cols: int, activation: int) -> Variant:
+def gate(
+    backward: bool,
+    dtype: str,
+    shares: str,
+    cols: int,
+    activation: int,
+    interleaved: bool = False,
+    shaped: bool = False,
+    index: str | None = None,
+) -> Variant:
+    """`index` is the type of the experts' indices, if there are biases to find by them."""
     return Variant.of(
         _source("gate_backward" if backward else "gate_forward"),
-        "PPPPPP ii" if backward else "PPPP ii",
+        "PPPPPPPP ii fff" if backward else "PPPPPP ii fff",
         threads=THREADS,
         T=dtype,
         S=shares,
-        VEC=vector(dtype, cols),
+        INDEX=index or "i32",
+        VEC=vector(dtype, 2 * cols) // 2 if interleaved else vector(dtype, cols),
         KIND=activation,
+        INTERLEAVED=interleaved,
+        SHAPED=shaped,
+        BIASED=index is not None,
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
 import torch
 from torch import Tensor
 
@@ -50,3 +52,45 @@ class OneByOne:
         for part, result in zip(self.parts, results):
             torch.mm(grads[part].t(), rows[part], out=result)
         return results
+
+
+class Layer:
+    """One layer of every expert, with its low-rank adapter `b @ a` if it has one."""
+
+    def __init__(
+        self, way: Grouped | OneByOne, weight: Tensor, transposed: bool, a: Any, b: Any
+    ) -> None:
+        self._way, self._transposed, self._a, self._b = way, transposed, a, b
+        self._weight = weight.mT if transposed else weight
+        self._low_grads: Tensor | None = None  # Those of the adapter's narrow rows.
+
+    def forward(self, rows: Tensor) -> Tensor:
+        apply = self._way.apply
+        results = apply(rows, self._weight.mT)
+        if self._a is not None:
+            results += apply(apply(rows, self._a.mT), self._b.mT)
+        return results
+
+    def _through_b(self, grads: Tensor) -> Tensor:
+        if self._low_grads is None:
+            self._low_grads = self._way.apply(grads, self._b)
+        return self._low_grads
+
+    def input_gradient(self, grads: Tensor) -> Tensor:
+        results = self._way.apply(grads, self._weight)
+        if self._a is not None:
+            results += self._way.apply(self._through_b(grads), self._a)
+        return results
+
+    def gradients(self, grads: Tensor, rows: Any, needs: Sequence[Any]) -> list[Tensor | None]:
+        """Those of the weight, a and b that are needed."""
+        gradient, sides = self._way.weight_gradient, (grads, rows)
+        return [
+            gradient(*sides[:: -1 if self._transposed else 1]) if needs[0] else None,
+            gradient(self._through_b(grads), rows) if needs[1] else None,
+            gradient(grads, self._way.apply(rows, self._a.mT)) if needs[2] else None,
+        ]
+
+    def bias_gradient(self, grads: Tensor) -> Tensor:
+        """A grouped product takes no fewer than eight columns."""
+        return self._way.weight_gradient(grads.new_ones(len(grads), 8), grads)[:, 0].contiguous()

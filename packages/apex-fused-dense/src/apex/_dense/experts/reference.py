@@ -46,12 +46,16 @@ class _Routing:
     def to_pairs(self, blocks: Tensor) -> Tensor:
         return _picked(blocks.flatten(0, 1), self.slots)
 
-    def times_experts(self, blocks: Tensor, weights: Tensor) -> Tensor:
+    def layer(self, options: Any, blocks: Tensor, weights: Tensor, a: Any, b: Any) -> Tensor:
+        results = self._times(blocks, weights.transpose(1, 2) if options.transposed else weights)
+        return results if a is None else results + self._times(self._times(blocks, a), b)
+
+    def _times(self, blocks: Tensor, weights: Tensor) -> Tensor:
         return torch.bmm(blocks, weights.index_select(0, self.owners).transpose(1, 2))
 
-    def first_layer(self, x: Tensor, gate_up: Tensor) -> Tensor:
+    def spread(self, x: Tensor) -> Tensor:
         by_pair = x.unsqueeze(-2).expand(*x.shape[:-1], self.choices, x.shape[-1]).flatten(0, -2)
-        return self.times_experts(self.to_blocks(by_pair), gate_up)
+        return self.to_blocks(by_pair)
 
 
 def _picked(rows: Tensor, numbers: Tensor) -> Tensor:
@@ -59,25 +63,36 @@ def _picked(rows: Tensor, numbers: Tensor) -> Tensor:
     return functional.pad(rows, (0, 0, 1, 0)).index_select(0, numbers)
 
 
-def forward(
-    options: Any, x: Tensor, indices: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
-) -> Tensor:
+def _gate(options: Any, both: Tensor) -> Tensor:
+    mid, limit, alpha = both.shape[-1] // 2, options.limit, options.alpha
+    gate, up = both[..., :mid], both[..., mid:]
+    if options.interleaved:
+        gate, up = both[..., ::2], both[..., 1::2]
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return activate(alpha * gate, options.activation) / alpha * (up + options.up_offset)
+
+
+def forward(options: Any, x: Tensor, indices: Tensor, shares: Tensor, *weights: Any) -> Tensor:
+    gate_up, down, bias, *adapters = weights
     indices = in_range("expert_indices", indices, 0, down.shape[0])
-    routing, wide, mid = _Routing(indices, down.shape[0]), compute_type(x.dtype), down.shape[2]
-    both = routing.first_layer(x, gate_up).to(wide)
-    gated = activate(both[..., :mid], options.activation) * both[..., mid:]
-    h = routing.to_blocks(shares.flatten()[:, None].to(wide)) * gated
-    rows = routing.to_pairs(routing.times_experts(h.to(x.dtype), down))
+    routing, wide = _Routing(indices, down.shape[0]), compute_type(x.dtype)
+    both = routing.layer(options, routing.spread(x), gate_up, *adapters[:2]).to(wide)
+    if bias is not None:
+        both = both + bias.to(wide).index_select(0, routing.owners)[:, None]
+    h = routing.to_blocks(shares.flatten()[:, None].to(wide)) * _gate(options, both)
+    rows = routing.to_pairs(routing.layer(options, h.to(x.dtype), down, *adapters[2:]))
     return rows.reshape(*indices.shape, x.shape[-1]).sum(-2)
 
 
-def extras(options: Any, needs: Needs, x: Tensor, indices: Tensor, *others: Tensor) -> Tensors:
-    """The first layer's rows, sorted by expert; each pair's row; and where each expert's end."""
+def extras(options: Any, needs: Needs, x: Tensor, indices: Tensor, *others: Any) -> Tensors:
+    """The first layer's rows without the bias, by expert; each pair's row; each expert's end."""
     if not any(needs):
         return None, None, None
-    routing = _Routing(indices, others[1].shape[0])
+    _, gate_up, _, _, *adapters = others
+    routing = _Routing(indices, gate_up.shape[0])
     counts = routing.chosen.sum(0)
     rows = routing.rows_from(counts.cumsum(0) - counts)
     slots = rows.new_zeros(1 + routing.pairs).scatter(0, rows, routing.slots)
-    both = _picked(routing.first_layer(x, others[1]).flatten(0, 1), slots[1:])
-    return both, (rows - 1).int(), counts.cumsum(0).int()
+    blocks = routing.layer(options, routing.spread(x), gate_up, *adapters[:2])
+    return _picked(blocks.flatten(0, 1), slots[1:]), (rows - 1).int(), counts.cumsum(0).int()

@@ -35,6 +35,7 @@ ARCHITECTURES = {
     "qwen3": (CAUSAL, {}),
     "qwen3_moe": (CAUSAL, {**EXPERTS, "num_experts": 4, "output_router_logits": True}),
     "qwen3_5_text": (CAUSAL, {"layer_types": ["linear_attention", "full_attention"], **LINEAR}),
+    "gpt_oss": (CAUSAL, {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}),
     "gemma": (CAUSAL, {}),
     "gemma2": (CAUSAL, {}),
     "gemma3_text": (CAUSAL, {"sliding_window": 4}),

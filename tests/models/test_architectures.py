@@ -33,7 +33,8 @@ MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
 TABLE_RELEASES = ("5.17.", "5.27.")
 CHANGED_SINCE = ("gemma2", "llama4_text")  # Their code differs between those two.
 # These need adapters, other dtypes, checkpointing or many steps, and have tests of their own.
-ELSEWHERE = {"LoRA", "four bits", "patch embedding", "memory", "CUDA graph", "shared prompt"}
+ELSEWHERE = {"LoRA on experts", "LoRA", "four bits", "patch embedding", "memory", "CUDA graph", "shared prompt"}
+ELSEWHERE |= {"attention over images", "attention without copies", "features between layers"}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 

@@ -9,8 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 import apex
+from apex._core.compat import TORCH_VERSION
 from apex._dense.experts.op import experts as operator
+from apex._models.rules import expert_adapters
 from tests.models.architectures import assert_alike, batch_for, build, outcome
+from tests.models.packed import Pair
 
 moe = pytest.importorskip("transformers.integrations.moe")
 mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
@@ -38,6 +41,7 @@ def routed(device):
         ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
         ("qwen2_moe", {}),
         ("olmoe", {}),
+        ("gpt_oss", {}),
     ],
 )
 def test_models_match_their_twins_under_checkpointing(name, changes, kernel_device):
@@ -52,18 +56,98 @@ def test_models_match_their_twins_under_checkpointing(name, changes, kernel_devi
     assert operator.backward_calls.kernel == before + 2
 
 
-def test_lora_on_the_stacked_weights(kernel_device):
+def llama4(device, **changes):
+    return build("llama4_text", device, num_local_experts=4, **changes)
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+def test_only_the_experts_with_a_score_run(kernel_device, choices):
+    pair = Pair(llama4(kernel_device, num_experts_per_tok=choices), kernel_device, True)
+    before = operator.backward_calls.kernel
+    assert pair.step(rule="experts") >= 2 and operator.backward_calls.kernel == before + 2
+    assert not any("Experts" in reason for reason in pair.report.left_alone.values())
+
+
+def scoring(filler=-torch.inf, then=lambda scores, places: scores):
+    def forward(self, x):
+        logits = functional.linear(x, self.weight)
+        values, places = logits.topk(1, dim=1)
+        scores = torch.full_like(logits, filler).scatter_(1, places, values).sigmoid()
+        return then(scores, places), logits
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_sparse"),
+    [
+        (scoring(), True),
+        (scoring(-3.0), False),
+        (scoring(then=lambda scores, places: scores + 0.1), False),
+        (scoring(then=lambda scores, places: scores.sigmoid()), False),
+        (scoring(then=lambda scores, places: (scores[0].add_(1), scores)[1]), False),
+        (scoring(then=lambda scores, places: (places.zero_(), scores)[1]), False),
+    ],
+    ids=["plain", "finite", "shifted", "twice", "written", "moved"],
+)
+def test_scores_that_may_not_be_zero_run_every_expert(kernel_device, forward, is_sparse):
+    block = llama4(kernel_device).model.layers[0].feed_forward
+    block.router.__class__ = type("Router", (type(block.router),), {"forward": forward})
+    x, twin = torch.randn(2, 5, 64, device=kernel_device), copy.deepcopy(block)
+    report = apex.fuse(block)
+    with torch.no_grad():
+        torch.testing.assert_close(block(x), twin(x), rtol=1e-4, atol=1e-4)
+    assert report.calls("experts").fused == is_sparse
+
+
+def by_name(model, batch):
+    """PEFT's own call changes the order of the experts' parameters."""
+    return dict(sorted(outcome(model, batch).items()))
+
+
+def adapted(name, device, monkeypatch, weights=("gate_up_proj", "down_proj")):
     peft = pytest.importorskip("peft")
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    if not hasattr(peft.tuners.lora.ParamWrapper, "get_delta_factors"):
+        pytest.skip("this PEFT only merges")
+    monkeypatch.setattr(expert_adapters, "LEAST_WITHOUT_GROUPS", 0)
+    targets = [f"experts.{weight}" for weight in weights]
     adapters = peft.LoraConfig(
         r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
     )
-    model = peft.get_peft_model(build("qwen3_moe", kernel_device), adapters)
-    fused, batch = copy.deepcopy(model), batch_for("qwen3_moe", kernel_device)
-    apex.fuse(fused)
+    return Pair(peft.get_peft_model(build(name, device), adapters), device)
+
+
+@pytest.mark.parametrize("name", ["olmoe", "gpt_oss", "llama4_text"])
+def test_lora_on_the_stacked_weights_stays_unmerged(name, kernel_device, monkeypatch):
+    pair = adapted(name, kernel_device, monkeypatch)
+    assert [pair.step(run=by_name, rule=expert_adapters.NAME) for _ in range(2)] == [2, 2]
+    if name != "llama4_text" and TORCH_VERSION >= (2, 8):
+        assert pair.fused_calls("unpad") == 2, str(pair.report)
+
+
+def test_each_state_of_an_adapter(kernel_device, monkeypatch):
+    pair, rule = adapted("olmoe", kernel_device, monkeypatch, ["down_proj"]), expert_adapters.NAME
+    pair.each(lambda model: model.get_output_embeddings().requires_grad_())
+    with pair.plain.disable_adapter(), pair.fused.disable_adapter():
+        assert pair.step(rule=rule) == 2
+    pair.each(lambda model: model.merge_adapter())
+    assert pair.step(rule=rule) == 2
+    pair.each(lambda model: model.unmerge_adapter())
+    assert pair.step(rule=rule) == 2
+    monkeypatch.setattr(expert_adapters, "LEAST_WITHOUT_GROUPS", 10**6)
     before = operator.backward_calls.kernel
-    assert_alike(outcome(fused, batch), outcome(model, batch))
-    assert operator.backward_calls.kernel == before + 2
+    assert pair.step(rule=rule) == 0 and operator.backward_calls.kernel == before + 2
+    assert pair.declined("faster to merge", rule)
+
+
+def test_a_wrapper_that_adds_something_else_runs_itself(kernel_device, monkeypatch):
+    pair = adapted("olmoe", kernel_device, monkeypatch)
+    kind = pytest.importorskip("peft").tuners.lora.ParamWrapper
+    monkeypatch.setattr(
+        kind, "_activate_lora", lambda self, names, f=kind._activate_lora: f(self, names * 2)
+    )
+    assert pair.step(rule=expert_adapters.NAME) == 0
+    assert pair.declined("does more than add", expert_adapters.NAME)
 
 
 def test_other_instances_and_pickles_keep_the_class(kernel_device):
@@ -121,11 +205,33 @@ class CappedExperts(mixtral.MixtralExperts):
         return super().forward(x, indices, shares * (len(x) < 1000))
 
 
+class Shaped(mixtral.MixtralExperts):
+    low, high = -0.5, 0.5
+
+    def _apply_gate(self, both):
+        gate, up = both[..., ::2].clamp(max=self.high), both[..., 1::2].clamp(self.low, self.high)
+        return (up + 0.25) * self.act_fn(gate)
+
+
+def test_a_gate_with_limits_is_followed_as_it_changes(kernel_device):
+    module, inputs = make(Shaped, kernel_device), routed(kernel_device)
+    twin, report = copy.deepcopy(module), apex.fuse(module)
+    for low, high, fused in [(-0.5, 0.5, 1), (-2, 2, 2), (-1, 2, 2)]:
+        module.low, module.high = twin.low, twin.high = low, high
+        torch.testing.assert_close(module(*inputs), twin(*inputs), rtol=1e-4, atol=1e-4)
+        assert report.calls("experts").fused == fused
+
+
+def test_a_gate_that_the_forward_does_not_call_is_not_applied():
+    report = apex.fuse(make(Shaped, implementation=None))
+    assert not report.swapped and "needs more" in report.left_alone[""]
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
         (gating(lambda self, z: self.act_fn(halves(z)[1]) * halves(z)[0]), "something other"),
-        (gating(lambda self, z: self.act_fn(z[:, ::2]) * z[:, 1::2]), "something other"),
+        (gating(lambda self, z: self.act_fn(z[:, 1::2]) * z[:, ::2]), "something other"),
         (gating(lambda self, z: self.act_fn(z[:, :4]) * z[:, 4:] * 1.0001), "something other"),
         (gating(lambda self, z: self.act_fn(halves(z)[0]) * halves(z.data)[1]), "something other"),
         (gating(lambda self, z: self.act_fn(halves(z)[0]) * halves(z)[1].clamp(max=1e9)), "clamp"),
@@ -146,7 +252,6 @@ def test_near_misses_are_left_alone(kind, reason):
         (lambda: make(hidden_act="relu"), "neither SiLU nor GELU"),
         (lambda: make(implementation="sonicmoe"), "asks for the implementation 'sonicmoe'"),
         (lambda: make().double(), "no weights of torch.float64"),
-        (lambda: build("llama4_text", "cpu"), "Llama4TextExperts: its forward is not"),
     ],
 )
 def test_the_report_gives_the_reason(module, reason):

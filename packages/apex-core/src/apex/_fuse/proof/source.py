@@ -13,7 +13,7 @@ import copy
 import functools
 import linecache
 from types import CellType, CodeType, FunctionType
-from typing import Any, Callable, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, Sequence
 
 Holes = Dict[str, Any]
 
@@ -49,6 +49,14 @@ def match(pattern: str, node: Any, **holes: Any) -> Holes | None:
         return bool(wanted == found)
 
     return holes if same(_parse(pattern), node) else None
+
+
+def match_all(patterns: Sequence[str], block: Sequence[Any]) -> Holes | None:
+    """The same for the first statements of a block, whose patterns share their holes."""
+    holes: Holes | None = {} if len(block) >= len(patterns) else None
+    for pattern, statement in zip(patterns, block):
+        holes = None if holes is None else match(pattern, statement, **holes)
+    return holes
 
 
 def _spelt(node: Any) -> str:
@@ -87,6 +95,56 @@ def mentions(node: ast.AST, name: ast.Name) -> int:
     return sum(isinstance(part, ast.Name) and part.id == name.id for part in ast.walk(node))
 
 
+def may_write(root: ast.AST) -> bool:
+    """Whether it spells a change in place."""
+    return any(
+        isinstance(node, ast.AugAssign)
+        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.Attribute) and node.attr.endswith("_"))
+        for node in ast.walk(root)
+    )
+
+
+def assigned(statement: Any) -> ast.Name | None:
+    """The one name that a statement assigns to, if it is such a statement."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return targets[0] if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
+
+
+def _loads(node: ast.AST, name: ast.Name) -> list[Any]:
+    found = [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name.id]
+    updates = [part.target for part in ast.walk(node) if isinstance(part, ast.AugAssign)]
+    return [part for part in found if not isinstance(part.ctx, ast.Store) or part in updates]
+
+
+def is_dead(definition: ast.FunctionDef, block: list[Any], place: int, name: ast.Name) -> bool:
+    """Whether nothing reads, after `block[place]`, the value that `name` had before it."""
+    inner = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)  # These may read it at any time.
+    scopes = [node for node in ast.walk(definition) if isinstance(node, inner)][1:]
+    if any(mentions(scope, name) for scope in scopes):
+        return False
+    for statement in block[place:]:
+        if statement is not block[place] and _loads(statement, name):
+            return False
+        if getattr(assigned(statement), "id", None) == name.id:
+            return True
+    end = block[place].end_lineno
+    return all(part.lineno <= end for part in _loads(definition, name))
+
+
+def inlined(definition: ast.FunctionDef, block: list[Any], place: int) -> Any:
+    """The value of `block[place]`, with that of the statement before in the place of its name.
+
+    None unless that name serves for this alone. The block stays as it is, and shares its nodes.
+    """
+    name, value = assigned(block[place - 1]), block[place].value
+    uses = _loads(value, name) if name and value else []
+    if not (name and len(uses) == 1 and is_dead(definition, block, place, name)):
+        return None
+    result = copy.deepcopy(value, {id(uses[0]): block[place - 1].value})
+    return result if uses[0] is not value else None
+
+
 def blocks(node: Any) -> Iterator[list[Any]]:
     """The body of a function, and those of the `if` statements in it."""
     for block in (node.body, getattr(node, "orelse", [])):
@@ -109,10 +167,10 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _definition(function: FunctionType) -> ast.FunctionDef | None:
+def _definition(function: FunctionType, is_method: bool = True) -> ast.FunctionDef | None:
     """None if the source is missing or has changed, or if the function needs its surroundings."""
     code = function.__code__
-    if code.co_freevars or code.co_varnames[:1] != ("self",):
+    if code.co_freevars or (is_method and code.co_varnames[:1] != ("self",)):
         return None
     try:
         tree, compiled = _file(code.co_filename)
@@ -160,7 +218,10 @@ def _holds(cell: Any, value: Any) -> bool:
 
 
 def rewritten(
-    function: Any, edit: Callable[[ast.FunctionDef, dict[str, Any]], bool], helpers: dict[str, Any]
+    function: Any,
+    edit: Callable[[ast.FunctionDef, dict[str, Any]], bool],
+    helpers: dict[str, Any],
+    is_method: bool = True,
 ) -> FunctionType | None:
     """A copy of `function` with the changes that `edit` makes, or None if there are none.
 
@@ -173,13 +234,13 @@ def rewritten(
         cells = function.__closure__ or ()
         if not any(_holds(cell, inner) for cell in cells):
             return None
-        twin = rewritten(inner, edit, helpers)
+        twin = rewritten(inner, edit, helpers, is_method)
         if twin is None:
             return None
         functools.update_wrapper(twin, inner)
         closure = [CellType(twin) if _holds(cell, inner) else cell for cell in cells]
         return _with(function, function.__code__, closure)
-    definition = _definition(function)
+    definition = _definition(function, is_method)
     if definition is None or not edit(definition, function.__globals__):
         return None
     definition.decorator_list = []

@@ -19,6 +19,7 @@ from types import (
     MappingProxyType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any, Callable, Iterable, NoReturn
 
@@ -26,6 +27,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from apex._core.compat import call_is_observed
 from apex._fuse.proof.terms import Symbol, Term, term_of
 
 MOST_PATHS = 32
@@ -43,8 +45,11 @@ class Opaque(Exception):
 class Run:
     """What a function gave on every path through it, and what that rests on."""
 
-    def __init__(self, function: Any, count: int, module: nn.Module | None = None) -> None:
-        """Call `function` with `module`, if there is one, and with `count` symbols."""
+    def __init__(
+        self, function: Any, count: int, module: nn.Module | None = None, rank: int | None = None
+    ) -> None:
+        """Call `function` with `module`, if there is one, and with `count` symbols of `rank`."""
+        self.rank = rank
         self.results: list[Term] = []
         self.casts = False  # Whether it changes dtypes, which its terms do not show.
         self._attributes: dict[str, Any] = {}
@@ -147,7 +152,21 @@ class Run:
             return tuple(value)
         if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch":
             return _Library(value, self)
+        if isinstance(value, dict) and type(value) is not dict:
+            return _Factory(value, self)
         return self.callable(value)
+
+    def made(self, table: dict[str, Any], name: str) -> Callable[..., Any]:
+        """`table[name]`, if the table holds a class and hands out a new module of it."""
+        kind, module = table.get(name), table[name]
+        if type(module) is not kind or kind.__call__ is not nn.Module.__call__:
+            raise Opaque
+        if call_is_observed(module):
+            raise Opaque
+        for namespace, key in ((table, name), (vars(kind), "forward")):
+            self._globals[id(table), f"{name}.{key}"] = (namespace, key, namespace[key])
+        constants = {k: v for k, v in vars(module).items() if isinstance(v, CONSTANTS)}
+        return functools.partial(self.callable(kind.forward), SimpleNamespace(**constants))
 
     def callable(self, function: Any) -> Callable[..., Any]:
         if isinstance(function, functools.partial) and not function.args:
@@ -220,8 +239,21 @@ def _getattr(owner: Any, name: str, default: Any = None) -> Any:
     return getattr(owner, name)
 
 
+def _int(value: Any) -> Any:
+    """A quotient of sizes is whole already."""
+    term = term_of(value)
+    is_size = isinstance(term, Term) and term[0] == "floordiv" and term[1][0] == "getitem"
+    return value if is_size and term[1][1][0] == "shape" and type(term[2]) is int else int(value)
+
+
+def _len(value: Any) -> int:
+    is_shape = isinstance(value, Symbol) and value.term[0] == "shape"
+    return len(list(value) if is_shape else value)
+
+
 _BUILTINS = {
-    "len": len,
+    "int": _int,
+    "len": _len,
     "range": range,
     "tuple": tuple,
     "isinstance": _isinstance,
@@ -255,6 +287,16 @@ class _Hidden:
         raise Opaque
 
     __setattr__ = __delattr__ = __bool__ = __eq__ = _refuse
+
+
+class _Factory(_Hidden):
+    """Stands for a table that makes activations by their names."""
+
+    def __init__(self, table: dict[str, Any], run: Run) -> None:
+        vars(self).update(_table=table, _run=run)
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)["_run"].made(vars(self)["_table"], name)
 
 
 class _Object(_Hidden):

@@ -95,8 +95,12 @@ class Symbol:
         return Symbol(term, self.run)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "ndim" and self._has_rank(self.term):
+            return self.run.rank
         if name in ("dtype", "shape", "ndim"):
             return self.derive(name, self)
+        if name == "values" and self.term[0] == "max":
+            return self[0]
         if not callable(getattr(torch.Tensor, name)):
             self._refuse()
         return lambda *args, **kwargs: self.derive(name, self, *args, **kwargs)
@@ -105,9 +109,16 @@ class Symbol:
         return bool(self.run.decide())
 
     def __iter__(self) -> Iterator[Symbol]:
+        if self.term[0] == "shape" and self._has_rank(self.term[1]):
+            return (self[place] for place in range(self.run.rank))
         if self.term[0] != "chunk":
             self._refuse()
         return (self[place] for place in range(self.term[2]))
+
+    def _has_rank(self, term: Term) -> bool:
+        """Whether the run knows the rank of its inputs, and `term` shares it."""
+        steps = {part[0] for part in term.parts()}
+        return bool(self.run and self.run.rank) and steps <= {"input", "mul", "sigmoid", "silu"}
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise TypeError("a formula has no such step")

@@ -16,6 +16,7 @@ from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven
 from apex._fuse.swap import count
 from apex._models.libraries import transformers
+from apex._models.rules import sinks
 from apex._models.tower.memory import kept
 from apex._models.tower.packing.batch import Batch, sdpa_arguments
 
@@ -37,17 +38,39 @@ class _Queries:
         raise Unproven("a layer's attention adds a bias of its own")
 
 
+def attend_packed(
+    sdpa: Any, module: Any, q: Any, k: Any, v: Any, batch: Batch, options: dict[str, Any]
+) -> Any:
+    return kept.attention(lambda: sdpa(module, _Queries(q, batch), k, v, None, **options), q, k, v)
+
+
+def _with_sinks(found: sinks.Sinks, interface: Any, module: Any, given: Any, options: Any) -> Any:
+    is_packed = isinstance(given[3], Batch)
+    try:
+        if not is_packed:
+            count(module, _NAME, "the batch is not packed")
+            sinks.check_masked(module, found, *given, options)
+    except Unproven as reason:
+        count(module, sinks.NAME, str(reason))
+        return interface(module, *given, **options)
+    count(module, _NAME, calls=is_packed)
+    count(module, sinks.NAME)
+    route = found.packed if is_packed else found.masked
+    return kept.attention(lambda: route(*given), *given[:3])
+
+
 def attend(
     interface: Callable[..., Any], module: Any, q: Any, k: Any, v: Any, mask: Any, /, **options: Any
 ) -> Any:
     is_sdpa = transformers.is_sdpa(interface)
+    found = None if is_sdpa else sinks.sinks_of(interface, module, q, k, options)
+    if found is not None:
+        return _with_sinks(found, interface, module, (q, k, v, mask), options)
     if not isinstance(mask, Batch):
         count(module, _NAME, "the batch is not packed, so the model's own attention serves it")
     elif is_sdpa:
         count(module, _NAME)
-        return kept.attention(
-            lambda: interface(module, _Queries(q, mask), k, v, None, **options), q, k, v
-        )
+        return attend_packed(interface, module, q, k, v, mask, options)
     else:
         raise Unproven('its attention is not PyTorch\'s; use attn_implementation="sdpa"')
     if not is_sdpa:

@@ -1,10 +1,11 @@
-"""Runs the convolution that cuts an image into patches as one matrix product.
+"""Runs the convolution that cuts an image or a video into patches as one matrix product.
 
 cuDNN pads an image's few channels to eight and transposes it, which takes several times as long.
 """
 
 from __future__ import annotations
 
+from operator import mod
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,12 @@ from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
 from apex._fuse.rule import Replacement, Rule, Unproven, is_plain
 
 _MOST_CHANNELS, _LEAST_SIDE = 4, 8
-_CONVOLUTION = given().derive(
-    "conv2d", given(), *map(unknown, ("weight", "bias", "stride")), (0, 0), (1, 1), 1
-)
+_CONVOLUTIONS = [
+    given().derive(
+        f"conv{n}d", given(), *map(unknown, ("weight", "bias", "stride")), (0,) * n, (1,) * n, 1
+    )
+    for n in (2, 3)
+]
 
 
 class _Convolution(NamedTuple):
@@ -30,7 +34,7 @@ class _Convolution(NamedTuple):
 
 
 def _interpret(term: Term) -> _Convolution | None:
-    found = match(_CONVOLUTION, term)
+    found = match(_CONVOLUTIONS[0], term) or match(_CONVOLUTIONS[1], term)
     if found is None or attribute_name(found["weight"]) != "weight":
         return None
     adds_bias = found["bias"] is not None
@@ -58,21 +62,22 @@ def _forward(module: Any, x: Tensor) -> Tensor:
     # In fp32 the two would follow different settings for TF32.
     if (modes.autocast_dtype(x) or x.dtype) not in (torch.float16, torch.bfloat16):
         raise Unproven("it does not run in 16 bits")
-    channels, high, wide = weight.shape[1:]
-    if x.dim() != 4 or x.shape[1] != channels or x.shape[2] % high or x.shape[3] % wide:
+    axes, sides = weight.dim(), weight.shape[2:]
+    if x.dim() != axes or x.shape[1] != weight.shape[1] or any(map(mod, x.shape[2:], sides)):
         raise Unproven("its input is not a batch of whole patches")
     # The original answers in the layout of its arguments. Of one channel, only the stride tells it.
     if not (x.numel() and all(t.is_contiguous() and t.stride(1) > 1 for t in (x, weight))):
         raise Unproven("its input or its weight is not contiguous")
-    patches = x.unflatten(3, (-1, wide)).unflatten(2, (-1, high)).permute(0, 2, 4, 1, 3, 5)
-    y = functional.linear(patches.flatten(3), weight.flatten(1), bias)
-    return y.permute(0, 3, 1, 2).contiguous()
+    cut = [size for whole, side in zip(x.shape[2:], sides) for size in (whole // side, side)]
+    x = x.view(*x.shape[:2], *cut)
+    patches = x.permute(*range(0, x.dim(), 2), *range(1, x.dim(), 2)).flatten(axes - 1)
+    return functional.linear(patches, weight.flatten(1), bias).movedim(-1, 1).contiguous()
 
 
 def _offer(module: nn.Module) -> Replacement | None:
-    if not isinstance(module, nn.Conv2d):
+    if not isinstance(module, (nn.Conv2d, nn.Conv3d)):
         return None
-    pays = module.in_channels <= _MOST_CHANNELS and min(module.kernel_size) >= _LEAST_SIDE
+    pays = module.in_channels <= _MOST_CHANNELS and min(module.kernel_size[-2:]) >= _LEAST_SIDE
     return Replacement(_forward) if pays and _patch_cutter(module) else None
 
 

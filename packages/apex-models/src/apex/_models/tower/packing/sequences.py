@@ -95,13 +95,22 @@ def rows(batch: int, length: int) -> Sequences:
     return Sequences((batch, length), torch.arange(batch * length, device="cpu"), [length] * batch)
 
 
-def read(mask: Tensor, batch: int, length: int) -> Sequences:
-    """Waits for the GPU."""
-    if mask.dtype is not torch.bool or mask.shape not in [
-        (n, 1, length, length) for n in (1, batch)
-    ]:
+def _spans_of(mask: Tensor) -> Tensor:
+    if mask.dtype is torch.bool:
+        return SPANS(mask).cpu()  # type: ignore[no-any-return]
+    spans = torch.stack((SPANS(mask == 0), SPANS(mask <= torch.finfo(mask.dtype).min))).cpu()
+    if (spans[0, 2] + spans[1, 2] != mask.shape[2]).any():
+        raise Unproven("its mask holds other numbers than 0 and the lowest")
+    return spans[0]
+
+
+def read(mask: Tensor, batch: int, length: int, takes_numbers: bool = False) -> Sequences:
+    """Waits for the GPU. A mask of numbers is one that is added to the scores."""
+    is_added = takes_numbers and mask.is_floating_point() and not mask.requires_grad
+    fits = mask.shape in [(n, 1, length, length) for n in (1, batch)]
+    if not (fits and (mask.dtype is torch.bool or is_added)):
         raise Unproven('its mask is not one of flags for all heads; use attn_implementation="sdpa"')
-    first, last, count = SPANS(mask[:, 0].expand(batch, -1, -1)).cpu()
+    first, last, count = _spans_of(mask[:, 0]).expand(-1, batch, -1)
     at = torch.arange(length, dtype=torch.int32, device="cpu")
     sides = torch.stack((at - first, last - at, count - 1))
     kept = sides.amin(0) >= 0

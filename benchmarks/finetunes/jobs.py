@@ -10,7 +10,7 @@ from typing import Any, Dict, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.finetunes import diffusion
+from benchmarks.finetunes import diffusion, media
 from benchmarks.harness import LOSS_TOLERANCE, OURS, check_losses
 from benchmarks.jobs import GEMMA, LLAMA, QWEN, decoder
 
@@ -29,7 +29,9 @@ class Job(NamedTuple):
 
     Rows are padded on the right unless they are `left` or `packed`. TRL's jobs run on texts whose
     parts add up to about those lengths. GRPO's rows are answers of 256 tokens to one prompt.
-    The trait `latents` marks a job of diffusers, whose batches `diffusion.py` makes.
+    A `recurrent` model carries a state along each row, so its rows cannot be laid end to end.
+    The trait `latents` marks a job of diffusers, whose batches `diffusion.py` makes, and
+    `media` one with images or speech, which `media.py` makes.
     """
 
     title: str
@@ -48,9 +50,11 @@ class Job(NamedTuple):
 _LLAMA_8B = decoder(128256, 4096, 14336, 32, 32, 8, 128, tie_word_embeddings=False)
 _QWEN_2 = decoder(151936, 1536, 8960, 28, 12, 2, 128)
 _MISTRAL = decoder(32768, 2048, 5632, 16, 16, 4, 128, sliding_window=1024)
+_HYBRID = decoder(248320, 1024, 3584, 24, 8, 2, 256, linear_num_value_heads=16)
 _CHAT, _LORA, _TRL = (500, 2048), "lora checkpoint", "fp32 checkpoint"
 _FLUX, _LATENTS = {"num_layers": 4, "num_single_layers": 8}, f"{_LORA} latents"
 _WAN = {"num_layers": 12, "num_attention_heads": 12, "ffn_dim": 8960}
+_OSS = decoder(201088, 2880, 2880, 4, 64, 8, 64, tie_word_embeddings=False, num_local_experts=32)
 JOBS = {
     "sft-1b": Job("Llama 3.2 1B, fp32 weights", "llama", LLAMA, "fp32 checkpoint", 8, _CHAT),
     "gemma-1b": Job("Gemma 3 1B", "gemma3_text", GEMMA, "checkpoint", 8, _CHAT),
@@ -58,9 +62,13 @@ JOBS = {
     "lora-8b": Job("Llama 3.1 8B, LoRA", "llama", _LLAMA_8B, _LORA, 4, _CHAT, 6),
     "qlora-8b": Job("Llama 3.1 8B, QLoRA", "llama", _LLAMA_8B, f"{_LORA} nf4", 2, (250, 2048)),
     "long-8b": Job("Llama 3.1 8B, LoRA, long", "llama", _LLAMA_8B, _LORA, 1, (10**6, 32768), 1),
+    "hybrid-0.8b": Job("Qwen3.5 0.8B", "qwen3_5_text", _HYBRID, "recurrent", 2, (10**6, 2048), 4),
     "bert-classify": Job("BERT base, classifier", "bert", {}, "fp32 classify", 32, (100, 512), 12),
     "short-1.5b": Job("Qwen2.5 1.5B, LoRA", "qwen2", _QWEN_2, f"{_LORA} left", 16, (120, 512)),
     "window-0.8b": Job("Mistral 0.8B", "mistral", _MISTRAL, "checkpoint", 4, (1500, 4096)),
+    "oss-20b": Job("gpt-oss 20B, 4 layers", "gpt_oss", _OSS, "", 2, (10**6, 2048), 3),
+    "vl-2b": Job("Qwen3-VL 2B", "qwen3_vl", media.QWEN3_VL, "checkpoint media", 4, (300, 1024)),
+    "whisper-large": Job("Whisper large-v3", "whisper", media.WHISPER, "media", 8, (60, 448)),
     "flux-lora": Job("Flux, 12 blocks, LoRA", "flux", _FLUX, _LATENTS, 1, (4608, 4608), 4),
     "wan-lora": Job("Wan 1.3B, 12 blocks, LoRA", "wan", _WAN, _LATENTS, 1, (8312, 8312), 4),
     "trl-sft": Job("Qwen3 0.6B, SFTTrainer", "qwen3", QWEN, f"{_TRL} sft", 8, (500, 1000)),
@@ -96,9 +104,12 @@ def entries(name: str) -> list[Entry]:
     job, peers = JOBS[name], ["pytorch", "compile"]
     if job.has("latents"):
         return [Entry(name, contender) for contender in (*peers, OURS, NO_HOPPER, LEAST)]
+    if job.has("media") or job.model_type == "gpt_oss":
+        peers += ["liger"] * (job.model_type != "whisper")
+        return [Entry(name, contender) for contender in (*peers, OURS, NO_HOPPER)]
     peers += ["liger"] * (not job.has("classify"))
     peers += [UNSLOTH] * (not job.has("classify", *TRL))
-    if job.timed > 1 and not job.has("classify"):
+    if job.timed > 1 and not job.has("recurrent", "classify"):
         peers += [peer + TUNED for peer in peers]
     ours = [OURS, NO_HOPPER, *[LEAST] * job.has("checkpoint"), *[UNSHARED] * job.has("dpo", "grpo")]
     return [Entry(name, contender) for contender in (*peers, *ours)]
@@ -119,8 +130,12 @@ def shortened(job: Job, **changes: Any) -> Job:
     """Two layers, one of each kind, are enough to fill a compiler's cache."""
     if job.has("latents"):
         return job._replace(config=diffusion.shortened(job.config))
+    if job.has("media"):
+        return job._replace(config=media.shortened(job.config))
     if job.model_type == "gemma3_text":
         changes.update(layer_types=["sliding_attention", "full_attention"])
+    if job.has("recurrent"):
+        changes.update(layer_types=["linear_attention", "full_attention"])
     return job._replace(config={**job.config, "num_hidden_layers": 2, **changes})
 
 
@@ -138,6 +153,8 @@ def make_model(job: Job) -> Any:
     torch.manual_seed(0)
     if job.has("latents"):
         return diffusion.make_model(job.model_type, job.config, DEVICE).train()
+    if job.has("media"):
+        return media.make_model(job.model_type, job.config, DEVICE).train()
     task = "SequenceClassification" if job.has("classify") else "CausalLM"
     config = make_config(job) if job.has(*TRL) else make_config(job, use_cache=False)
     with torch.device(DEVICE):
@@ -163,7 +180,8 @@ def _quantize(model: Any) -> None:
 
 def make_rows(job: Job, seed: int, count: int) -> list[list[Tensor]]:
     """The tokens of each row of `count` batches."""
-    random, vocabulary = torch.Generator().manual_seed(seed), make_config(job).vocab_size
+    random = torch.Generator().manual_seed(seed)
+    vocabulary = 2 if job.has("media") else make_config(job).vocab_size
     (median, cap), batches = job.lengths, []
     for _ in range(count):
         lengths = (median * (0.7 * torch.randn(job.rows, generator=random)).exp()).clamp(16, cap)
@@ -181,6 +199,8 @@ def labels_of(row: Tensor) -> Tensor:
 def collate(job: Job, rows: Any, is_tuned: bool) -> Batch:
     if job.has("latents"):
         return {name: tensor.to(DEVICE) for name, tensor in rows.items()}
+    if job.has("media"):
+        return {name: t.to(DEVICE) for name, t in media.collate(job.model_type, rows).items()}
     lengths = torch.tensor([len(row) for row in rows])
     batch: Batch = {"input_ids": rows, "labels": [labels_of(row) for row in rows]}
     if is_tuned or job.has("packed"):
@@ -231,6 +251,9 @@ def make_batches(job: Job, seed: int, count: int) -> list[Any]:
     if job.has("latents"):
         random = torch.Generator().manual_seed(seed)
         return [diffusion.make_batch(job.model_type, random, DEVICE) for _ in range(count)]
+    if job.has("media"):
+        random, texts = torch.Generator().manual_seed(seed), make_rows(job, seed, count)
+        return [[media.make_row(job.model_type, len(t), random, DEVICE) for t in b] for b in texts]
     return (make_texts if job.has(*TRL) else make_rows)(job, seed, count)
 
 

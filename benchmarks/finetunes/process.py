@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -42,7 +43,7 @@ def load(entry: Entry, scratch: Path, unsloth: Path | None, empty_caches: bool) 
         sys.path.insert(0, str(unsloth))
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         modules = ["unsloth"]  # It must come before transformers.
-    folder = job.model_type.partition("_")[0]
+    folder = re.sub("_text$", "", job.model_type)
     modules += [
         f"diffusers.models.transformers.transformer_{folder}"
         if job.has("latents")

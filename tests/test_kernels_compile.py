@@ -4,9 +4,11 @@ from itertools import product
 
 import pytest
 
+from apex._core import archs
 from apex._core.nvrtc import Target, find_nvrtc
 from apex._dense.activations import GELU_ERF, GELU_TANH, SILU
 from apex._dense.products.hopper import plans as hopper
+from apex._linear_attention.delta import plans as delta
 from apex._norm.branch import plans as branch
 from apex_build import kernels
 from apex_build.package import ROOT
@@ -59,3 +61,13 @@ def test_the_branch_compiles_without_spills(stream, cols):
     variants = [branch.backward(form, matrices, (sums,) * 3, False) for sums in (False, True)]
     for variant in (branch.forward(form, "bf16", stream, "f32", "bf16", stream), *variants):
         assert find_nvrtc().compile(variant, Target(90)).local_bytes == 0, variant
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "width", "group"),
+    [(90, "bf16", 128, 2), (80, "bf16", 128, 1), (86, "f16", 128, 3), (90, "bf16", 64, 4)],
+)
+def test_the_delta_rule_compiles_without_spills(arch, dtype, width, group):
+    plan = delta.plan(dtype, "f32", dtype, width, width, group, archs.shared_bytes(arch))
+    for variant in (plan.prepare, plan.outputs, plan.states, plan.gradients):
+        assert find_nvrtc().compile(variant, Target(arch)).local_bytes == 0, variant

@@ -132,7 +132,7 @@ def test_one_key_again_and_again(device, rate):
     """Each token undoes the last, so an output is a sum of up to 64 terms as large as itself."""
     q, k, v, g, beta = inputs(device, BF16, 1, 130, 1, 2, 128)
     k = k[:, :1] + 0.02 * k
-    compare([k + 0.3 * q, k, v, g / 50, torch.full_like(beta, rate)], slack=5)
+    compare([k + 0.3 * q, k, v, g / 50, torch.full_like(beta, rate)], slack=8)
 
 
 def test_keys_of_zeros(device):

@@ -28,7 +28,7 @@ struct alignas(16) Keys {
 // For each chunk and head. `sums` is G in powers of two.
 struct alignas(16) Gates { float e[CHUNK], f[CHUNK], beta[CHUNK], sums[CHUNK]; };
 struct alignas(16) Mixing {
-  T triangles[CHUNK * CHUNK];  // -M below the diagonal, and P^T from it on.
+  T triangles[CHUNK * CHUNK];  // P up to the diagonal, and -M^T above it.
   Gates gates;
 };
 

@@ -85,7 +85,7 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
                               float scale, int normalized) {
   Shared& shared = *dynamic_shared<Shared>();
   const int key_head = blockIdx.x % key_heads, heads = key_heads * GROUP;
-  const int warp = threadIdx.x / WARP, row = warp % BLOCKS, half = warp / BLOCKS;
+  const int warp = own_warp(), row = warp % BLOCKS, half = warp / BLOCKS;
   const Layout layout{bounds, sequences, tokens};
   bool is_spare;
   const Span span = layout.chunk(blockIdx.x / key_heads, is_spare);

@@ -1,28 +1,45 @@
 // All that a chunk needs and that depends on no state: its `Keys` and each head's `Mixing`.
 //
-// Mapping   A block takes one slot and key head, and that head's GROUP heads two at a time.
-// Numerics  M comes from forward substitution in fp32, one thread to a column. A series of powers
-//           of A would be cheaper, but its terms grow like binomials where keys repeat.
+// Mapping   A block takes one slot and key head, and that head's GROUP heads in turn. A warp has 16
+//           rows of `triangles`. Its blocks count from the diagonal to the right, and wrap around.
+// Numerics  M^T = A^T - M^T beta A^T is solved by substitution, with twice the digits of T. A series
+//           of powers of A would be cheaper, but its terms grow like binomials where keys repeat.
 
 #include "chunks.cuh"
 #include "refuse.cuh"
 #include "row_reduce.cuh"
 
-constexpr int PIECES = WIDTH / 8, ROWS_AT_ONCE = THREADS / PIECES, AT_ONCE = GROUP > 1 ? 2 : 1;
+constexpr int PIECES = WIDTH / 8, ROWS_AT_ONCE = THREADS / PIECES;
 // A stronger decay than 2^-64 changes no result, and would cost the running sum its digits.
 constexpr float STRONGEST_DECAY = -64.0f;
 using KeyTile = Tile<CHUNK, 1>;
-using Triangles = Tile<CHUNK, 1>;
+
+// A block as the sum of two in T.
+struct Split {
+  Left high, low;
+  INLINE explicit Split(const Block& x) : high(x.rounded()), low((x + widened(high) * -1.0f).rounded()) {}
+};
+
+// The right factors of the substitution: -beta A^T, but -beta M^T in the blocks on the diagonal.
+struct System {
+  alignas(16) T high[CHUNK * CHUNK], low[CHUNK * CHUNK];
+
+  INLINE void write(int row, int col, const Split& x) { Tile<CHUNK>{high}.write(row, col, x.high), Tile<CHUNK>{low}.write(row, col, x.low); }
+
+  INLINE void add_product(Block& sum, const Split& x, int row, int col) {
+    const Right larger_part = Tile<CHUNK>{high}.right(row, col);
+    sum.add(x.low, larger_part), sum.add(x.high, Tile<CHUNK>{low}.right(row, col)), sum.add(x.high, larger_part);
+  }
+};
 
 struct Shared {
   union {
     alignas(16) T keys[2][PIECES * KeyTile::PITCH];
-    alignas(16) float system[AT_ONCE][CHUNK][CHUNK + 4];  // A^T
+    System system;
   };
-  alignas(16) T triangles[AT_ONCE][CHUNK / 8 * Triangles::PITCH];
-  Gates gates[AT_ONCE];
+  Gates gates[GROUP];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "");
+static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == BLOCKS * WARP, "");
 
 struct Rows {
   Piece pieces[CHUNK / ROWS_AT_ONCE];
@@ -50,8 +67,8 @@ struct Rows {
   }
 };
 
-template <int COLS> INLINE void store_without_pad(T* target, Tile<CHUNK, 1> tile) {
-  UNROLL for (int i = 0; i < CHUNK * COLS / 8; i += THREADS) {
+INLINE void store_without_pad(T* target, KeyTile tile) {
+  UNROLL for (int i = 0; i < CHUNK * PIECES; i += THREADS) {
     store_packed(target + 8 * (i + threadIdx.x), load_packed<8>(tile.piece(threadIdx.x % CHUNK, threadIdx.x / CHUNK + i / CHUNK)));
   }
 }
@@ -72,36 +89,26 @@ INLINE void sum_gates(Gates& gates, const G* g, const BETA* beta, int stride, in
   store(gates.beta + 2 * lane(), rates), store(gates.sums + 2 * lane(), sums);
 }
 
-template <int FROM, int TO> INLINE void eliminate(float (&m)[CHUNK], const float (&system)[CHUNK][CHUNK + 4], const float* beta) {
-  UNROLL for (int k = FROM; k < TO; ++k) {
-    const float written = beta[k] * m[k];
-    UNROLL for (int i = (k + 1) / 4 * 4; i < CHUNK; i += 4) {
-      const Floats<4> a = load<4>(&system[k][i]);
-      UNROLL for (int j = 0; j < 4; ++j) {
-        if (i + j > k) m[i + j] -= a[j] * written;
+// Solves m = a + m @ steps, where both are zero up to the diagonal.
+INLINE Block substitute(Block m, const Block& steps) {
+  UNROLL for (int k = 1; k < 15; ++k) {
+    const int late = k / 8;
+    UNROLL for (int rows = 0; rows <= late; ++rows) {
+      const float known = __shfl_sync(ALL_LANES, m.at[4 * late + 2 * rows + k % 2], k % 8 / 2, 4);
+      UNROLL for (int i = 2 * late; i < 4; ++i) {
+        const int place = i / 2 * 4 + i % 2;
+        m.at[place + 2 * rows] += known * __shfl_sync(ALL_LANES, steps.at[place + 2 * late], k % 8 * 4 + lane() % 4);
       }
     }
   }
-}
-
-INLINE void solve_column(Triangles triangles, const float (&system)[CHUNK][CHUNK + 4], const float* beta, int col) {
-  float m[CHUNK];
-  UNROLL for (int i = 0; i < CHUNK; i += 4) {
-    const Floats<4> a = load<4>(&system[col][i]);
-    UNROLL for (int j = 0; j < 4; ++j) m[i + j] = a[j];
-  }
-  if (col < WARP) eliminate<0, WARP>(m, system, beta);
-  eliminate<WARP, CHUNK>(m, system, beta);
-  UNROLL for (int i = 1; i < CHUNK; ++i) {
-    if (i > col) *triangles.element(i, col) = from_float<T>(-m[i]);
-  }
+  return m;
 }
 
 // Also refuses bad bounds, and clears the spare tokens of `o` if that is given.
 KERNEL delta_prepare(const T* q, const T* k, const G* g, const BETA* beta, const int* bounds, Keys* all_keys, Mixing* all_mixing, T* o,
                      Strides q_strides, Strides k_strides, int sequences, int tokens, int key_heads, float scale, float eps) {
   Shared& shared = *dynamic_shared<Shared>();
-  const int slot = blockIdx.x / key_heads, key_head = blockIdx.x % key_heads, heads = key_heads * GROUP, warp = threadIdx.x / WARP;
+  const int slot = blockIdx.x / key_heads, key_head = blockIdx.x % key_heads, heads = key_heads * GROUP, warp = own_warp();
   const Layout layout{bounds, sequences, tokens};
   if (bounds && key_head == 0 && threadIdx.x == 0 && slot <= sequences) {
     in_range(slot ? "each of bounds, given the one before it," : "the first of bounds", bounds[slot], slot ? layout.bound(slot - 1) : 0, slot ? tokens : 0);
@@ -118,54 +125,55 @@ KERNEL delta_prepare(const T* q, const T* k, const G* g, const BETA* beta, const
   Keys& keys = all_keys[blockIdx.x];
   const KeyTile k_tile{shared.keys[0]}, q_tile{shared.keys[1]};
   const Rows k_rows(span.first(k, k_strides, key_head), k_strides[1], span.count), q_rows(span.first(q, q_strides, key_head), q_strides[1], span.count);
-  if (warp < AT_ONCE) sum_gates(shared.gates[warp], g + place + warp, beta + place + warp, heads, span.count);
+  _Pragma("unroll 1") for (int head = warp; head < GROUP; head += BLOCKS) sum_gates(shared.gates[head], g + place + head, beta + place + head, heads, span.count);
   k_rows.normalize_into(k_tile, keys.k_factor, eps), q_rows.normalize_into(q_tile, keys.q_factor, eps);
   __syncthreads();
-  store_without_pad<WIDTH>(keys.k, k_tile), store_without_pad<WIDTH>(keys.q, q_tile);
+  store_without_pad(keys.k, k_tile), store_without_pad(keys.q, q_tile);
 
-  // A warp has 16 rows of K K^T and K Q^T, from the diagonal on.
-  Block kk[BLOCKS] = {}, kq[BLOCKS] = {};
+  // K K^T from the diagonal on, and Q K^T up to it.
+  Block products[BLOCKS] = {}, own_scores = {};
   _Pragma("unroll 2") for (int i = 0; i < KEY_BLOCKS; ++i) {
-    const Left own = k_tile.left(warp, i);
-    UNROLL for (int col = 0; col < BLOCKS; ++col) {
-      if (col >= warp) kk[col].add(own, k_tile.right_t(col, i)), kq[col].add(own, q_tile.right_t(col, i));
+    const Left own_k = k_tile.left(warp, i), own_q = q_tile.left(warp, i);
+    products[0].add(own_k, transposed(own_k)), own_scores.add(own_q, transposed(own_k));
+    UNROLL for (int d = 1; d < BLOCKS; ++d) {
+      Left own;
+      UNROLL for (int j = 0; j < 4; ++j) own.pair[j] = warp + d < BLOCKS ? own_k.pair[j] : own_q.pair[j];
+      products[d].add(own, k_tile.right_t((warp + d) % BLOCKS, i));
     }
   }
 
-  _Pragma("unroll 1") for (int head = 0; head < GROUP; head += AT_ONCE) {
-    const int count = smaller(AT_ONCE, GROUP - head);
-    __syncthreads();
-    if (head > 0) {
-      if (warp < count) sum_gates(shared.gates[warp], g + place + head + warp, beta + place + head + warp, heads, span.count);
-      __syncthreads();
-    }
-    _Pragma("unroll 1") for (int which = 0; which < count; ++which) {
-      const float* sums = shared.gates[which].sums;
-      const Block from = by_row(sums + 16 * warp);
-      UNROLL for (int col = 0; col < BLOCKS; ++col) {
-        const Block to = by_col(sums + 16 * col);
-        Block a, p;
-        UNROLL for (int i = 0; i < 8; ++i) {
-          const int distance = 16 * (col - warp) + Block::col(i) - Block::row(i);
-          const float decay = fast_exp2(to.at[i] - from.at[i]);
-          a.at[i] = distance > 0 ? kk[col].at[i] * decay : 0.0f;
-          p.at[i] = distance >= 0 ? kq[col].at[i] * decay * scale : 0.0f;
-        }
-        Triangles{shared.triangles[which]}.write(warp, col, p.rounded());
-        UNROLL for (int i = 0; i < 8; i += 2) {
-          store(&shared.system[which][16 * warp + Block::row(i)][16 * col + Block::col(i)], Floats<2>{{a.at[i], a.at[i + 1]}});
-        }
+  _Pragma("unroll 1") for (int head = 0; head < GROUP; ++head) {
+    const Gates& gates = shared.gates[head];
+    Mixing& mixing = all_mixing[i64(blockIdx.x) * GROUP + head];
+    const Tile<CHUNK> triangles{mixing.triangles};
+    if (threadIdx.x < sizeof gates / 16) store(mixing.gates.e + 4 * threadIdx.x, load<4>(gates.e + 4 * threadIdx.x));
+    const Block own_sums = by_row(gates.sums + 16 * warp), minus_beta = by_row(gates.beta + 16 * warp) * -1.0f;
+    Block m[BLOCKS], p;
+    UNROLL for (int d = 0; d < BLOCKS; ++d) {
+      const Block sums = by_col(gates.sums + (warp + d) % BLOCKS * 16);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const bool is_upper = d > 0 ? warp + d < BLOCKS : Block::col(i) > Block::row(i);
+        const float decay = fast_exp2((sums.at[i] - own_sums.at[i]) * (is_upper ? 1.0f : -1.0f));
+        m[d].at[i] = d > 0 || is_upper ? products[d].at[i] * decay : 0.0f;
+        if (d == 0) p.at[i] = is_upper ? 0.0f : own_scores.at[i] * decay * scale;
       }
     }
+    m[0] = substitute(m[0], m[0] * minus_beta);
     __syncthreads();
-    if (const int which = threadIdx.x / CHUNK; which < count) {
-      solve_column({shared.triangles[which]}, shared.system[which], shared.gates[which].beta, threadIdx.x % CHUNK);
+    UNROLL for (int d = 0; d < BLOCKS; ++d) {
+      if (warp + d < BLOCKS) shared.system.write(warp, warp + d, Split(m[d] * minus_beta));
+      else triangles.write(warp, warp + d - BLOCKS, (m[d] * scale).rounded());
     }
     __syncthreads();
-    for (int which = 0; which < count; ++which) {
-      Mixing& mixing = all_mixing[i64(blockIdx.x) * GROUP + head + which];
-      store_without_pad<CHUNK>(mixing.triangles, {shared.triangles[which]});
-      if (threadIdx.x < CHUNK) store(mixing.gates.e + 4 * threadIdx.x, load<4>(shared.gates[which].e + 4 * threadIdx.x));
+    triangles.write(warp, warp, (p + m[0] * -1.0f).rounded());
+    UNROLL for (int d = 1; d < BLOCKS; ++d) {
+      if (warp + d >= BLOCKS) continue;
+      const Split known(m[d - 1]);
+      UNROLL for (int later = 1; later < BLOCKS; ++later) {
+        if (later >= d && warp + later < BLOCKS) shared.system.add_product(m[later], known, warp + d - 1, warp + later);
+      }
+      shared.system.add_product(m[d], Split(m[d]), warp + d, warp + d);
+      triangles.write(warp, warp + d, (m[d] * -1.0f).rounded());
     }
   }
 }

@@ -32,7 +32,7 @@ class _Launch:
     ) -> None:
         self.gpu = gpu = get_gpu(q.get_device())
         (tokens, key_heads, width), (heads, value_width) = q.shape[-3:], v.shape[-2:]
-        is_served = q.element_size() == 2 and plans.serves(width, value_width)
+        is_served = q.element_size() == 2 and plans.serves(width, value_width, heads // key_heads)
         if gpu.arch < plans.OLDEST_ARCH or not is_served:
             raise KernelUnavailable(
                 "the kernels take 16-bit heads that are 64 or 128 wide, from Ampere on",

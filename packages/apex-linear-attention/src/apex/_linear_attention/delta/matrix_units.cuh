@@ -35,6 +35,8 @@ template <class U> INLINE void multiply_matrices(float* sums, const u32* left, c
 #endif
 
 INLINE int lane() { return threadIdx.x % WARP; }
+// The shuffle shows the compiler that a branch on it splits no warp.
+INLINE int own_warp() { return __shfl_sync(ALL_LANES, int(threadIdx.x / WARP), 0); }
 INLINE int own_row() { return lane() / 4; }
 INLINE int own_col() { return lane() % 4 * 2; }
 
@@ -100,7 +102,7 @@ INLINE Block by_row(const float* values) {
 }
 
 // Which elements of a block on a tile's diagonal are read. The others become zeros.
-enum Part { WHOLE, BELOW_DIAGONAL, FROM_DIAGONAL };
+enum Part { WHOLE, LOWER, STRICTLY_UPPER };
 
 // A matrix of T that is stored as columns of 16-byte *pieces*, so that no bank serves two rows of an
 // 8 x 8 matrix. With a PAD, the same holds for the pieces of a row. Rows and columns of blocks
@@ -131,9 +133,9 @@ template <int ROWS, int PAD = 0> struct Tile {
     load_matrices<TRANSPOSE>(x.pair, piece(lane() % 8 + 8 * (ACROSS ? late : odd), ACROSS ? odd : late) + col * 2 * PITCH + row * 128);
     if (PART != WHOLE && row == col) {
       const int depth = TRANSPOSE ? own_col() - own_row() : own_row() - own_col();
-      const u32 below = (depth > 0 ? 0xffffu : 0) | (depth + (TRANSPOSE ? 1 : -1) > 0 ? 0xffff0000u : 0);
-      const u32 kept = PART == BELOW_DIAGONAL ? below : ~below;
-      x.pair[0] &= kept, x.pair[3] &= kept, x.pair[(PART == BELOW_DIAGONAL) == ACROSS ? 1 : 2] = 0;
+      const u32 lower = (depth >= 0 ? 0xffffu : 0) | (depth + (TRANSPOSE ? 1 : -1) >= 0 ? 0xffff0000u : 0);
+      const u32 kept = PART == LOWER ? lower : ~lower;
+      x.pair[0] &= kept, x.pair[3] &= kept, x.pair[(PART == LOWER) == ACROSS ? 1 : 2] = 0;
     }
     return x;
   }

@@ -11,6 +11,7 @@ from apex._core.variant import Constant, Variant
 CHUNK = 64
 OLDEST_ARCH = 80
 WIDTHS = (64, 128)
+LARGEST_GROUP = 64  # The gates of a key head's heads lie in shared memory together.
 WORKERS = 4  # The warps of a scan's block, with 16 value columns each.
 SCAN_STAGES, GRADIENT_STAGES = 3, 4
 
@@ -27,8 +28,8 @@ class Plan(NamedTuple):
     strips_bytes: int
 
 
-def serves(width: int, value_width: int) -> bool:
-    return width in WIDTHS and value_width > 0 and value_width % 64 == 0
+def serves(width: int, value_width: int, group: int) -> bool:
+    return width in WIDTHS and value_width > 0 and value_width % 64 == 0 and group <= LARGEST_GROUP
 
 
 @functools.lru_cache(maxsize=None)
@@ -55,9 +56,7 @@ def plan(
     padded_piece = 16 * (CHUNK + 1)
     keys, strip = 2 * tile + 2 * vector, 32 * (width + CHUNK)
 
-    at_once = min(group, 2)
-    size = max(width // 4 * padded_piece, at_once * vector * (CHUNK + 4))
-    size += at_once * (8 * padded_piece + 4 * vector)
+    size = width // 4 * padded_piece + group * 4 * vector
     prepare = variant("prepare", "PPPPPPPP 3q 3q iii ff", 128, size, G=g, BETA=beta)
 
     stage = 2 * tile + square + 3 * vector + 2 * WORKERS * padded_piece

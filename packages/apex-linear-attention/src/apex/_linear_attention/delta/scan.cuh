@@ -46,14 +46,14 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
     if constexpr (!BACKWARD) o[t] = o[t] * (by_row(stage.e + 16 * t) * scale);
   }
   UNROLL for (int j = 0; j < BLOCKS; ++j) {
-    UNROLL for (int t = j; t < BLOCKS; ++t) r[t].add(written[j], triangles.right_t<BELOW_DIAGONAL>(t, j));
+    UNROLL for (int t = j; t < BLOCKS; ++t) r[t].add(written[j], triangles.right<STRICTLY_UPPER>(j, t));
   }
   UNROLL for (int j = 0; j < BLOCKS; ++j) {
     const Block n = r[j] * by_col(stage.beta + 16 * j);
     const Left decayed = (n * by_col(stage.f + 16 * j)).rounded();
     UNROLL for (int i = 0; i < KEY_BLOCKS; ++i) state[i].add(decayed, k.right(j, i));
     if constexpr (!BACKWARD) {
-      UNROLL for (int t = j; t < BLOCKS; ++t) o[t].add(triangles.left_t<FROM_DIAGONAL>(j, t), transposed(n.rounded()));
+      UNROLL for (int t = j; t < BLOCKS; ++t) o[t].add(triangles.left<LOWER>(t, j), transposed(n.rounded()));
     } else {
       Tile<16>{kept->tokens}.write(0, j, r[j].rounded());
     }
@@ -78,11 +78,11 @@ INLINE void step_backward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, 
     const Left decayed = (widened(d_o) * (by_col(stage.e + 16 * t) * scale)).rounded();
     UNROLL for (int i = 0; i < KEY_BLOCKS; ++i) state[i].add(decayed, q.right(t, i));
     y[t] = y[t] * by_col(stage.f + 16 * t);
-    UNROLL for (int j = 0; j <= t; ++j) y[j].add(d_o, triangles.right_t<FROM_DIAGONAL>(j, t));
+    UNROLL for (int j = 0; j <= t; ++j) y[j].add(d_o, triangles.right<LOWER>(t, j));
   }
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
     const Left u = (y[t] * by_col(stage.beta + 16 * t)).rounded();
-    UNROLL for (int j = 0; j <= t; ++j) y[j].add(u, triangles.right<BELOW_DIAGONAL>(t, j));
+    UNROLL for (int j = 0; j <= t; ++j) y[j].add(u, triangles.right_t<STRICTLY_UPPER>(j, t));
   }
   UNROLL for (int t = BLOCKS - 1; t >= 0; --t) {
     Tile<16>{kept->tokens}.write(0, t, y[t].rounded());

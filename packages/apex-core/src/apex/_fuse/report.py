@@ -76,9 +76,10 @@ class FuseReport:
 
     def _details(self) -> Iterator[str]:
         modules = Counter(rule for rules in self.swapped.values() for rule in rules.split(", "))
-        for rule, count in modules.items():
+        for rule in {**modules, **{rule: 0 for (rule, _), calls in self.outcomes.items() if calls}}:
             fused, declined = self.calls(rule)
-            yield f"{rule}: in {count} modules, {fused:,} calls fused"
+            where = f"in {modules[rule]} modules" if rule in modules else "within other rules"
+            yield f"{rule}: {where}, {fused:,} calls fused"
             yield from (f"  {calls:,} not: {why}" for why, calls in declined.most_common())
         groups = defaultdict(list)
         for name, reason in self.left_alone.items():

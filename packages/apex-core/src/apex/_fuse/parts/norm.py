@@ -17,6 +17,8 @@ from apex._fuse.rule import is_plain
 from apex._fuse.swap import fusion_of, part_of, probe
 
 KERNEL = "apex.normalization:normalize"
+ADAPTIVE, ADD = "apex.normalization:adaptive_norm", "apex.normalization:add_branch"
+_WIDEST_BRANCH = 8192
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PARAMETER_TYPES = (*modes.PLAIN_TYPES, type(None))
 
@@ -134,3 +136,21 @@ def is_fused_norm(module: nn.Module) -> bool:
 def norm_of(module: Any, x: Any) -> Norm | None:
     """What calling `module` would do to `x`, if that is a norm and nothing else."""
     return part_of(module, x) if is_fused_norm(module) and is_plain(x) else None  # type: ignore[no-any-return]
+
+
+def fits_branch(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether the kernels of `ADAPTIVE` and `ADD` take `x`, with such a gate, weight or bias."""
+    shapes = [parameter.shape for parameter in parameters if parameter is not None]
+    on_device = all(each is None or each.device == x.device for each in parameters)
+    return on_device and x.dtype in _KERNEL_DTYPES and _fit_branch(x.shape, *shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _fit_branch(whole: torch.Size, *shapes: torch.Size) -> bool:
+    """Each has one row, or all such have one for each index of the same leading dimensions."""
+    if not (whole and whole.numel() and whole[-1] % 4 == 0 and whole[-1] <= _WIDEST_BRANCH):
+        return False
+    *leading, cols = whole
+    runs = [(*leading[:at], *[1] * (len(leading) - at), cols) for at in range(len(whole))]
+    padded = {(*[1] * (len(whole) - len(shape)), *shape) for shape in shapes} - {runs[0]}
+    return len(padded) <= 1 and padded.issubset(runs)

@@ -26,7 +26,9 @@ def _offer(centered: bool, module: nn.Module) -> Replacement | None:
     if isinstance(module, nn.GroupNorm):
         raise Unproven("our kernel would change its output's layout; see apex.contrib.group_norm")
     names = " ".join(ancestor.__name__.lower() for ancestor in type(module).__mro__)
-    if ("layernorm" in names or "rmsnorm" in names) and "fused" not in names:
+    if any(map(formula_of, module.children())):  # An adaptive norm, which holds a plain one.
+        return None
+    if ("layernorm" in names or "rmsnorm" in names) and not ("fused" in names or "gated" in names):
         odd = "parametrized" in names
         raise Unproven("it is parametrized" if odd else "its forward is not a formula that we know")
     return None

@@ -13,6 +13,7 @@ from apex._fuse.swap import base_of
 
 _HELPERS, _MODELS = "diffusers.hooks._helpers", "diffusers.models.modeling_utils"
 CHECKPOINTING = "_gradient_checkpointing_func"  # A model calls it with each of its layers.
+ATTENTION, _ATTENTIONS = "dispatch_attention_fn", "diffusers.models.attention_dispatch"
 PROCESSOR = "processor"  # The attribute of an attention module that does its work.
 
 
@@ -33,6 +34,13 @@ def is_checkpointing(function: Any) -> bool:
     known = {"torch", "utils", "checkpoint", "__call__", "is_torch_version"}
     is_default = inspect.isfunction(function) and source.is_from(function, _MODELS)
     return is_default and known.issuperset(function.__code__.co_names)
+
+
+def is_attention(function: Any, options: dict[str, Any]) -> bool:
+    """Whether such a call returns attention's result alone, and has no other effect."""
+    if source.is_from(function, _ATTENTIONS):
+        return not (options.get("attention_kwargs") or options.get("parallel_config"))
+    return inspect.isbuiltin(function)
 
 
 def may_talk_to_ranks(module: nn.Module) -> bool:

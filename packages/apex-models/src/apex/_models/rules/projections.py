@@ -29,10 +29,11 @@ from apex._fuse.parts.linear import (
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
+from apex._models.libraries.diffusers import PROCESSOR
 from apex._models.libraries.transformers import has_head
 
-_JOINT, _BIAS = "joint projections", "bias gradients"
-_THREE, _ONE = "apex.fused_dense:fused_projections", "apex.fused_dense:fused_dense_function"
+JOINT, _BIAS = "joint projections", "bias gradients"
+THREE, _ONE = "apex.fused_dense:fused_projections", "apex.fused_dense:fused_dense_function"
 # Our node costs 45 us more host time than PyTorch's, which only a large output pays for.
 LEAST_OUTPUT = 2**22
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
@@ -82,7 +83,7 @@ def _joined(x: Any, layers: Sequence[nn.Module]) -> Any:
     if not any(map(_is_trained, found)):  # PyTorch's layers then do not keep x for backward.
         raise Unproven("none of its layers is trained")
     given = [layer[:2] if layer.a is None else layer[:6] for layer in found]
-    results = public(_THREE)(in_dtype(x, found[0].compute), given)
+    results = public(THREE)(in_dtype(x, found[0].compute), given)
     return [in_dtype(y, layer.result) for y, layer in zip(results, found)]
 
 
@@ -90,9 +91,9 @@ def share(owner: nn.Module, x: Any, *layers: nn.Module) -> Shared | None:
     try:
         results = _joined(x, layers)
     except Unproven as reason:
-        count(owner, _JOINT, str(reason))
+        count(owner, JOINT, str(reason))
         return None
-    count(owner, _JOINT)
+    count(owner, JOINT)
     return Shared(x, version_of(x), dict(zip(layers, results)))
 
 
@@ -116,28 +117,42 @@ def _only_call(statement: Any, layers: Container[str]) -> tuple[ast.Call, str, s
     return calls[0] if len(calls) == 1 else None
 
 
-def _join(definition: ast.FunctionDef, namespace: Any, layers: Collection[str], name: str) -> bool:
-    """`layers` are the names of the module's linear layers, with or without adapters."""
+def join_three(definition: ast.FunctionDef, layers: Container[str], crossing: bool) -> bool:
+    """`layers` are the names of the module's linear layers, with or without adapters.
+
+    With `crossing`, k and v may read another name than q, and are joined if it is the same tensor.
+    """
     changed = False
     for block in source.blocks(definition):
         for place in reversed(range(len(block) - 2)):
             statements = block[place : place + 3]
             found = [call for call in (_only_call(s, layers) for s in statements) if call]
-            names, inputs = [layer for _, layer, _ in found], {x for _, _, x in found}
-            if len(set(names)) != 3 or len(inputs) != 1:
+            names, inputs = [layer for _, layer, _ in found], [x for _, _, x in found]
+            if len(set(names)) != 3 or len(set(inputs[crossing:])) != 1:
                 continue
-            holes = {"X": inputs.pop(), "SHARED": f"_apex_shared_{statements[0].lineno}"}
+            holes = {
+                "X": inputs[0],
+                "Y": inputs[1],
+                "SHARED": f"_apex_shared_{statements[0].lineno}",
+            }
             rebound = [target for statement in statements[:2] for target in statement.targets]
-            if any(source.mentions(target, ast.Name(holes["X"])) for target in rebound):
+            if any(source.mentions(target, ast.Name(x)) for target in rebound for x in inputs):
                 continue
-            for statement, (call, layer, _) in zip(statements, found):
-                taken = source.fill("_apex_take(self.LAYER, X, SHARED)", call, LAYER=layer, **holes)
+            for statement, (call, layer, x) in zip(statements, found):
+                template = "_apex_take(self.LAYER, OWN, SHARED)"
+                taken = source.fill(template, call, LAYER=layer, OWN=x, **holes)
                 source.replace(statement, call, taken)
             template = "SHARED = _apex_share(self, X, self.Q, self.K, self.V)"
+            template += " if X is Y else None" * (inputs[0] != inputs[1])
             block.insert(
                 place, source.fill(template, statements[0], **dict(zip("QKV", names)), **holes)
             )
             changed = True
+    return changed
+
+
+def _join(definition: ast.FunctionDef, namespace: Any, layers: Collection[str], name: str) -> bool:
+    changed = join_three(definition, layers, crossing=False)
     if not changed and "Attention" in name and len(layers) > 2:  # A name decides only the report.
         raise Unproven("its projections stay apart, since no three in a row read the same input")
     return changed
@@ -158,7 +173,8 @@ def _route(definition: ast.FunctionDef, namespace: Any, biased: Container[str]) 
 
 def _offer_joint(module: nn.Module) -> Edit | None:
     layers = names_of(module, is_dense)
-    return Edit(_join, (layers, type(module).__name__), (share, take)) if layers else None
+    name = "" if hasattr(module, PROCESSOR) else type(module).__name__
+    return Edit(_join, (layers, name), (share, take)) if layers else None
 
 
 def _trains_bias(layer: nn.Module) -> bool:
@@ -172,4 +188,4 @@ def _offer_bias(module: nn.Module) -> Edit | None:
     return Edit(_route, (biased,), (project,)) if biased else None
 
 
-RULES = (Rule(_JOINT, _offer_joint, [_THREE]), Rule(_BIAS, _offer_bias, [_ONE]))
+RULES = (Rule(JOINT, _offer_joint, [THREE]), Rule(_BIAS, _offer_bias, [_ONE]))

@@ -119,7 +119,7 @@ def _join(block: list[Any], place: int, found: source.Holes, norms: Container[st
         if alias and all(isinstance(side, ast.Name) for side in alias.values()):
             continue
         # The kernel saves the sum for backward, so a branch in between must not write to it.
-        if isinstance(statement, ast.If) and not any(map(_may_write, ast.walk(statement))):
+        if isinstance(statement, ast.If) and not source.may_write(statement):
             continue
         for call in ast.walk(statement) if isinstance(statement, (ast.Assign, ast.Return)) else ():
             used = source.match("self.NORM(H)", call, H=found["H"])
@@ -132,13 +132,6 @@ def _join(block: list[Any], place: int, found: source.Holes, norms: Container[st
                 return True
         break
     return False
-
-
-def _may_write(node: ast.AST) -> bool:
-    if isinstance(node, ast.Subscript):
-        return isinstance(node.ctx, ast.Store)
-    in_place_method = isinstance(node, ast.Attribute) and node.attr.endswith("_")
-    return in_place_method or isinstance(node, ast.AugAssign)
 
 
 def _offer(module: nn.Module) -> Edit | None:

@@ -47,9 +47,9 @@ def _done(value: Any) -> Any:
     return value.module(value.x) if type(value) is Pending else value
 
 
-def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
+def described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
     """The values as a proof takes them. Their tensors, pending or not, go into `tensors`."""
-    described: list[Any] = []
+    found: list[Any] = []
     for value in values:
         is_pending = type(value) is Pending
         x = value.x if is_pending else value
@@ -59,11 +59,11 @@ def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
             tensors.append(value)
             value = Blank(x.dim(), x.shape[-1], value.norm.dtype if is_pending else x.dtype)
         elif type(value) in (tuple, list):
-            value = _described(value, tensors)
+            value = described(value, tensors)
         elif type(value) not in CONSTANTS:
             raise Unproven(why_not_plain(value))
-        described.append(value)
-    return tuple(described)
+        found.append(value)
+    return tuple(found)
 
 
 def _keeps_dtype(dtype: torch.dtype, q: Tensor) -> bool:
@@ -138,7 +138,7 @@ def rotate(layer: nn.Module, called: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`called(*args, **kwargs)`, by our kernel if that is a rotation. `args` may be pending."""
     tensors: list[Any] = []
     try:
-        arguments = _described((*args, *kwargs.values()), tensors)
+        arguments = described((*args, *kwargs.values()), tensors)
         rotation = rotation_of(unwrapped(called, layer), arguments, tuple(kwargs))
         if rotation is None:
             raise Unproven(_MISFIT)
@@ -154,7 +154,7 @@ def rotate(layer: nn.Module, called: Any, /, *args: Any, **kwargs: Any) -> Any:
     return called(*args, **kwargs)
 
 
-def _is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
+def is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
         return False
     nodes = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -168,7 +168,7 @@ def _is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
 
 
 def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Container[str]) -> bool:
-    calls: list[Any] = [node for node in ast.walk(definition) if _is_rotation(node, namespace)]
+    calls: list[Any] = [node for node in ast.walk(definition) if is_rotation(node, namespace)]
     for block in source.blocks(definition):
         for place, statement in enumerate(block):
             if isinstance(statement, ast.Assign) and statement.value in calls:

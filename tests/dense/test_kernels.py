@@ -151,8 +151,8 @@ def test_gate_refuses_unlike_halves():
             silu_gate(gate, up)
     with pytest.raises(RuntimeError, match="gate must be a tensor whose last dimension is even"):
         gated_activation(gate[:, 1:])
-    with pytest.raises(ValueError, match="activation must be 'silu', 'gelu' or 'gelu_tanh'"):
-        gated_activation(gate, activation="relu")
+    with pytest.raises(ValueError, match=r"activation must be one of .*'gelu_tanh'"):
+        gated_activation(gate, activation="tanh")
 
 
 @pytest.mark.large

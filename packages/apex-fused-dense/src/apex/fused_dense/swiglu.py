@@ -18,15 +18,25 @@ from apex._dense.gate import op as gate_op
 __all__ = ["FusedSwiGLU", "fused_swiglu_function", "gated_activation", "gated_mlp", "silu_gate"]
 
 
-def gated_activation(gate: Tensor, up: Tensor | None = None, *, activation: str = "silu") -> Tensor:
+def gated_activation(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> Tensor:
     """`activation(gate) * up` in one pass each way, computed in fp32 and rounded once.
 
     `activation` is "silu", "gelu" (exact), "gelu_tanh", "quick_gelu" (`x * sigmoid(1.702 * x)`),
     "relu" or "relu2" (its square). Both tensors have one shape, dtype and device, and rows that lie
     apart are read where they lie. Without `up`, the two are the first and second half of `gate`'s
     last dimension. Neither is changed, and autocast has no effect.
+
+    `limit`, `alpha` and `up_offset` shape the gate as they do in `fused_experts`.
     """
-    h: Tensor = gate_op.gate((gate_code(activation),), gate, up)
+    h: Tensor = gate_op.gate((gate_code(activation), limit, alpha, up_offset), gate, up)
     return h
 
 

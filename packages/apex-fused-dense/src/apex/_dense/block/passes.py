@@ -74,7 +74,7 @@ def forward(steps: Any, options: Any, needs: Sequence[Any], x: Any, *parameters:
 
 def saves(options: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
     """The inputs and the extras, among which y is the last layer's `h` if its slope needs it."""
-    if options.activations[-1] in FROM_OUTPUT:
+    if options.activations[-1] in FROM_OUTPUT and not options.gated:
         return (*inputs, *outputs[1:-2], outputs[0], outputs[-1])
     return (*inputs, *outputs[result_count(options) :])
 

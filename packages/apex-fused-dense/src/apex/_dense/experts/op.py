@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from apex._core.checks import check_floating, check_like, refuse
 from apex._core.declare import Operator
 from apex._dense import checks
-from apex._dense.activations import GELU_TANH, SILU
+from apex._dense.activations import GELU_TANH, SILU, check_shape
 from apex._dense.experts import launch, reference
 
 
@@ -48,10 +47,7 @@ def check(options: Options, x: Tensor, indices: Tensor, shares: Tensor, *weights
             checks.check_like(f"b of {name}_lora", b, (experts, sides[0], a.shape[1]), x)
     if bias is not None:
         checks.check_like("gate_up_bias", bias, (experts, 2 * mid), x)
-    if options.limit is not None and not options.limit >= 0:
-        raise ValueError(f"limit must be from 0 up, or None, got {options.limit}")
-    if not 0 < options.alpha < math.inf:
-        raise ValueError(f"alpha must be positive and finite, got {options.alpha}")
+    check_shape(options.limit, options.alpha)
     return options
 
 

@@ -1,6 +1,6 @@
 // The activations and their slopes, in fp32. The codes are those of activations.py.
 
-enum { NONE, RELU, SIGMOID, GELU_TANH, GELU_ERF, SILU };
+enum { NONE, RELU, SIGMOID, GELU_TANH, GELU_ERF, SILU, RELU_SQUARED, QUICK_GELU };
 
 struct Point { float value, slope; };
 
@@ -29,7 +29,16 @@ INLINE Point silu(float z) {
   return {value, gate + value * (1.0f - gate)};
 }
 
-// GELU or SiLU, whose slopes follow from their input.
+INLINE Point quick_gelu(float z) {
+  const float gate = fast_sigmoid(1.702f * z), value = z * gate;
+  return {value, gate + 1.702f * value * (1.0f - gate)};
+}
+
+// An activation and its slope, from its input.
 template <int KIND> INLINE Point curve(float z) {
+  const float positive = z < 0.0f ? 0.0f : z;  // Keeps a NaN.
+  if constexpr (KIND == RELU) return {positive, z <= 0.0f ? 0.0f : 1.0f};
+  if constexpr (KIND == RELU_SQUARED) return {positive * positive, 2.0f * positive};
+  if constexpr (KIND == QUICK_GELU) return quick_gelu(z);
   return KIND == SILU ? silu(z) : KIND == GELU_TANH ? gelu_tanh(z) : gelu_erf(z);
 }

@@ -4,13 +4,15 @@
 // Numerics  fp32, rounded once at the store.
 // Requires  Contiguous dh and h; every pointer, stride and `cols` aligned to VEC elements.
 
-#include "../include/activation.cuh"
+#include "../include/gate.cuh"
 #include "../include/tile.cuh"
 
 KERNEL gate_backward(const T* dh, const T* gate, const T* up, T* dgate, T* dup, T* h, i64 gate_stride,
-                     i64 up_stride, i64 gradient_stride, i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
+                     i64 up_stride, i64 gradient_stride, float limit, float alpha, float offset, i64 rows,
+                     i64 cols, u32 strips, u32 groups, int shift) {
   const Tile tile(rows, strips, groups, shift);
   if (tile.column >= cols) return;
+  const Gate factors_of{limit, alpha, 1.0f / alpha, offset};
   Packed<T, VEC> grads[BATCH] = {}, gates[BATCH] = {}, ups[BATCH] = {};
   UNROLL for (int k = 0; k < BATCH; ++k) {
     if (!tile.has(tile.first, k)) continue;
@@ -22,10 +24,10 @@ KERNEL gate_backward(const T* dh, const T* gate, const T* up, T* dgate, T* dup, 
   UNROLL for (int k = 0; k < BATCH; ++k) {
     Floats<VEC> of_gate, of_up, values;
     UNROLL for (int i = 0; i < VEC; ++i) {
-      const Point point = curve<KIND>(gates[k][i]);
-      of_gate[i] = grads[k][i] * (ups[k][i] * point.slope);
-      of_up[i] = grads[k][i] * point.value;
-      values[i] = point.value * ups[k][i];
+      const Factors factors = factors_of(gates[k][i], ups[k][i]);
+      of_gate[i] = grads[k][i] * (factors.up.value * factors.gate.slope);
+      of_up[i] = grads[k][i] * (factors.gate.value * factors.up.slope);
+      values[i] = factors.gate.value * factors.up.value;
     }
     if (!tile.has(tile.first, k)) continue;
     const i64 row = tile.row(tile.first, k);

@@ -4,13 +4,14 @@
 // Numerics  fp32, rounded once at the store.
 // Requires  A contiguous h; every pointer, stride and `cols` aligned to VEC elements.
 
-#include "../include/activation.cuh"
+#include "../include/gate.cuh"
 #include "../include/tile.cuh"
 
-KERNEL gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 up_stride,
-                    i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
+KERNEL gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 up_stride, float limit,
+                    float alpha, float offset, i64 rows, i64 cols, u32 strips, u32 groups, int shift) {
   const Tile tile(rows, strips, groups, shift);
   if (tile.column >= cols) return;
+  const Gate factors_of{limit, alpha, 1.0f / alpha, offset};
   Packed<T, VEC> gates[BATCH] = {}, ups[BATCH] = {};
   UNROLL for (int k = 0; k < BATCH; ++k) {
     if (!tile.has(tile.first, k)) continue;
@@ -20,7 +21,10 @@ KERNEL gate_forward(const T* gate, const T* up, T* h, i64 gate_stride, i64 up_st
   }
   UNROLL for (int k = 0; k < BATCH; ++k) {
     Floats<VEC> values;
-    UNROLL for (int i = 0; i < VEC; ++i) values[i] = curve<KIND>(gates[k][i]).value * ups[k][i];
+    UNROLL for (int i = 0; i < VEC; ++i) {
+      const Factors factors = factors_of(gates[k][i], ups[k][i]);
+      values[i] = factors.gate.value * factors.up.value;
+    }
     if (tile.has(tile.first, k)) store(h + tile.row(tile.first, k) * cols + tile.column, values);
   }
 }

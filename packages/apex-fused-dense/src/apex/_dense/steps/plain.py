@@ -24,6 +24,7 @@ from apex._dense.activations import (
     RELU_SQUARED,
     SIGMOID,
     SILU,
+    UNSHAPED,
 )
 from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps.plans import cast_room
@@ -225,10 +226,21 @@ def _halves(both: Sequence[Tensor]) -> Sequence[Tensor]:
     return both[0].narrow(-1, 0, width), both[0].narrow(-1, width, width)
 
 
-def gate(both: Sequence[Tensor], activation: int, *, spare: bool = False) -> Tensor:
+def _limited(gate: Tensor, up: Tensor, shape: Any) -> tuple[Tensor, Tensor]:
+    """The activation's input and the other factor, of which alpha is divided out again."""
+    if shape == UNSHAPED:
+        return _wide(gate), _wide(up)
+    limit, alpha, offset = shape
+    return alpha * _wide(gate).clamp(max=limit), (_wide(up).clamp(-limit, limit) + offset) / alpha
+
+
+def gate(
+    both: Sequence[Tensor], activation: int, *, spare: bool = False, shape: Any = UNSHAPED
+) -> Tensor:
     """activation(gate) * up. `both` is the two, or one tensor whose halves they are."""
     gate, up = _halves(both)
-    return (activate(_wide(gate), activation) * up).to(gate.dtype).contiguous()
+    z, factor = _limited(gate, up, shape)
+    return (activate(z, activation) * factor).to(gate.dtype).contiguous()
 
 
 def linear_gate(
@@ -245,13 +257,24 @@ def linear_gate(
 
 
 def gate_backward(
-    dh: Tensor, both: Sequence[Tensor], activation: int, *, again: bool = False, spare: bool = False
+    dh: Tensor,
+    both: Sequence[Tensor],
+    activation: int,
+    *,
+    again: bool = False,
+    spare: bool = False,
+    shape: Any = UNSHAPED,
 ) -> tuple[list[Tensor], Any]:
     """A gradient for each tensor of `both`, and the gate's output if it is wanted `again`."""
-    z, up = (_wide(half) for half in _halves(both))
+    gate, up = _halves(both)
+    z, factor = _limited(gate, up, shape)
     value = activate(z, activation)
-    grads = [(dh * part).to(dh.dtype).contiguous() for part in (up * _slope(z, activation), value)]
-    h = (value * up).to(dh.dtype) if again else None
+    of_gate, of_up = factor * _slope(z, activation), value
+    if shape != UNSHAPED:
+        of_gate = (of_gate * shape[1]).masked_fill(_wide(gate) > shape[0], 0)
+        of_up = (of_up / shape[1]).masked_fill(_wide(up).abs() > shape[0], 0)
+    grads = [(dh * part).to(dh.dtype).contiguous() for part in (of_gate, of_up)]
+    h = (value * factor).to(dh.dtype) if again else None
     return grads if len(both) == 2 else [torch.cat(grads, -1)], h
 
 

@@ -12,7 +12,7 @@ from apex._core import modes
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name, widest_vector
 from apex._core.variant import Variant
-from apex._dense.activations import FROM_INPUT, GELU_TANH, NONE, RELU
+from apex._dense.activations import FROM_INPUT, GELU_TANH, NONE, RELU, UNSHAPED
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
 from apex._dense.products import choose, cublaslt
 from apex._dense.products.hopper import launch as hopper
@@ -74,13 +74,19 @@ class Planned:
         self.program.add(partial(get_gpu(self.device).load(variant).launch, blocks), arrays, *rest)
 
     def _tiled(
-        self, make: Callable[..., plans.Plan], activation: int, over: Array, *strides: int
+        self,
+        make: Callable[..., plans.Plan],
+        activation: int,
+        over: Array,
+        *strides: int,
+        shape: Any = (),
     ) -> tuple[Callable[..., None], int]:
         """A function that launches an elementwise kernel on its arrays, and the grid's groups."""
         vec = widest_vector(4 if over.dtype is torch.float32 else 8, over.cols)
         for stride in strides:
             vec = widest_vector(vec, stride)
-        return self.tiled(make(type_name(over.dtype), vec, activation), vec, over, *strides)
+        plan = make(type_name(over.dtype), vec, activation, *([shape != UNSHAPED] if shape else []))
+        return self.tiled(plan, vec, over, *strides, *shape)
 
     def tiled(
         self, plan: plans.Plan, vec: int, over: Array, *strides: int
@@ -264,12 +270,13 @@ class Planned:
         da = self.linear(dy, weight.t(), onto=onto)
         return self.activation_backward(da, saved, activation, bias_type, again=again, spare=True)
 
-    def gate(self, both: Sequence[Array], activation: int, *, spare: bool = False) -> Array:
+    def gate(
+        self, both: Sequence[Array], activation: int, *, spare: bool = False, shape: Any = UNSHAPED
+    ) -> Array:
         gate, up = halves(both)
         h = gate if spare and len(both) == 2 else self._like(gate)
-        self._tiled(plans.gate_forward, activation, h, gate.strides[0], up.strides[0])[0](
-            gate, up, h
-        )
+        strides = gate.strides[0], up.strides[0]
+        self._tiled(plans.gate_forward, activation, h, *strides, shape=shape)[0](gate, up, h)
         return h
 
     def linear_gate(
@@ -314,12 +321,14 @@ class Planned:
         *,
         again: bool = False,
         spare: bool = False,
+        shape: Any = UNSHAPED,
     ) -> tuple[list[Array], Any]:
         grads = [dh, self._like(dh)] if spare and len(both) == 2 else list(map(self._like, both))
         (gate, up), (dgate, dup) = halves(both), halves(grads)
         h = self._like(dh) if again else None
         strides = gate.strides[0], up.strides[0], dgate.strides[0]
-        self._tiled(plans.gate_backward, activation, dh, *strides)[0](dh, gate, up, dgate, dup, h)
+        launch, _ = self._tiled(plans.gate_backward, activation, dh, *strides, shape=shape)
+        launch(dh, gate, up, dgate, dup, h)
         return grads, h
 
 

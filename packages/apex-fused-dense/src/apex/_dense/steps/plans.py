@@ -71,12 +71,14 @@ def activation_backward(dtype: str, vec: int, activation: int) -> Plan:
     return _tiled("activation_backward", "PPPPP", tiling, dtype, vec, KIND=activation)
 
 
-def gate_forward(dtype: str, vec: int, activation: int) -> Plan:
-    return _tiled("gate_forward", "PPPqq", GATE_FORWARD, dtype, vec, KIND=activation)
+def gate_forward(dtype: str, vec: int, activation: int, shaped: bool = False) -> Plan:
+    kind = {"KIND": activation, "SHAPED": shaped}
+    return _tiled("gate_forward", "PPPqqfff", GATE_FORWARD, dtype, vec, **kind)
 
 
-def gate_backward(dtype: str, vec: int, activation: int) -> Plan:
-    return _tiled("gate_backward", "PPPPPPqqq", GATE_BACKWARD, dtype, vec, KIND=activation)
+def gate_backward(dtype: str, vec: int, activation: int, shaped: bool = False) -> Plan:
+    kind = {"KIND": activation, "SHAPED": shaped}
+    return _tiled("gate_backward", "PPPPPPqqqfff", GATE_BACKWARD, dtype, vec, **kind)
 
 
 def apply_mask(dtype: str, vec: int, activation: int = NONE) -> Plan:

@@ -31,7 +31,7 @@ def spelt_out(self, x):
 
 
 def by_a_flag(self, x):
-    return silu(x) if self.flag else x.relu()
+    return silu(x) if self.flag else x.tanh()
 
 
 def by_a_global(self, x):

@@ -14,9 +14,9 @@ from apex._fuse import swap
 from apex._fuse.options import Options
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Edit, Replacement, Rule, Unproven, Wrapper, public
-from apex._fuse.rules import mlp, norm
+from apex._fuse.rules import inline_mlp, mlp, norm
 
-RULES = (*norm.RULES, *mlp.RULES)
+RULES = (*norm.RULES, *mlp.RULES, inline_mlp.RULE)
 
 
 def _extension() -> Any:
@@ -45,7 +45,7 @@ def fuse(target: Any, options: Options) -> FuseReport:
             if getattr(options, name):
                 remedy = how_to_install("apex-models")
                 raise ModuleNotFoundError(f"the option {name} needs apex-models. {remedy}")
-        apply_rules(target, RULES, options, report)
+        apply_rules(target, RULES, options.after(earlier_options(target)), report)
     return report
 
 
@@ -84,12 +84,22 @@ def check_exclusions(model: nn.Module, rules: Sequence[str], exclude: Sequence[s
         )
 
 
+def _was_excluded(module: nn.Module) -> bool:
+    """By the marks on its parts, since its name changes when a library wraps the model."""
+    fusion, children = swap.fusion_of(module), list(module.children())
+    if fusion is not None:
+        return not fusion.offers
+    return bool(children) and all(map(_was_excluded, children))
+
+
 def apply_rules(
     model: nn.Module, rules: Sequence[Rule], options: Options, report: FuseReport
 ) -> None:
     """Modules that have been fused before start afresh."""
     named = dict(model.named_modules(remove_duplicate=False))
     excluded = {id(m) for name in named.keys() & options.exclude for m in named[name].modules()}
+    if options.exclude and options.exclude == earlier_options(model).exclude:
+        excluded.update(id(module) for module in named.values() if _was_excluded(module))
     rules = [rule for rule in rules if rule.name not in options.exclude]
     modules = [(name, m) for name, m in model.named_modules() if swap.class_forward(m) is not None]
     # Inner modules come first, since what a layer gains depends on what became of its norms.

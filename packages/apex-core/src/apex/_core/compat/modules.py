@@ -10,8 +10,8 @@ from apex._core.compat.names import TORCH_VERSION, Private
 
 # The method that makes a replica for `nn.DataParallel`.
 REPLICATE = Private("torch.nn:Module._replicate_for_data_parallel").path.rpartition(".")[2]
-# The attribute that holds a module's own parameters.
-PARAMETERS = "_parameters"
+# The attributes that hold a module's own parameters, and its children.
+PARAMETERS, CHILDREN = "_parameters", "_modules"
 
 _tree_flatten = Private("torch.utils._pytree:tree_flatten").function()
 tree_unflatten: Callable[[Any, Any], Any] = Private("torch.utils._pytree:tree_unflatten").function()

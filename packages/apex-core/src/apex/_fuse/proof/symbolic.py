@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from apex._core.compat import call_is_observed
+from apex._core.compat.modules import CHILDREN
 from apex._fuse.proof.terms import Symbol, Term, term_of
 
 MOST_PATHS = 32
@@ -132,6 +133,14 @@ class Run:
             return self.outside(tuple(value))
         seen = {k: v if isinstance(v, CONSTANTS) else _Hidden() for k, v in value.items()}
         return MappingProxyType(seen)
+
+    def members(self, owner: _Object) -> list[Any]:
+        """Those of a list of modules."""
+        real, prefix = vars(owner)["_object"]
+        if type(real).__iter__ not in (nn.ModuleList.__iter__, nn.Sequential.__iter__):
+            raise Opaque
+        names = self._contents[prefix + CHILDREN] = _Names(getattr(real, CHILDREN))
+        return [self.attribute(owner, name) for name in names.names]
 
     def global_value(self, namespace: dict[str, Any], name: str) -> Any:
         value = namespace[name]
@@ -261,6 +270,16 @@ _BUILTINS = {
 }
 
 
+class _Names:
+    """Equals a dict with the same keys in the same order, and keeps none of its values alive."""
+
+    def __init__(self, table: Iterable[str]) -> None:
+        self.names = list(table)
+
+    def __eq__(self, table: Any) -> bool:
+        return list(table) == self.names
+
+
 class _Globals(dict):  # type: ignore[type-arg]
     def __init__(self, namespace: dict[str, Any], run: Run) -> None:
         super().__init__(__builtins__=_BUILTINS)
@@ -310,6 +329,9 @@ class _Object(_Hidden):
 
     def __call__(self, x: Symbol) -> Symbol:
         return x.derive("call", self._object[1][:-1], x)
+
+    def __iter__(self) -> Any:
+        return iter(self._run.members(self))
 
     def __getitem__(self, name: str) -> Any:
         real = self._object[0]

@@ -18,10 +18,13 @@ Bindings = Dict[str, Any]
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "cat": {"dim": 0},
     "chunk": {"chunks": None, "dim": 0},
+    "clamp": {"min": None, "max": None},
+    "dropout": {"p": 0.5, "training": True, "inplace": False},
     "gelu": {"approximate": "none"},
     "layer_norm": {"normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5},
     "linear": {"weight": None, "bias": None},
     "mean": {"dim": None, "keepdim": False},
+    "relu": {"inplace": False},
     "rms_norm": {"normalized_shape": None, "weight": None, "eps": None},
     "silu": {"inplace": False},
     "unsqueeze": {"dim": None},

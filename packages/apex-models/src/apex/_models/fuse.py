@@ -7,42 +7,60 @@ from typing import Any
 
 from apex._fuse import fuse as engine
 from apex._fuse.options import Options
+from apex._fuse.parts.linear import FP8
 from apex._fuse.report import FuseReport
 from apex._models.compare import compare
 from apex._models.head import loss
 from apex._models.libraries import diffusers, transformers, trl
 from apex._models.rules import (
     attention,
+    attention_copies,
+    attention_parts,
     experts,
     four_bit,
+    fp8,
+    gated_norm,
+    insertions,
     lora,
     masks,
+    modulation,
     patch_embedding,
+    processors,
     projections,
     residual,
     rotary,
+    sinks,
 )
+from apex._models.rules.linear_attention import rule as linear_attention
 from apex._models.tower import cuda
 from apex._models.tower import rules as tower
 from apex._models.trainer import attachment, losses, optimizer, waits, window
 
 RULES = (
+    gated_norm.RULE,  # Without its gate, such a module may pass for a plain norm.
     *engine.RULES,
-    experts.RULE,
+    *experts.RULES,
     four_bit.RULE,
     lora.RULE,
     patch_embedding.RULE,
+    modulation.RULE,
     residual.RULE,
+    processors.RULE,
     rotary.RULE,
     *projections.RULES,
+    linear_attention.RULE,
     masks.RULE,
+    insertions.RULE,
+    attention_parts.RULE,
+    attention_copies.RULE,
     attention.RULE,
+    sinks.RULE,
 )
-RULE_NAMES = (*(rule.name for rule in RULES), loss.NAME, *tower.NAMES)
+RULE_NAMES = (*(rule.name for rule in RULES), FP8, loss.NAME, *tower.NAMES)
 
 
 def _fuse_model(model: Any, options: Options, is_trainers: bool, report: FuseReport) -> None:
-    rules = list(RULES)
+    rules = [*RULES, *fp8.rules_for(model, options, report)]
     if options.loss or (options.loss is None and is_trainers):
         rules.append(loss.rule_for(model, report))
     rules += tower.rules_for(model, options, is_trainers, report)
@@ -69,8 +87,13 @@ def fuse(target: Any, options: Options, report: FuseReport) -> None:
     engine.require_module(model)
     if options.optimizer and not is_trainer:
         raise ValueError("optimizer=True needs a transformers Trainer, but a model was given")
-    engine.check_exclusions(model, [*RULE_NAMES, optimizer.NAME, window.NAME], options.exclude)
-    options = options.after(engine.earlier_options(model))
+    engine.check_exclusions(
+        model, [*RULE_NAMES, optimizer.NAME, window.NAME], options.exclude or ()
+    )
+    earlier = engine.earlier_options(model)
+    options = options.after(earlier)
+    if options.memory != earlier.memory:
+        cuda.lift_caps()
     _fuse_model(model, options, is_trainer, report)
     if not is_trainer:
         return

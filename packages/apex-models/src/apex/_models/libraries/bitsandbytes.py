@@ -68,7 +68,8 @@ def has_known_code(module: nn.Module) -> bool:
 def stand_in(module: Any) -> Callable[[Tensor], Tensor]:
     """A `forward` with the layer's shapes and dtypes, which reads none of its tensors."""
     shape = module.in_features, module.out_features
-    return lambda x: (x @ x.new_empty(()).expand(shape)).to(x.dtype)
+    product = lambda x: (x @ x.new_empty(()).expand(shape)).to(x.dtype)  # noqa: E731
+    return product if module.bias is None else lambda x: product(x) + 1
 
 
 def compute_dtypes(layer: nn.Module) -> list[torch.dtype]:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import sys
+from collections import UserDict
 from types import SimpleNamespace
 from typing import Any, Iterator, NamedTuple
 
@@ -32,6 +33,7 @@ NAMES = {
 }
 MASK_ARGUMENT = "attention_mask"
 GATE_METHOD = "_apply_gate"  # Of experts: from their first layer's outputs to their second's inputs.
+TABLES = ("shared_kv_states", "return_shared_kv_states")  # These let a caller see such a table.
 MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _CALLS = ("torch.nn.modules.module", "transformers.modeling_layers")
 RECURRENT_MASK_BUILDER = "create_recurrent_attention_mask"
@@ -98,7 +100,7 @@ def mask_maker(config: Any) -> Any:
 
 
 class Declared(NamedTuple):
-    """A model's function that stands for another package's kernel, which runs if it is installed."""
+    """A model's function that gives way to another package's kernel, where that is installed."""
 
     name: str  # The kernel's.
     plain: Any  # The model's own code.
@@ -184,6 +186,12 @@ def is_plain_checkpointing(function: Any) -> bool:
 
 def is_cache(value: Any) -> bool:
     return "Cache" in type(value).__name__
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is of a kind in which layers share their keys and values."""
+    is_own = isinstance(value, UserDict) and type(value).__module__.startswith("transformers.")
+    return is_own or type(value) is UserDict
 
 
 def is_recorder(hook: Any) -> bool:

@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import time
 from types import CodeType, FrameType, ModuleType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
@@ -60,6 +60,10 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def note_reads(reads: Sequence[tuple[dict[str, Any], str, Any]]) -> None:
+    """Tells whoever is watching of the globals that replaced code would have read."""
+
+
 class Conduct:
     def __init__(self) -> None:
         self.objection: str | None = None
@@ -99,6 +103,8 @@ class Conduct:
         module = frame.f_globals.get("__name__") or ""
         if event == "call" and module.startswith(_CLOSED):
             self._closed = frame
+        elif event == "call" and frame.f_code is note_reads.__code__:
+            self.reads += [(table, name, False) for table, name, _ in frame.f_locals["reads"]]
         elif event == "call":
             self._codes[frame.f_code] = frame.f_globals
             name, caller = frame.f_code.co_name, frame.f_back and frame.f_back.f_globals

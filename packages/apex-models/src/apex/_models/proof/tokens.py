@@ -21,8 +21,10 @@ from apex._core.compat.modules import tree_flatten
 from apex._core.compat.symbols import formula_of, is_symbol
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import class_forward
-from apex._models.libraries import bitsandbytes, transformers
-from apex._models.tower.packing.batch import Batch
+from apex._models.libraries import bitsandbytes, peft, transformers
+from apex._models.proof.zeros import Zeros
+from apex._models.rules import expert_adapters
+from apex._models.tower.packing.batch import ALONG_ROWS, Batch
 
 _HINT = 1009
 # These may be told the count, and keep each token's values together if `_same_rows` holds.
@@ -66,9 +68,34 @@ class _Poison:
 
 class _Attention(Batch):
     looks_ahead = False
+    is_added: bool | None = None  # Whether the mask was one of numbers, if there was one.
+    zeros: Zeros
+
+    def is_blank(self, value: Any) -> bool:
+        return isinstance(value, Tensor)
+
+    def flags(self) -> Tensor:
+        return self.zeros.add(self.bounds.new_empty((1, self.size.tokens, 1), dtype=torch.bool))
+
+    def carry(
+        self, run: Any, by_token: Sequence[Tensor], others: Sequence[Tensor], keeps_zeros: bool
+    ) -> Tensor:
+        self.require_rows()
+        row, x = [1, formula_of(self.size.tokens)], by_token[0]
+        is_own = all([formula_of(size) for size in t.shape[:2]] == row for t in by_token)
+        if not is_own or any(map(_token_axes, others)):
+            raise Unproven("a layer carries a state along something else than its own tokens")
+        if self.blind is not None and not (keeps_zeros and x in self.zeros):
+            raise Unproven("padding on the left reaches the state that a layer carries")
+        return self.zeros.add(x.new_empty(x.shape))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        if self.reach == ALONG_ROWS:
+            raise Unproven("a layer's attention is not given the mask of its sequences")
         self.looks_ahead |= self.reach is None and not options[1]
+        # Under a mask of numbers, a token that sees nothing gets zeros only if there is a sink.
+        if self.is_added not in (None, len(options) > 3):
+            raise Unproven("a layer's attention takes another kind of mask than it is given")
         shapes = [[formula_of(size) for size in x.shape] for x in (q, k, v)]
         if any(len(s) != 4 or (s[0], s[2]) != (1, formula_of(self.size.tokens)) for s in shapes):
             raise Unproven("a layer's attention is not one over its own tokens")
@@ -156,6 +183,21 @@ def _experts(x: Tensor, *routing: Tensor) -> Tensor:
     return torch.empty_like(x)
 
 
+def _only_adapts(wrapper: nn.Module, experts: list[nn.Module]) -> bool:
+    try:
+        return expert_adapters.unwrapped(wrapper)[0] in experts
+    except Unproven:
+        return False
+
+
+def _check_stored(table: Any, count: Any) -> None:
+    for entry in table.values():
+        for x in entry if type(entry) is tuple else [None]:
+            sizes = [formula_of(size) for size in x.shape] if isinstance(x, Tensor) else []
+            if len(sizes) != 4 or sizes[::2] != [1, formula_of(count)]:
+                raise Unproven("a layer stores more than heads of its tokens for later layers")
+
+
 def numbers_of(layer: nn.Module) -> list[tuple[nn.Module, str]]:
     """The attributes that, by their names, count the layers."""
     return [
@@ -170,6 +212,7 @@ def numbers_of(layer: nn.Module) -> list[tuple[nn.Module, str]]:
 def _stand_ins(layer: nn.Module, any_number: bool) -> Iterator[None]:
     changes: list[Any] = [(*place, _Poison()) for place in numbers_of(layer) if any_number]
     experts = [m for m in layer.modules() if transformers.is_experts(class_forward(m))]
+    experts += [m for m in layer.modules() if peft.wraps_parameter(m) and _only_adapts(m, experts)]
     changes += [(module, "forward", _experts) for module in experts]
     coded = filter(bitsandbytes.has_known_code, filter(bitsandbytes.is_four_bit, layer.modules()))
     changes += [(module, "forward", bitsandbytes.stand_in(module)) for module in coded]
@@ -191,6 +234,7 @@ def prove(
     by_token: Sequence[bool],
     grad: bool,
     any_number: bool,
+    is_added: bool | None = None,
 ) -> bool:
     """Raises `Unproven` unless `run(leaves)` calls `layer`, and gives a row for each token.
 
@@ -203,13 +247,25 @@ def prove(
     symbolic = symbols.Symbolic(_HINT)
 
     blanks: list[Any] = []
+    zeros = Zeros()
+
+    def step(op: Any, args: Any, kwargs: Any) -> Any:
+        result = _step(op, args, kwargs)
+        zeros.follow(op.overloadpacket.__name__, args, result, symbols.writes(op))
+        return result
+
+    def heads(x: Tensor) -> Tensor:
+        return symbolic.empty([1, x.shape[1], symbolic.count, x.shape[3]], x)
 
     def attempt() -> None:
         def blank(leaf: Any, has_tokens: bool) -> Any:
             if isinstance(leaf, Batch):
-                return _Attention(
-                    leaf.bounds, leaf.size._replace(tokens=symbolic.count), leaf.reach
-                )
+                size = leaf.size._replace(tokens=symbolic.count)
+                attention = _Attention(leaf.bounds, size, leaf.reach, leaf.blind)
+                attention.is_added, attention.zeros = is_added, zeros
+                return attention
+            if transformers.is_table(leaf):
+                return type(leaf)({key: tuple(map(heads, entry)) for key, entry in leaf.items()})
             if not has_tokens:
                 return leaf
             shape = [symbolic.count] if leaf.dim() == 1 else [1, symbolic.count, *leaf.shape[2:]]
@@ -218,11 +274,13 @@ def prove(
         autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
         with torch.set_grad_enabled(grad), autocast:
             blanks.extend(map(blank, leaves, by_token))
-            with symbolic.running(_step):
+            with symbolic.running(step):
                 results = _tensors(run(blanks))
         rows = [[formula_of(size) for size in result.shape[:-1]] for result in results]
         if rows != [[1, formula_of(symbolic.count)]]:
             raise Unproven("a layer returns other tensors than its tokens' states")
+        for table in filter(transformers.is_table, blanks):
+            _check_stored(table, symbolic.count)
         if symbolic.tests():
             raise Unproven(f"a layer takes a branch on its length ({symbolic.tests()[0]})")
 

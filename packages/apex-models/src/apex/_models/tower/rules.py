@@ -8,12 +8,14 @@ from torch import nn
 
 from apex._core.compat.symbols import HAS_SYMBOLS
 from apex._fuse.options import Options
+from apex._fuse.parts.linear import has_rule
 from apex._fuse.parts.norm import formula_of
 from apex._fuse.report import GRAPH_RULE, FuseReport, Graphs
 from apex._fuse.rule import Edit, Rule, Unproven, Wrapper
 from apex._fuse.rules import mlp
 from apex._fuse.swap import class_forward
 from apex._models.libraries import diffusers, transformers
+from apex._models.rules.linear_attention import steps as linear_attention
 from apex._models.tower import cuda, tower
 from apex._models.tower.arguments import parameters_of
 from apex._models.tower.memory import handover, plan, tiles
@@ -28,10 +30,12 @@ def _takes_mask(layer: nn.Module) -> bool:
     return forward is not None and transformers.MASK_ARGUMENT in parameters_of(forward)
 
 
-def _packing_of(owner: tower.Tower) -> packing.Packing:
+def _packing_of(owner: tower.Tower, layer: nn.Module) -> packing.Packing:
     if not HAS_SYMBOLS:
         raise Unproven("packing needs PyTorch 2.8 or newer")
     owner.packing = owner.packing or packing.Packing()
+    owner.packing.has_sinks |= any(map(transformers.has_sinks, layer.modules()))
+    owner.packing.carries |= any(has_rule(m, linear_attention.NAME) for m in layer.modules())
     return owner.packing
 
 
@@ -64,13 +68,14 @@ def rules_for(
     @for_layers
     def window(owner: tower.Tower, layer: nn.Module) -> bool:
         if id(owner) in windowed and _takes_mask(layer):
-            _packing_of(owner).windows = True
+            _packing_of(owner, layer).windows = True
         return bool(owner.packing and owner.packing.windows)
 
     @for_layers
     def unpad_layer(owner: tower.Tower, layer: nn.Module) -> bool:
         if _takes_mask(layer):
-            _packing_of(owner).unpads, _packing_of(owner).promised = True, bool(options.unpad)
+            found = _packing_of(owner, layer)
+            found.unpads, found.promised = True, bool(options.unpad)
         return _takes_mask(layer)
 
     def unpad(module: nn.Module) -> Wrapper | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ _IS_FUSED = "apex.attention:varlen_attention_is_fused"
 KERNEL = "apex.attention:varlen_attention"
 # How many tokens before and after itself a token sees in its sequence. None stands for all.
 Reach = Tuple[Optional[int], Optional[int]]
+# That of a layer which carries a state, where its sequences may not be attention's. See `carried`.
+ALONG_ROWS: Reach = (-1, 0)
+_BY_TOKEN = ((slice(None), slice(None), None), (..., None))
 
 
 class Size(NamedTuple):
@@ -44,6 +47,22 @@ class Size(NamedTuple):
 
 # The tensors of a `Batch`, and the member of `Size` that gives the length of each.
 TENSORS = {"bounds": "bounds", "blind": "tokens", "keys": "keys", "key_bounds": "bounds"}
+TENSORS.update(uses="keys", first_uses="tokens")
+
+
+class _Gathered(torch.autograd.Function):
+    """Each key's token. Backward adds up a token's uses in fp32, and needs no atomics for it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Tensor, uses: Tensor, first_uses: Tensor) -> Tensor:
+        ctx.save_for_backward(uses, first_uses)
+        return x.index_select(0, keys)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
+        uses, first_uses = ctx.saved_tensors
+        sums = functional.embedding_bag(uses, dy.flatten(1), first_uses, mode="sum")
+        return sums.unflatten(1, dy.shape[1:]), None, None, None
 
 
 @dataclass(eq=False)
@@ -57,9 +76,18 @@ class Batch:
     # If sequences share tokens: the token of each key, and where each sequence's keys start.
     keys: Tensor | None = None
     key_bounds: Tensor | None = None
+    uses: Tensor | None = None  # The keys' places, sorted by their tokens.
+    first_uses: Tensor | None = None  # Where each token's start among them.
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Of heads as `scaled_dot_product_attention` takes and gives them."""
         left, right = self.reach or (None, 0 if causal else None)
@@ -67,22 +95,58 @@ class Batch:
         (q, k, v), longest = (x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.size.longest
         apart = {}
         if self.keys is not None:
-            k, v = k.index_select(0, self.keys), v.index_select(0, self.keys)
+            k, v = (_Gathered.apply(x, self.keys, self.uses, self.first_uses) for x in (k, v))
             apart = {"key_bounds": self.key_bounds, "longest_key": longest}
         if cuda.is_capturing():
             dtype, width = modes.autocast_dtype(q) or q.dtype, max(q.shape[2], v.shape[2])
             traits = {"dropout": dropout, "window": bool(window), "key_bounds": bool(apart)}
-            if not public(_IS_FUSED)(q.device, dtype, width, **traits):
+            if not public(_IS_FUSED)(q.device, dtype, width, sinks=sinks is not None, **traits):
                 raise Unproven(
                     "its attention waits for the GPU, since flash attention cannot serve it"
                 )
         y: Tensor = public(KERNEL)(
             q, k, v, self.bounds, longest, causal=right == 0, window=window, dropout=dropout,
-            scale=scale, check_bounds=False, **apart,
+            scale=scale, sinks=sinks, check_bounds=False, **apart,
         )  # fmt: skip
         if self.blind is not None:
             y = y.masked_fill(self.blind[:, None, None], 0)
         return y.transpose(0, 1).unsqueeze(0)
+
+    def require_rows(self) -> None:
+        if self.reach not in (None, ALONG_ROWS) or self.keys is not None:
+            raise Unproven("a layer uses attention's mask for something else")
+
+    def carry(
+        self, run: Any, by_token: Sequence[Tensor], others: Sequence[Tensor], keeps_zeros: bool
+    ) -> Tensor:
+        """`run(bounds)`, a causal step that carries a state through each sequence.
+
+        A proof looks at its tensors. The result is shaped as the first, and if it `keeps_zeros`,
+        zeros at the start of that give zeros, and leave no trace in the state.
+        """
+        self.require_rows()
+        return run(self.bounds)  # type: ignore[no-any-return]
+
+    def is_blank(self, value: Any) -> bool:
+        """Whether `value` is one of a proof's tensors, which have no values."""
+        return False
+
+    def flags(self) -> Tensor:
+        """[1, tokens, 1]: which are no padding."""
+        if self.blind is not None:
+            return ~self.blind.view(1, -1, 1)
+        return self.bounds.new_ones((1, self.size.tokens, 1), dtype=torch.bool)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """A layer that carries a state multiplies its input by its mask."""
+        if (
+            type(key) is not tuple
+            or any(isinstance(k, Tensor) for k in key)
+            or key not in _BY_TOKEN
+        ):
+            raise Unproven("a layer needs its own mask")
+        self.require_rows()
+        return self.flags()
 
     def fill_bounds(self) -> None:
         """With any sequences that fit."""

@@ -14,7 +14,8 @@ from torch.nn import functional
 from apex._core.compat.tensors import version_of
 from apex._fuse.rule import Unproven
 from apex._models.tower import cuda
-from apex._models.tower.packing.batch import Batch, Reach, Size
+from apex._models.tower.packing.batch import ALONG_ROWS, Batch, Reach, Size
+from apex._models.tower.packing.carried import lengths_of
 from apex._models.tower.packing.prompts import Sharing, nothing
 from apex._models.tower.packing.sequences import Sequences
 
@@ -73,7 +74,9 @@ class Layout:
 
     def batch(self, reach: Reach | None) -> Batch:
         if reach not in self._batches:
-            self._batches[reach] = dataclasses.replace(self._batch, reach=reach)
+            batch = self._batches[reach] = dataclasses.replace(self._batch, reach=reach)
+            if reach == ALONG_ROWS:
+                batch.bounds = self._bounds(lengths_of(self.sequences), self.size.tokens)
         return self._batches[reach]
 
     @functools.cached_property
@@ -85,7 +88,10 @@ class Layout:
             batch.blind = cuda.upload(blind, self.device)
         if sharing is not None:
             spare = torch.arange(size.keys - len(sharing.rows), device="cpu") % self.count
-            batch.keys = cuda.upload(torch.cat((sharing.rows, spare)), self.device)
+            keys = torch.cat((sharing.rows, spare))
+            counts = keys.bincount(minlength=size.tokens)
+            tables = keys, keys.int().argsort(stable=True), counts.cumsum(0) - counts
+            batch.keys, batch.uses, batch.first_uses = (cuda.upload(x, self.device) for x in tables)
             batch.key_bounds = self._bounds(self.sequences.lengths, size.keys)
         return batch
 
@@ -135,8 +141,11 @@ class Layout:
     def pack_once(self, tensor: Tensor) -> Tensor:
         """For positions and rotary tables, which many layers share."""
         if not self.has_packed(tensor):
-            self._packed[id(tensor)] = tensor, version_of(tensor), self.pack(tensor)
+            self.note_packed(tensor, self.pack(tensor))
         return self._packed[id(tensor)][2]
+
+    def note_packed(self, tensor: Tensor, packed: Tensor) -> None:
+        self._packed[id(tensor)] = tensor, version_of(tensor), packed
 
     def has_packed(self, tensor: Tensor) -> bool:
         known = self._packed.get(id(tensor))

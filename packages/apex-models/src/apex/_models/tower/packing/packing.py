@@ -20,7 +20,7 @@ from apex._models.libraries import fsdp, transformers
 from apex._models.rules import masks
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments
-from apex._models.tower.packing import prompts, scope, sequences
+from apex._models.tower.packing import carried, prompts, scope, sequences
 from apex._models.tower.packing.batch import Size
 from apex._models.tower.packing.layout import Layout, rounded, size_of
 from apex._models.tower.packing.passes import NO_GAIN, UNPAD, WINDOW, Kind, Pass, mask_of
@@ -34,7 +34,8 @@ class Packing:
     """That of one tower."""
 
     def __init__(self) -> None:
-        self.unpads = self.windows = self.shares = False
+        self.unpads = self.windows = self.shares = self.has_sinks = False
+        self.carries = False  # Whether some layers carry a state along their tokens.
         self.promised = False  # Whether the user has promised that padded positions are not used.
         self.proofs, self.reaches = Proofs(), {}  # type: ignore[var-annotated]
         self._kinds: dict[Any, Kind] = {}
@@ -66,8 +67,12 @@ class Packing:
         kinds = [self._kinds.setdefault((key, drops), Kind()) for drops in (False, True)]
         if all(kind.until == math.inf for kind in kinds):
             raise Unproven(kinds[1].refusal)
+        if self.carries and carried.is_of_rows(mask):
+            mask = carried.attentions_mask()
         found = self.sequences_in(mask, shape)
         kind = kinds[found.drops]
+        if self.carries:
+            kind.prompts.objection = carried.UNSHARED
         kind.passes += 1
         if kind.passes < kind.until:
             raise Unproven(kind.refusal)
@@ -105,7 +110,7 @@ class Packing:
             if cuda.is_capturing():
                 raise Unproven("a mask cannot be read while a CUDA graph is being captured")
             memory = {} if memory is None else memory
-            memory[shape] = sequences.read(mask, *shape)
+            memory[shape] = sequences.read(mask, *shape, self.has_sinks)
         return memory[shape]  # type: ignore[no-any-return]
 
 

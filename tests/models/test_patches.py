@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import apex
+from apex._fuse.swap import class_forward
 
 pytestmark = pytest.mark.no_launch
 
@@ -23,7 +24,7 @@ def compare(module, x):
     """Returns whether the call went without a convolution."""
     exact = results(copy.deepcopy(module).double(), x)
     found = results(module, x)
-    assert found[0].stride() == nn.Conv2d.forward(module, x).stride() or 1 in found[0].shape
+    assert found[0].stride() == class_forward(module)(module, x).stride() or 1 in found[0].shape
     for ours, wanted in zip(found, exact):
         assert (ours - wanted).norm() <= 2e-2 * wanted.norm()
     return "Convolution" not in found[0].grad_fn.name()
@@ -37,6 +38,13 @@ def test_any_patches(kernel_device, data):
     assert apex.fuse(module.to(kernel_device, torch.bfloat16)).swapped == {"": "patch embedding"}
     x = torch.randn(batch, channels, down * high, across * wide).to(module.weight)
     assert compare(module, x)
+
+
+@pytest.mark.parametrize("sides", [(2, 8, 10), (6, 16, 30)])
+def test_patches_of_a_video(kernel_device, sides):
+    module = nn.Conv3d(3, 24, (2, 8, 10), (2, 8, 10)).to(kernel_device, torch.bfloat16)
+    assert apex.fuse(module).swapped == {"": "patch embedding"}
+    assert compare(module, torch.randn(5, 3, *sides).to(module.weight))
 
 
 def test_other_calls_stay_convolutions(kernel_device):

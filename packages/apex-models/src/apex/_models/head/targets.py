@@ -57,7 +57,7 @@ class _Counted(Marked):
     def _call(cls, func: Any, args: Any, kwargs: Any) -> Any:
         with subclasses.functions_disabled():
             result = func(*args, **kwargs)
-            if args and _is_counted(args[0]) and _only_moves(func, args, kwargs):
+            if args and is_counted(args[0]) and _only_moves(func, args, kwargs):
                 if result.dtype is not torch.int64:
                     return result
                 source, rest, shape = args[0].on_host, args[1:], result.shape
@@ -67,7 +67,7 @@ class _Counted(Marked):
         return result
 
 
-def _is_counted(labels: Any) -> bool:
+def is_counted(labels: Any) -> bool:
     return isinstance(labels, _Counted) and version_of(labels) == labels.version
 
 
@@ -98,7 +98,7 @@ def counted(labels: Any) -> Any:
 def plain_and_copy(target: Any) -> tuple[Tensor, Tensor | None]:
     """`target` as a plain tensor, and its copy on the host, if there is one."""
     plain = target.as_subclass(Tensor) if isinstance(target, _Counted) else target
-    return plain, target.on_host() if _is_counted(target) else None
+    return plain, target.on_host() if is_counted(target) else None
 
 
 def labelled(x: Tensor, target: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,6 +20,7 @@ from apex._fuse.proof import source
 _MASKS, _EXPERTS = "transformers.masking_utils", "transformers.integrations.moe"
 _SDPA, _RECORDS = "transformers.integrations.sdpa_attention", "transformers.utils.output_capturing"
 _KERNELS = "transformers.integrations.hub_kernels"
+_DEPRECATIONS = "transformers.utils.deprecation"
 # What we look up, as "module:name". A test checks that each resolves.
 NAMES = {
     "attentions": "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS",
@@ -32,7 +33,7 @@ NAMES = {
     "LabelSmoother": "transformers.trainer_pt_utils:LabelSmoother",
 }
 MASK_ARGUMENT = "attention_mask"
-GATE_METHOD = "_apply_gate"  # Of experts: from their first layer's outputs to their second's inputs.
+GATE_METHOD = "_apply_gate"  # What experts do between their two layers.
 TABLES = ("shared_kv_states", "return_shared_kv_states")  # These let a caller see such a table.
 MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _CALLS = ("torch.nn.modules.module", "transformers.modeling_layers")
@@ -182,6 +183,12 @@ def is_plain_checkpointing(function: Any) -> bool:
         usual = function.keywords.keys() <= {"use_reentrant", "determinism_check"}
         return usual and function.func is checkpoint
     return function is checkpoint
+
+
+def passes_result_on(forward: Any) -> bool:
+    """Whether its decorators, if it has any, only rename arguments."""
+    inner = getattr(forward, "__wrapped__", None)
+    return inner is None or (source.home(forward) == _DEPRECATIONS and passes_result_on(inner))
 
 
 def is_cache(value: Any) -> bool:

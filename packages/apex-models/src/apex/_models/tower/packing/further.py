@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from apex._core import modes
+from apex._models.head.targets import is_counted
+from apex._models.libraries import transformers
 from apex._models.proof.snapshot import versions
 from apex._models.tower.arguments import Arguments, constant, flatten
+from apex._models.tower.packing import tables
 from apex._models.tower.packing.batch import Reach
 from apex._models.tower.packing.layout import Layout
 
@@ -34,6 +37,7 @@ class Further:
         pairs = enumerate(self._leaves, 1)
         self.by_token = [x for at, x in pairs if at != given.mask_at and layout.has_tokens(x)]
         self._versions = versions(self.by_token)
+        self._tables = [at for at, x in enumerate(self._leaves) if transformers.is_table(x)]
         self._form: list[Any] | None = None
         self._packed: dict[Reach | None, list[Any]] = {}
         self.replayed: dict[Reach | None, Any] = {}  # The latest replay that had them.
@@ -43,6 +47,7 @@ class Further:
             self._call == (type(layer), len(args), *kwargs)
             and all(map(is_, self._values, [*args, *kwargs.values()][1:]))
             and versions(self.by_token) == self._versions
+            and not self._tables
         )
 
     @property
@@ -61,7 +66,11 @@ class Further:
     def _describe(self, at: int, leaf: Any) -> Any:
         if at == self._mask_at:
             return None if leaf is None else leaf.is_floating_point()
-        return form_of(leaf, self._layout) if type(leaf) in modes.PLAIN_TYPES else constant(leaf)
+        if at - 1 in self._tables:
+            return tables.form_of(leaf, self._layout)
+        # Some models hand their labels down to the layers.
+        is_plain = type(leaf) in modes.PLAIN_TYPES or is_counted(leaf)
+        return form_of(leaf, self._layout) if is_plain else constant(leaf)
 
     def packed_after(self, rows: Tensor, reach: Reach | None) -> Arguments:
         if reach not in self._packed:
@@ -69,5 +78,12 @@ class Further:
             leaves = [*self._leaves]
             leaves[self._mask_at - 1] = layout.batch(reach)
             leaves = [layout.pack_once(x) if layout.has_tokens(x) else x for x in leaves]
+            for at in self._tables:
+                leaves[at] = tables.packed(leaves[at], layout)
             self._packed[reach] = leaves
         return Arguments([rows, *self._packed[reach]], self._nesting, self._mask_at)
+
+    def hand_back(self, reach: Reach | None) -> None:
+        """After a packed call, what the layer has stored for later ones."""
+        for at in self._tables:
+            tables.hand_back(self._packed[reach][at], self._leaves[at], self._layout)

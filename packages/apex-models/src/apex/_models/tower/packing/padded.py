@@ -183,6 +183,12 @@ class Padded(Tensor):
         found.origin = weakref.ref(held), function
         return padded(found)
 
+    def filled(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function`, which overwrites all the padding."""
+        held = self.held
+        is_watched = held.whole is not None
+        return function(held.take_whole() if is_watched else held.gather(held.index.clamp(min=0)))
+
     def _select(self, function: Callable[[Tensor], Tensor], index: Tensor) -> Any:
         """`function`, which picks and arranges tokens as `index` shows."""
         held, is_complete = self.held, bool((index >= 0).all())
@@ -232,7 +238,11 @@ class Padded(Tensor):
             scales = name in _SCALINGS and all(type(x) in (int, float) for x in others)
             if (func in _TOKENWISE or scales) and _stays(first, func, others):
                 return first.map(function)
+            if func is Tensor.masked_fill and not kwargs and _hides_padding(first, *args[1:]):
+                return first.filled(function)
             index = _moved(first, func, args[1:], kwargs)
+            if func is Tensor.__getitem__ and index is not None and _is_same(index, first.held):
+                return first
             if index is not None:
                 return first._select(function, index)
 
@@ -270,6 +280,20 @@ def _stays(x: Padded, func: Any, others: Sequence[Any]) -> bool:
     in_place = func in (functional.dropout, functional.relu, functional.silu) and others[-1] is True
     draws = func is functional.dropout and others[0] and others[1]
     return not (in_place or (draws and x.held.family.shares))
+
+
+def _hides_padding(x: Padded, flags: Any, value: Any) -> bool:
+    """Of the arguments of `masked_fill`. It waits for the GPU."""
+    is_plain = type(flags) is Tensor and type(value) in (int, float)
+    if not (is_plain and flags.dtype is torch.bool and flags.shape == (*x.shape[:-1], 1)):
+        return False
+    return bool(flags[..., 0].cpu()[x.held.index < 0].all())
+
+
+def _is_same(index: Tensor, held: Held) -> bool:
+    """Whether a selection is a view of everything."""
+    layouts = [(x.data_ptr(), x.shape, x.stride()) for x in (index, held.index)]
+    return layouts[0] == layouts[1]
 
 
 def _moved(x: Padded, func: Any, args: Any, kwargs: Any) -> Tensor | None:

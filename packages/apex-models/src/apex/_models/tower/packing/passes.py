@@ -268,6 +268,7 @@ class Pass:
         records = [(entries, len(entries)) for entries in transformers.records().values()]
         shortcut = again(rows)
         found = shortcut() if shortcut else further.packed_after(rows, reach).call(inner, layer)
+        further.hand_back(reach)
         for entries, known in records:
             entries[known:] = [self._recorded(entry) for entry in entries[known:]]
         if self._is_lazy:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from apex._core import compat
 from apex._core.compat.modules import tree_flatten
+from apex._fuse.parts.linear import FP8, fp8_pause, has_rule
 from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import KEY
@@ -70,6 +71,8 @@ class Proofs:
         draws = not torch.equal(numbers, cuda.random_state(layout.device))
         unshared = "a layer draws random numbers, as dropout does" if draws else None
         self.rounded_to.update(bitsandbytes.compute_dtypes(layer))
+        if any(has_rule(module, FP8) for module in layer.modules()):
+            self.rounded_to.add(torch.float8_e4m3fn)
         try:
             snapshot = Snapshot(layer, conduct.reads)
         except Unproven as reason:
@@ -118,7 +121,9 @@ class Proofs:
                     by_token = [layout.has_tokens(leaf) for leaf in arguments[0].leaves]
                     by_token[packed.mask_at] = False
                     run = lambda leaves: packed.call(forward, layer, leaves)  # noqa: E731
-                    ahead = tokens.prove(layer, run, packed.leaves, by_token, grad, any_number)
+                    mask = arguments[0].leaves[packed.mask_at]
+                    how = grad, any_number, None if mask is None else mask.is_floating_point()
+                    ahead = tokens.prove(layer, run, packed.leaves, by_token, *how)
                     _check_unchanged(layer, snapshot)
                     _compare(layer, forward, arguments, layout)
                     _check_unchanged(layer, snapshot)
@@ -175,14 +180,22 @@ def _signature(layer: nn.Module, any_number: bool) -> Any:
     ]
 
 
+def _own(leaf: Any) -> Any:
+    """A trial must not write to the model's tables."""
+    return leaf.copy() if transformers.is_table(leaf) else leaf
+
+
 def _compare(layer: nn.Module, forward: Any, arguments: Any, layout: Layout) -> None:
     """A second guard, on the real batch."""
     device = layout.device
     records = {name: len(entries) for name, entries in transformers.records().items()}
     try:
         numbers, cast = cuda.random_numbers_from(device), cuda.autocast_without_cache(device)
-        with torch.no_grad(), numbers, cast, _evaluating(layer):
-            plain, packed = (first_tensor(each.call(forward, layer)) for each in arguments)
+        with torch.no_grad(), numbers, cast, _evaluating(layer), fp8_pause():
+            plain, packed = (
+                first_tensor(each.call(forward, layer, list(map(_own, each.leaves))))
+                for each in arguments
+            )
     finally:
         for name, count in records.items():
             del transformers.records()[name][count:]

@@ -1,0 +1,154 @@
+"""Models with a tower for images or speech match their twins, and are packed where they can be."""
+
+import copy
+
+import pytest
+import torch
+
+import apex
+from tests.models import media
+from tests.models.architectures import assert_alike, outcome
+from tests.models.packed import Pair, needs_packing
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+class Twins(Pair):
+    def __init__(self, name, device, checkpoints=False, text=None, **options):
+        super().__init__(media.build(name, device, **text or {}), device, checkpoints, **options)
+        self.name = name
+
+    def calls(self, form="right", run=outcome, **more):
+        """Compares what `run` gives, and returns how many calls each rule ran fused."""
+        batch = {**media.batch_for(self.name, self.device, form), **more}
+        self.report.outcomes.clear()
+        assert_alike(run(self.fused, batch), run(self.plain, batch))
+        return {rule: n for (rule, reason), n in self.report.outcomes.items() if reason is None}
+
+
+@needs_packing
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("qwen3_vl", {}, {"unpad": 3, "attention over images": 2, "features between layers": 2}),
+        ("qwen2_5_vl", {}, {"unpad": 3, "attention over images": 2}),
+        ("gemma3", {}, {"joint projections": 4}),
+        ("gemma4", SHARING, {"unpad": 6}),
+        ("whisper", {}, {"attention without copies": 6}),
+    ],
+)
+@pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_loss_and_gradients(name, text, expected, checkpoints, kernel_device):
+    twins = Twins(name, kernel_device, checkpoints, text)
+    twins.calls()
+    for form in ("right", "left"):
+        found = twins.calls(form)
+        assert all(found.get(rule, 0) >= n for rule, n in expected.items()), str(twins.report)
+
+
+@needs_packing
+@pytest.mark.parametrize(("name", "text"), [("qwen3_vl", {}), ("gemma4", SHARING)])
+def test_padding_that_is_read_later_has_seen_the_images(name, text, kernel_device):
+    twins = Twins(name, kernel_device, text=text)
+
+    def late(model, batch):
+        seen = []
+        hook = model.model.register_forward_hook(lambda m, args, out: seen.append(out[0]))
+        model.zero_grad()
+        model(**batch)
+        hook.remove()
+        seen[0].square().mean().backward()
+        return {"loss": seen[0] + 0, **{name: p.grad for name, p in model.named_parameters()}}
+
+    twins.calls()
+    assert twins.calls(run=late)["unpad"] >= 3
+
+
+@needs_packing
+def test_features_that_are_added_to_padding(kernel_device):
+    model = media.build("qwen3_vl", kernel_device).model.language_model
+    pair = Pair(model, kernel_device, loss=False, unpad=True)
+    flags = torch.zeros(3, 9, dtype=torch.bool, device=kernel_device)
+    flags[:, 3:5] = True  # The second row has four tokens.
+    features = torch.randn(6, 64, device=kernel_device, requires_grad=True)
+
+    def run(model, batch):
+        y = model(**batch)[0][batch["attention_mask"].bool()]
+        return {"loss": y, "features": torch.autograd.grad(y.sin().sum(), features)[0]}
+
+    for _ in range(3):
+        pair.step(run=run, visual_pos_masks=flags, deepstack_visual_embeds=[features])
+
+
+@pytest.mark.parametrize("edges", [(0, 5, 12), (3, 4, 9, 15), (0, 5, 11)])
+def test_any_bounds_of_images(kernel_device, edges):
+    attention = media.build("qwen3_vl", kernel_device).model.visual.blocks[0].attn
+    twin, report = copy.deepcopy(attention), apex.fuse(attention)
+    x, angles = torch.randn(12, 32, device=kernel_device), torch.randn(12, 16, device=kernel_device)
+    bounds = torch.tensor(edges, device=kernel_device)
+    if edges[-1] - edges[0] != 12:
+        with pytest.raises(RuntimeError, match="split_with_sizes"):
+            attention(x, bounds, (angles.cos(), angles.sin()))
+        return
+    for bounds[1] in (edges[1], edges[1] + 2):
+        found = [module(x, bounds, (angles.cos(), angles.sin())) for module in (attention, twin)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert report.calls("attention over images").fused == 2
+
+
+@needs_packing
+def test_a_layer_that_runs_unpacked_finds_the_shared_keys(kernel_device):
+    twins = Twins("gemma4", kernel_device, text=SHARING, unpad=True)
+    twins.calls()
+    twins.each(lambda m: m.model.language_model.layers[3].register_forward_hook(lambda *a: None))
+    assert twins.calls()["unpad"] == 5
+
+
+@needs_packing
+def test_shared_keys_that_are_handed_out_are_those_of_the_padded_batch(kernel_device):
+    twins = Twins("gemma4", kernel_device, text=SHARING)
+
+    def keys(model, batch):
+        table = model(**batch, return_shared_kv_states=True).shared_kv_states
+        return {"loss": table["full_attention"][0], "values": table["full_attention"][1]}
+
+    assert [twins.calls(run=keys).get("unpad", 0) for _ in range(2)] == [0, 2]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "whisper"])
+def test_eager_attention_and_generation(name, kernel_device):
+    twins = Twins(name, kernel_device)
+    batch = media.batch_for(name, kernel_device, "left")
+    del batch["labels"]
+    models = [copy.deepcopy(model).eval() for model in (twins.fused, twins.plain)]
+    assert torch.equal(*(m.generate(**batch, max_new_tokens=3, use_cache=True) for m in models))
+    twins.each(lambda model: model.set_attn_implementation("eager"))
+    assert not any(rule.startswith("attention") for rule in twins.calls())
+
+
+@pytest.mark.parametrize("name", media.CONFIGS)
+def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(name, cuda):
+    model, batch = (
+        media.build(name, cuda).bfloat16(),
+        media.batch_for(name, cuda, "left", (40, 9, 23)),
+    )
+    exact, fused = outcome(copy.deepcopy(model).float(), batch), copy.deepcopy(model)
+    apex.fuse(fused, loss=True, graphs=True)
+
+    def error(model):
+        with torch.autocast("cuda", torch.bfloat16):
+            found = outcome(model, batch)
+        return sum((found[k] - v).square().sum() for k, v in exact.items() if v is not None).sqrt()
+
+    plain = error(model)
+    assert all(error(fused) <= 2 * plain for _ in range(9))

@@ -117,6 +117,19 @@ def _only_call(statement: Any, layers: Container[str]) -> tuple[ast.Call, str, s
     return calls[0] if len(calls) == 1 else None
 
 
+def _up_to_three_calls(block: list[Any], layers: Container[str]) -> list[Any]:
+    """The assignments from a first call to the third. Those between may reshape a result."""
+    steps, calls = [], 0
+    for step in block:
+        calls += _only_call(step, layers) is not None
+        if not (calls and isinstance(step, ast.Assign)):
+            break
+        steps.append(step)
+        if calls == 3:
+            return steps
+    return []
+
+
 def join_three(definition: ast.FunctionDef, layers: Container[str], crossing: bool) -> bool:
     """`layers` are the names of the module's linear layers, with or without adapters.
 
@@ -125,7 +138,8 @@ def join_three(definition: ast.FunctionDef, layers: Container[str], crossing: bo
     changed = False
     for block in source.blocks(definition):
         for place in reversed(range(len(block) - 2)):
-            statements = block[place : place + 3]
+            steps = _up_to_three_calls(block[place:], layers)
+            statements = [step for step in steps if _only_call(step, layers)]
             found = [call for call in (_only_call(s, layers) for s in statements) if call]
             names, inputs = [layer for _, layer, _ in found], [x for _, _, x in found]
             if len(set(names)) != 3 or len(set(inputs[crossing:])) != 1:
@@ -135,7 +149,7 @@ def join_three(definition: ast.FunctionDef, layers: Container[str], crossing: bo
                 "Y": inputs[1],
                 "SHARED": f"_apex_shared_{statements[0].lineno}",
             }
-            rebound = [target for statement in statements[:2] for target in statement.targets]
+            rebound = [target for statement in steps[:-1] for target in statement.targets]
             if any(source.mentions(target, ast.Name(x)) for target in rebound for x in inputs):
                 continue
             for statement, (call, layer, x) in zip(statements, found):

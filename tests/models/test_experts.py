@@ -57,7 +57,7 @@ def test_models_match_their_twins_under_checkpointing(name, changes, kernel_devi
 
 
 def llama4(device, **changes):
-    return build("llama4_text", device, num_local_experts=4, **changes)
+    return build("llama4_text", device, num_local_experts=4, interleave_moe_layer_step=1, **changes)
 
 
 @pytest.mark.parametrize("choices", [1, 2])
@@ -114,7 +114,8 @@ def adapted(name, device, monkeypatch, weights=("gate_up_proj", "down_proj")):
     adapters = peft.LoraConfig(
         r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
     )
-    return Pair(peft.get_peft_model(build(name, device), adapters), device)
+    model = llama4(device) if name == "llama4_text" else build(name, device)
+    return Pair(peft.get_peft_model(model, adapters), device)
 
 
 @pytest.mark.parametrize("name", ["olmoe", "gpt_oss", "llama4_text"])

@@ -219,3 +219,16 @@ def test_without_fla_bounds_are_dropped_or_refused_as_before(build, kernel_devic
             outcome(fused, batch)
     else:
         assert_alike(outcome(fused, batch), expected)
+
+
+def test_counted_positions_are_not_searched_for_sequences(pair_of, monkeypatch):
+    pair, masking = pair_of(), sys.modules["transformers.masking_utils"]
+    search, searches = masking.find_packed_sequence_indices, []
+    monkeypatch.setattr(
+        masking, "find_packed_sequence_indices", lambda at: searches.append(at) or search(at)
+    )
+    batch = architectures.batch_for("qwen3_5_text", pair.device)
+    found = outcome(pair.fused, batch)
+    assert not searches
+    assert_alike(found, outcome(pair.plain, batch))
+    assert searches

@@ -23,7 +23,10 @@ from apex._models.libraries import transformers
 _NAME = "mask without a wait"
 _SIZES_ONLY = ("inputs_embeds", "input_embeds")  # The builder reads no value of these.
 _COUNTING = "position_ids = torch.arange(LENGTH, device=DEVICE) + past_seen_tokens"
-_FINISHING = "position_ids = position_ids.unsqueeze(0)"
+_FINISHINGS = (
+    "position_ids = position_ids.unsqueeze(0)",
+    "position_ids = position_ids.view(1, 1, -1).expand(AXES, BATCH, -1)",
+)
 _MOST_MASKS = 256
 _memories: dict[Any, dict[Any, Any]] = {}
 
@@ -54,7 +57,10 @@ def without_positions(model: nn.Module, builder: Any, counted: Any) -> Any:
     """`builder`, but blind to the positions `counted`, if the model has made any."""
 
     def build(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("position_ids") is counted:
+        given = kwargs.get("position_ids")
+        # Of positions with several axes, it gets the first.
+        is_first = counted.dim() == 3 and is_plain(given) and given.is_set_to(counted[0])
+        if given is counted or is_first:
             kwargs["position_ids"] = None
         mask = builder(*args, **kwargs)
         if not args:
@@ -76,8 +82,8 @@ def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any]) -> bool:
 
     builders = list(filter(is_builder, ast.walk(definition)))
     for block in source.blocks(definition) if builders else ():
-        ending = list(map(source.match, (_COUNTING, _FINISHING), block[-2:]))
-        if len(ending) == 2 and None not in ending:
+        counts = len(block) > 1 and source.match(_COUNTING, block[-2]) is not None
+        if counts and any(source.match(each, block[-1]) is not None for each in _FINISHINGS):
             block.append(source.fill("_apex_counted = position_ids", block[-1]))
             definition.body.insert(0, source.fill("_apex_counted = None", definition))
             for name in builders:

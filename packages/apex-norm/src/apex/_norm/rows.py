@@ -44,6 +44,28 @@ def normalize(
     return call(options, input, weight, bias, residual)
 
 
+def normalize_and_pass(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    centered: bool = True,
+    zero_centered_gamma: bool = False,
+    dtype: torch.dtype | None = None,
+    shape: int | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`normalize`, and `input` again, for the residual stream that goes around the norm.
+
+    Backward adds the two gradients in its kernel. The second result must not be changed in place.
+    """
+    dtype, shape = dtype or input.dtype, None if shape is None else as_shape(shape)
+    options = (shape, eps, centered, zero_centered_gamma, False, dtype)
+    if modes.is_traced() or not (modes.is_plain_eager([input]) and input.is_contiguous()):
+        return call(options, input, weight, bias, None), input
+    operator = layer_norm if centered else rms_norm
+    return operator((*options, False, None, True), input, weight, bias, None)[:2]  # type: ignore[no-any-return]
+
+
 def normalize_with_autocast(
     x: Tensor,
     weight: Tensor | None,

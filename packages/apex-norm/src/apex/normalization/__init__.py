@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm."""
 
 from apex._norm.branches import adaptive_norm, add_branch
-from apex._norm.rows import normalize
+from apex._norm.rows import normalize, normalize_and_pass
 from apex.normalization.fused_layer_norm import (
     FusedLayerNorm,
     FusedRMSNorm,
@@ -17,4 +17,5 @@ __all__ = [
     "adaptive_norm",
     "add_branch",
     "normalize",
+    "normalize_and_pass",
 ]

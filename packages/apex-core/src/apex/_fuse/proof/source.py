@@ -111,10 +111,16 @@ def assigned(statement: Any) -> ast.Name | None:
     return targets[0] if len(targets) == 1 and isinstance(targets[0], ast.Name) else None
 
 
-def _loads(node: ast.AST, name: ast.Name) -> list[Any]:
+def reads(node: ast.AST, name: ast.Name) -> list[Any]:
     found = [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name.id]
     updates = [part.target for part in ast.walk(node) if isinstance(part, ast.AugAssign)]
     return [part for part in found if not isinstance(part.ctx, ast.Store) or part in updates]
+
+
+def rebinds(statement: Any, name: ast.Name) -> bool:
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    parts = [part for target in targets for part in getattr(target, "elts", [target])]
+    return any(getattr(part, "id", None) == name.id for part in parts)
 
 
 def is_dead(definition: ast.FunctionDef, block: list[Any], place: int, name: ast.Name) -> bool:
@@ -124,12 +130,12 @@ def is_dead(definition: ast.FunctionDef, block: list[Any], place: int, name: ast
     if any(mentions(scope, name) for scope in scopes):
         return False
     for statement in block[place:]:
-        if statement is not block[place] and _loads(statement, name):
+        if statement is not block[place] and reads(statement, name):
             return False
-        if getattr(assigned(statement), "id", None) == name.id:
+        if rebinds(statement, name):
             return True
     end = block[place].end_lineno
-    return all(part.lineno <= end for part in _loads(definition, name))
+    return all(part.lineno <= end for part in reads(definition, name))
 
 
 def inlined(definition: ast.FunctionDef, block: list[Any], place: int) -> Any:
@@ -138,7 +144,7 @@ def inlined(definition: ast.FunctionDef, block: list[Any], place: int) -> Any:
     None unless that name serves for this alone. The block stays as it is, and shares its nodes.
     """
     name, value = assigned(block[place - 1]), block[place].value
-    uses = _loads(value, name) if name and value else []
+    uses = reads(value, name) if name and value else []
     if not (name and len(uses) == 1 and is_dead(definition, block, place, name)):
         return None
     result = copy.deepcopy(value, {id(uses[0]): block[place - 1].value})

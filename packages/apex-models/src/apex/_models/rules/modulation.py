@@ -65,7 +65,7 @@ def _folded(norm: Norm, scale: Tensor, shift: Any) -> tuple[Any, Any, bool]:
 
 
 def _norm(x: Tensor, given: Any, module: Any, scale: Any, shift: Any, like: Any) -> Any:
-    """The kernel's weight, bias and options, for a norm of a tensor like `x` in the dtype `given`."""
+    """The kernel's weight, bias and options, for an input like `x` in the dtype `given`."""
     norm = norm_of(module, x if x.dtype is given else x.new_empty((1, x.shape[-1]), dtype=given))
     if norm is None or len(norm.shape) != 1 or norm.shape[0] != x.shape[-1]:
         raise Unproven(_MISFIT)
@@ -178,9 +178,9 @@ def _sums(value: Any) -> Iterator[tuple[None, list[Any]]]:
             is_plain = _is_view(residual) and _is_view(gate) and isinstance(x, ast.Call)
             if is_plain or (_is_view(_bare(x)) and _is_view(_bare(gate))):
                 yield None, [residual, x, gate]
-    if isinstance(value, ast.BinOp) and source.match("A + B", value):
-        if isinstance(value.left, ast.Name) and isinstance(value.right, ast.Name):
-            yield None, [value.left, value.right, None]
+    for terms in _both_ways(value, ast.Add)[:1]:
+        if all(isinstance(term, ast.Name) for term in terms):
+            yield None, [*terms, None]
 
 
 def _step(statements: list[Any], value: Any, norms: Container[str]) -> Step | None:

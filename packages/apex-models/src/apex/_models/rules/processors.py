@@ -123,7 +123,7 @@ def _put_off(earlier: list[Any], name: Any, norms: Container[str], later: list[A
     before, after = earlier[: earlier.index(last)], earlier[earlier.index(last) + 1 :]
     if len(others) != 1 or any(source.mentions(each, others[0]) for each in (*after, *later)):
         return False
-    if not any([_put_off(before, part, norms, [last, *later]) for part in (name, *others)]):
+    if not sum(_put_off(before, part, norms, [last, *later]) for part in (name, *others)):
         return False
     last.value = source.fill("_apex_join(torch.cat, [A, B], DIM)", last, **found)
     return True
@@ -179,15 +179,13 @@ def _edit(facts: tuple[Any, ...], owner: int, definition: Any, namespace: dict[s
     for call in [node for node in ast.walk(definition) if isinstance(node, ast.Call)]:
         called = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
         is_spread = any(isinstance(node, ast.Starred) for node in call.args)
+        is_global = isinstance(call.func, ast.Name) and call.func.id in namespace
         if called in _ATTENTIONS and len(call.args) == 3 and not is_spread:
             call.func, call.args = source.fill("_apex_attend", call), [call.func, *call.args]
             changed = True
-        elif isinstance(call.func, ast.Name) and isinstance(
-            namespace.get(call.func.id), FunctionType
-        ):
-            if call.args and getattr(call.args[0], "id", None) == "self":
-                holes = {"F": call.func, "FACTS": ast.copy_location(ast.Constant(facts), call)}
-                call.func, changed = source.fill("_apex_enter(F, FACTS)", call, **holes), True
+        elif is_global and call.args and getattr(call.args[0], "id", None) == "self":
+            holes = {"F": call.func, "FACTS": ast.copy_location(ast.Constant(facts), call)}
+            call.func, changed = source.fill("_apex_enter(F, FACTS)", call, **holes), True
     return changed
 
 

@@ -11,14 +11,18 @@ import ast
 from typing import Any, Container, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from apex._core.compat.tensors import version_of
-from apex._fuse.parts.norm import KERNEL, is_fused_norm, norm_of
+from apex._fuse.parts.norm import ADAPTIVE, ADD, KERNEL, fits_branch, is_fused_norm, norm_of
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
 
-_NAME = "residual add"
+_NAME, DROPOUT = "residual add", "dropout"
+_MISFIT = "its norm has a hook, or the two terms differ in shape or dtype"
+# Without a norm, our node costs more host time than PyTorch's two, which only a large sum pays for.
+LEAST_DROPPED = 2**22
 _METADATA = ("device", "dtype", "shape", "size")
 
 
@@ -31,23 +35,75 @@ class Ready(NamedTuple):
     result: Tensor
 
 
+class Dropped:
+    """The dropout of a plain tensor, put off until the sum."""
+
+    __slots__ = ("p", "x")
+
+    def __init__(self, x: Tensor, p: float) -> None:
+        self.x, self.p = x, p
+
+
+def _wider(a: Any, b: Any) -> Tensor | None:
+    """The term whose dtype the sum has, if a kernel can add the two."""
+    if not (is_plain(a) and is_plain(b) and a.shape == b.shape and a.device == b.device):
+        return None
+    wider: Tensor = b if b.element_size() > a.element_size() else a
+    alike = a.dtype is b.dtype or wider.element_size() == 4
+    return wider if alike and a.is_floating_point() and b.is_floating_point() else None
+
+
+def _ready(module: nn.Module, y: Tensor, total: Tensor) -> tuple[Tensor, Ready | None]:
+    return total, None if total.is_inference() else Ready(module, total, version_of(total), y)
+
+
+def _done(value: Any) -> Any:
+    return functional.dropout(value.x, value.p) if type(value) is Dropped else value
+
+
+def add_dropped(owner: nn.Module, a: Any, b: Any) -> Any:
+    if type(a) is not Dropped and type(b) is not Dropped:
+        return a + b
+    dropped, other = (a, b) if type(a) is Dropped else (b, a)
+    if _wider(dropped.x, other) is None or not fits_branch(dropped.x):
+        reason = "the two terms differ in shape or dtype, or their width is not our kernel's"
+    elif other.numel() < LEAST_DROPPED:
+        reason = "no norm follows, and the sum is too small to gain"
+    else:
+        count(owner, DROPOUT)
+        return public(ADD)(dropped.x, other, dropout=dropped.p)
+    count(owner, DROPOUT, reason)
+    return _done(a) + _done(b)
+
+
+def _add_and_drop(owner: nn.Module, module: nn.Module, dropped: Dropped, other: Any) -> Any:
+    wider = _wider(dropped.x, other)
+    norm = None if wider is None or other.is_inference() else norm_of(module, wider)
+    if norm is None or norm.shape != other.shape[-1:] or not fits_branch(dropped.x):
+        count(owner, _NAME, _MISFIT)
+        return add_dropped(owner, dropped, other), None
+    count(owner, _NAME)
+    count(owner, DROPOUT)
+    y, total = public(ADAPTIVE)(
+        dropped.x, norm.weight, norm.bias, other, dropout=dropped.p, eps=norm.eps,
+        centered=norm.centered, zero_centered_gamma=norm.zero_centered, dtype=norm.dtype,
+    )  # fmt: skip
+    return _ready(module, y, total)
+
+
 def add(owner: nn.Module, module: nn.Module, a: Any, b: Any) -> tuple[Any, Ready | None]:
-    if is_plain(a) and is_plain(b) and a.shape == b.shape and a.device == b.device:
-        wider = b if b.element_size() > a.element_size() else a
-        alike = a.dtype is b.dtype or (wider.element_size() == 4 and wider.is_floating_point())
-        # An inference tensor does not count its versions.
-        norm = norm_of(module, wider) if alike and not b.is_inference() else None
-        if norm is not None and a.is_floating_point() and b.is_floating_point():
-            weight, bias, shape, eps, centered, zero_centered, dtype = norm
-            y, total = public(KERNEL)(
-                a, weight, bias, b, eps, centered, zero_centered, dtype, shape
-            )
-            count(owner, _NAME)
-            ready = None if total.is_inference() else Ready(module, total, version_of(total), y)
-            return total, ready
-    misfit = "its norm has a hook, or the two terms differ in shape or dtype"
-    count(owner, _NAME, misfit if is_plain(a) and is_plain(b) else why_not_plain(a, b))
-    return a + b, None
+    if type(a) is Dropped or type(b) is Dropped:
+        return _add_and_drop(owner, module, *((a, b) if type(a) is Dropped else (b, a)))  # type: ignore[no-any-return]
+    wider = _wider(a, b)
+    # An inference tensor does not count its versions.
+    norm = None if wider is None or b.is_inference() else norm_of(module, wider)
+    if norm is None:
+        count(owner, _NAME, _MISFIT if is_plain(a) and is_plain(b) else why_not_plain(a, b))
+        return a + b, None
+    weight, bias, shape, eps, centered, zero_centered, dtype = norm
+    count(owner, _NAME)
+    y, total = public(KERNEL)(a, weight, bias, b, eps, centered, zero_centered, dtype, shape)
+    return _ready(module, y, total)
 
 
 def normalize(module: nn.Module, x: Any, ready: Ready | None) -> Any:

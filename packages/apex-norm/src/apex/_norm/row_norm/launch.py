@@ -84,6 +84,12 @@ class Forward:
         self.memory_efficient = options.memory_efficient
         self.statistics = (1 + centered, rows) if any(needs) or self.memory_efficient else None
         self.dense = _all_contiguous(x, weight, bias, residual)
+        if options.passes:
+            self.run = self._run_and_pass  # type: ignore[method-assign]
+
+    def _run_and_pass(self, x: Tensor, weight: Any, bias: Any, residual: Any) -> Tensors:
+        y, _, _, statistics = Forward.run(self, x, weight, bias, residual)
+        return y, x.detach(), None, statistics
 
     def run(self, x: Tensor, weight: Any, bias: Any, residual: Any) -> Tensors:
         if not self.dense:

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     dtype: torch.dtype | None = None  # Of y. If it is None, the two below decide.
     mixed: bool = False
     autocast: torch.dtype | None = None
+    passes: bool = False  # Without a residual, `total` is x, in its memory. For eager calls alone.
 
 
 def check(options: Options, x: Tensor, weight: Any, bias: Any, residual: Any) -> Options:
@@ -39,7 +40,9 @@ def check(options: Options, x: Tensor, weight: Any, bias: Any, residual: Any) ->
         raise RuntimeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
     zero_centered = bool(options.zero_centered) and weight is not None
     efficient = bool(options.memory_efficient)
-    return Options(shape, options.eps, options.centered, zero_centered, efficient, dtype)
+    return Options(
+        shape, options.eps, options.centered, zero_centered, efficient, dtype, passes=options.passes
+    )
 
 
 def _apex_dtype(options: Options, x: Tensor, weight: Tensor | None) -> torch.dtype:

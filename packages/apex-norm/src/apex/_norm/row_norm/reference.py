@@ -55,7 +55,7 @@ def forward(options: Any, x: Tensor, weight: Any, bias: Any, residual: Any) -> T
         y = y if gain is None else y * gain
         y = y if bias is None else y + bias
     statistics = _stacked(options, h) if options.memory_efficient else None
-    return y.to(options.dtype).contiguous(), total, statistics
+    return y.to(options.dtype).contiguous(), x if options.passes else total, statistics
 
 
 def extras(options: Any, needs: Needs, x: Tensor, weight: Any, bias: Any, residual: Any) -> Tensors:

@@ -1,0 +1,180 @@
+"""Dropout joins its sum and norm, and a norm adds the gradient that goes around it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import apex
+from apex._models.rules import residual
+from apex.normalization import add_branch, normalize, normalize_and_pass
+from tests.models import layers
+from tests.models.architectures import assert_alike, batch_for, build, outcome
+from tests.models.layers import WIDTH
+
+
+@pytest.fixture(autouse=True)
+def small_sums_take_kernels(monkeypatch):
+    monkeypatch.setattr(residual, "LEAST_DROPPED", 0)
+
+
+def our_masks(x, p=0.5, training=True, inplace=False):
+    return add_branch(x, torch.zeros_like(x), dropout=p) if training and p else x
+
+
+class Tail(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.dropout = nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3)
+
+    def forward(self, x):
+        y = self.inner(x).sin()
+        y = self.dropout(y)
+        return y, x
+
+
+class Decorated(Tail):
+    forward = layers.doubled(Tail.forward)  # It repeats the tuple.
+
+
+class Functional(Tail):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout_rate, self.tail = nn.LayerNorm(WIDTH), 0.2, Tail()
+
+    def forward(self, x):
+        h = nn.functional.dropout(self.inner(x), p=self.dropout_rate, training=self.training)
+        h = x + h
+        h = self.norm(h)
+        return h + self.dropout(x.sin())
+
+
+class Asking(Functional):
+    def forward(self, x):
+        h, *_ = self.tail(x)
+        return self.norm(h + x)
+
+
+class AskingDecorated(Asking):
+    def __init__(self):
+        super().__init__()
+        self.tail = Decorated()
+
+
+class Reusing(Functional):
+    def forward(self, x):
+        h = self.dropout(self.inner(x))
+        return self.norm(h + x) * h
+
+
+def step(module, x, run=lambda module, x: module(x)):
+    torch.manual_seed(1)
+    module.zero_grad()
+    x = x.clone().requires_grad_()
+    y = run(module, x)
+    y.sin().sum().backward()
+    return {"loss": y, "x": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "calls"), [(Functional, 2), (Asking, 1), (AskingDecorated, 0), (Reusing, 0)]
+)
+def test_spellings(kernel_device, monkeypatch, kind, calls):
+    plain, x = kind().to(kernel_device), torch.randn(3, 5, WIDTH, device=kernel_device)
+    fused = copy.deepcopy(plain)
+    report, found = apex.fuse(fused), step(fused, x)
+    assert report.calls("dropout").fused == calls
+    for reentrant in (False, True):
+        again = step(fused, x, lambda *args, r=reentrant: checkpoint(*args, use_reentrant=r))
+        assert_alike(again, found, 1e-6)
+    assert_alike(step(copy.deepcopy(fused).eval(), x), step(copy.deepcopy(plain).eval(), x))
+    monkeypatch.setattr(functional, "dropout", our_masks if calls else functional.dropout)
+    assert_alike(found, step(plain, x))
+
+
+@pytest.mark.parametrize("hooked", ["tail", "tail.dropout", None])
+def test_hooks_and_exclusion_keep_pytorchs_masks(kernel_device, hooked):
+    plain, x = Asking().to(kernel_device), torch.randn(3, WIDTH, device=kernel_device)
+    fused, seen = copy.deepcopy(plain), []
+    apex.fuse(fused, exclude=[] if hooked else ["dropout"])
+    for module in (fused, plain) if hooked else ():
+        module.get_submodule(hooked).register_forward_hook(lambda _, args, y: seen.append(y))
+    assert_alike(step(fused, x), step(plain, x))
+    torch.testing.assert_close(seen[:1], seen[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"),
+    [("bert", "hidden_dropout_prob"), ("gpt2", "resid_pdrop"), ("vit", "hidden_dropout_prob")],
+)
+def test_architectures(kernel_device, monkeypatch, name, rate):
+    plain, batch = build(name, kernel_device, **{rate: 0.2}), batch_for(name, kernel_device)
+    for path, module in plain.named_modules():
+        if path.endswith("embeddings.dropout"):
+            module.p = 0.0
+    fused = copy.deepcopy(plain)
+    report = apex.fuse(fused)
+    torch.manual_seed(1)
+    found = outcome(fused, batch)
+    assert report.calls("dropout") == (2 * plain.config.num_hidden_layers, {})
+    monkeypatch.setattr(functional, "dropout", our_masks)
+    torch.manual_seed(1)
+    assert_alike(found, outcome(plain, batch))
+
+
+class PreNorm(layers.Block):
+    def forward(self, x):
+        around = x
+        x = self.norm(x)
+        return around + self.inner(x)
+
+
+class Nested(layers.Block):
+    def forward(self, x):
+        x = x + self.inner(self.norm(x))
+        return x
+
+
+class Showing(layers.Block):
+    def forward(self, x):
+        y = self.norm(x)
+        self.shown = x
+        return x + self.inner(y)
+
+
+@pytest.mark.parametrize(("kind", "calls"), [(PreNorm, 1), (Nested, 1), (Showing, 0)])
+def test_the_gradient_around_a_norm(kernel_device, kind, calls):
+    plain, x = kind().to(kernel_device), torch.randn(3, WIDTH, device=kernel_device)
+    fused = copy.deepcopy(plain)
+    report = apex.fuse(fused)
+    assert_alike(step(fused, x), step(plain, x))
+    assert report.calls("residual gradient").fused == calls
+
+
+def test_hidden_states_get_their_whole_gradients(kernel_device):
+    plain, batch, found = build("llama", kernel_device), batch_for("llama", kernel_device), []
+    fused = copy.deepcopy(plain)
+    report = apex.fuse(fused)
+    for model in (fused, plain):
+        output = model(**batch, output_hidden_states=True)
+        found.append(
+            [*output.hidden_states, *torch.autograd.grad(output.loss, output.hidden_states)]
+        )
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    assert report.calls("residual gradient").fused == plain.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_passing_the_input_on_has_second_derivatives(device, offset):
+    x = torch.randn(3 * WIDTH + 1, device=device, requires_grad=True)
+    weight, found = torch.randn(WIDTH, device=device, requires_grad=True), []
+    for function in (normalize_and_pass, lambda x, weight: (normalize(x, weight), x)):
+        y, same = function(x[offset:][: 3 * WIDTH].view(3, WIDTH), weight)
+        loss = (y + same).sin().sum()
+        first = torch.autograd.grad(loss, (x, weight), retain_graph=True)
+        (again,) = torch.autograd.grad(loss, x, create_graph=True)
+        found.append([y, same, *first, *torch.autograd.grad(again.square().sum(), (x, weight))])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex._models.tower.packing import prompts, sequences
+from apex._models.tower.packing.shared_keys import Gathered
 from apex._models.tower.replay import replay
 from tests.models import replaying
 from tests.models.architectures import VOCABULARY, build, outcome
@@ -155,3 +156,16 @@ def test_a_hook_before_the_layers_sees_each_rows_gradient(kernel_device):
     pair = Pair("gpt2", kernel_device)
     for _ in range(2):
         pair.step(run=run, input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [3, 1096])
+def test_a_token_gets_the_gradients_of_all_its_keys(device, dtype, width):
+    keys = torch.randint(9, (40,), generator=torch.Generator().manual_seed(width)) * 2
+    counts = keys.bincount(minlength=17 + width % 2)
+    tables = [each.to(device) for each in (keys, keys.argsort(), counts.cumsum(0) - counts)]
+    x = torch.randn(len(counts), 1, width, device=device, dtype=dtype, requires_grad=True)
+    dy = torch.randn(40, 1, width, device=device, dtype=dtype)
+    Gathered.apply(x, *tables).backward(dy)
+    expected = torch.zeros(x.shape, dtype=torch.float64).index_add_(0, keys, dy.cpu().double())
+    torch.testing.assert_close(x.grad.cpu(), expected.to(dtype))

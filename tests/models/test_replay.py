@@ -22,7 +22,7 @@ from apex._models.tower.cuda import Stopwatch
 from apex._models.tower.replay import ladder, replay, trial
 from tests.models import architectures, replaying
 from tests.models.architectures import assert_alike, batch_for, outcome
-from tests.models.packed import for_flash
+from tests.models.packed import Pair, for_flash, needs_packing
 
 pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 5), reason="replay needs PyTorch 2.5")
 WIDTH = 64
@@ -526,6 +526,43 @@ def test_transformers_models_on_padded_batches(gpu, name):
         batch = batch_for(name, gpu, length, padded=True)
         assert_alike(outcome(fused, batch), outcome(model, batch), share)
     assert report.graphs.replayed == 6, str(report)
+
+
+def _scale_input(layer):
+    layer.register_forward_pre_hook(lambda _, args: (args[0] * 2, *args[1:]))
+
+
+def _rebind(layer):
+    layer.mlp.up_proj.weight = nn.Parameter(layer.mlp.up_proj.weight * 2)
+
+
+LATER_CHANGES = {
+    "nothing": lambda layer: None,
+    "an attribute": lambda layer: setattr(layer.self_attn, "scaling", 0.3),
+    "a hook": _scale_input,
+    "an inner hook": lambda layer: _scale_input(layer.mlp),
+    "a weight": _rebind,
+    "frozen": lambda layer: layer.requires_grad_(False),
+}
+
+
+@needs_packing
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_layer_that_follows_a_like_one_is_still_checked(gpu, change, monkeypatch):
+    """Such layers take a shorter way, and share the memory of their tables, which alternate."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    model = architectures.build("gemma3_text", gpu, num_hidden_layers=4, layer_types=kinds)
+    pair, short, again = Pair(for_flash(model), gpu, True, graphs=True), [], replay.Replay.again
+
+    def counted(*arguments):
+        short.append(again(*arguments))
+        return short[-1]
+
+    monkeypatch.setattr(replay.Replay, "again", counted)
+    assert [pair.step(rule="CUDA graph") for _ in range(8)][-1] == 4, pair.report
+    assert len(short) == 2 and all(short)
+    pair.each(lambda model: LATER_CHANGES[change](model.model.layers[2]))
+    assert (pair.step("right", (4, 9, 6), rule="CUDA graph") == 4) == (change == "nothing")
 
 
 def test_adapters_switched_off_and_on(gpu):

@@ -113,6 +113,15 @@ def test_a_subclass_keeps_its_own_loss_and_clipping(real_device, tmp_path):
     fused_and_plain(tmp_path, real_device, kind=Own)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_only_new_batches_are_uploaded_without_a_wait(cuda, tmp_path, is_own):
+    collator = transformers.default_data_collator
+    keywords = {"data_collator": (lambda rows: collator(rows)) if is_own else collator}
+    fused, *_ = fused_and_plain(tmp_path, cuda, keywords=keywords, dataloader_pin_memory=True)
+    assert fused.get_train_dataloader()._non_blocking != is_own
+    assert not fused.accelerator.non_blocking
+
+
 def test_another_optimizer_is_left_alone(real_device, tmp_path):
     fused, _, report = fused_and_plain(tmp_path, real_device, optim="sgd")
     assert type(fused.optimizer.optimizer) is torch.optim.SGD

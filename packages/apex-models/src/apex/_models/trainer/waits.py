@@ -1,11 +1,12 @@
-"""Lets a `Trainer` ask whether a loss is finite without waiting for its backward to end.
+"""Spares a `Trainer` two waits for the GPU: to upload a batch, and to ask if a loss is finite.
 
-The host then prepares the optimizer's step while the GPU is still busy.
+The host then prepares the optimizer's step and the next forward while the GPU is still busy.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Callable
 
 import torch
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from apex._core.compat import subclasses
 from apex._core.compat.tensors import version_of
+from apex._fuse.proof import source
 from apex._models.head.targets import copy_to_host
 from apex._models.trainer.attachment import attach
+
+_LIBRARIES = ("transformers.", "trl.")
 
 
 class _Loss(Tensor):
@@ -31,6 +35,24 @@ class _Loss(Tensor):
             ):
                 return func(args[0].on_host())
             return func(*args, **kwargs or {})
+
+
+def _upload_without_waiting(trainer: Any) -> None:
+    """Only for collators that make new tensors: another might reuse one that is being copied."""
+    plain_loader = trainer.get_train_dataloader
+
+    @functools.wraps(plain_loader)
+    def get_train_dataloader() -> Any:
+        config, collator = trainer.accelerator.dataloader_config, trainer.data_collator
+        home = source.home(collator) if inspect.isfunction(collator) else type(collator).__module__
+        before = config.non_blocking
+        config.non_blocking = before or home.startswith(_LIBRARIES)
+        try:
+            return plain_loader()
+        finally:
+            config.non_blocking = before
+
+    attach(trainer, trainer, "get_train_dataloader", get_train_dataloader)
 
 
 def fuse(trainer: Any) -> None:
@@ -57,3 +79,5 @@ def fuse(trainer: Any) -> None:
 
     attach(trainer, trainer.accelerator, "backward", backward)
     attach(trainer, trainer, "training_step", training_step)
+    if trainer.args.device.type == "cuda":
+        _upload_without_waiting(trainer)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from apex._core import modes
 from apex._fuse.rule import Unproven, public
 from apex._models.tower import cuda
+from apex._models.tower.packing.shared_keys import Gathered
 
 _IS_FUSED = "apex.attention:varlen_attention_is_fused"
 KERNEL = "apex.attention:varlen_attention"
@@ -50,21 +51,6 @@ TENSORS = {"bounds": "bounds", "blind": "tokens", "keys": "keys", "key_bounds": 
 TENSORS.update(uses="keys", first_uses="tokens")
 
 
-class _Gathered(torch.autograd.Function):
-    """Each key's token. Backward adds up a token's uses in fp32, and needs no atomics for it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keys: Tensor, uses: Tensor, first_uses: Tensor) -> Tensor:
-        ctx.save_for_backward(uses, first_uses)
-        return x.index_select(0, keys)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
-        uses, first_uses = ctx.saved_tensors
-        sums = functional.embedding_bag(uses, dy.flatten(1), first_uses, mode="sum")
-        return sums.unflatten(1, dy.shape[1:]), None, None, None
-
-
 @dataclass(eq=False)
 class Batch:
     """It is an argument and never a global, so that a recomputed layer finds its own."""
@@ -95,7 +81,7 @@ class Batch:
         (q, k, v), longest = (x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.size.longest
         apart = {}
         if self.keys is not None:
-            k, v = (_Gathered.apply(x, self.keys, self.uses, self.first_uses) for x in (k, v))
+            k, v = (Gathered.apply(x, self.keys, self.uses, self.first_uses) for x in (k, v))
             apart = {"key_bounds": self.key_bounds, "longest_key": longest}
         if cuda.is_capturing():
             dtype, width = modes.autocast_dtype(q) or q.dtype, max(q.shape[2], v.shape[2])
@@ -131,22 +117,17 @@ class Batch:
         """Whether `value` is one of a proof's tensors, which have no values."""
         return False
 
-    def flags(self) -> Tensor:
-        """[1, tokens, 1]: which are no padding."""
-        if self.blind is not None:
-            return ~self.blind.view(1, -1, 1)
-        return self.bounds.new_ones((1, self.size.tokens, 1), dtype=torch.bool)
+    def masked(self, x: Tensor) -> Tensor:
+        """`x` [1, tokens, channels] with zeros at the padding, or `x` itself if there is none."""
+        return x if self.blind is None else x.masked_fill(self.blind[:, None], 0)
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: Any) -> _Factor:
         """A layer that carries a state multiplies its input by its mask."""
-        if (
-            type(key) is not tuple
-            or any(isinstance(k, Tensor) for k in key)
-            or key not in _BY_TOKEN
-        ):
+        is_simple = type(key) is tuple and not any(isinstance(part, Tensor) for part in key)
+        if not (is_simple and key in _BY_TOKEN):
             raise Unproven("a layer needs its own mask")
         self.require_rows()
-        return self.flags()
+        return _Factor(self)
 
     def fill_bounds(self) -> None:
         """With any sequences that fit."""
@@ -164,6 +145,18 @@ class Batch:
         if not isinstance(batch, Batch) or batch.reach is None or options[1]:
             raise Unproven("a layer's attention takes another course without a mask")
         return batch.attend(q, k, v, *options)
+
+
+class _Factor:
+    """Stands for a mask's flag for each token, with which nothing can be done but multiplying."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __mul__(self, x: Tensor) -> Tensor:
+        return self._batch.masked(x)
+
+    __rmul__ = __mul__
 
 
 def sdpa_arguments(

@@ -6,6 +6,7 @@ each token sees all others within one reach to either side. The other positions 
 
 from __future__ import annotations
 
+from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -104,13 +105,26 @@ def _spans_of(mask: Tensor) -> Tensor:
     return spans[0]
 
 
+_latest: deque[tuple[Tensor, Sequences]] = deque(maxlen=2)
+
+
 def read(mask: Tensor, batch: int, length: int, takes_numbers: bool = False) -> Sequences:
     """Waits for the GPU. A mask of numbers is one that is added to the scores."""
     is_added = takes_numbers and mask.is_floating_point() and not mask.requires_grad
     fits = mask.shape in [(n, 1, length, length) for n in (1, batch)]
     if not (fits and (mask.dtype is torch.bool or is_added)):
         raise Unproven('its mask is not one of flags for all heads; use attn_implementation="sdpa"')
-    first, last, count = _spans_of(mask[:, 0]).expand(-1, batch, -1)
+    spans = _spans_of(mask[:, 0]).expand(-1, batch, -1)
+    for known, found in tuple(_latest):  # A reference model's pass has the same mask.
+        if torch.equal(known, spans):
+            return found
+    found = _understand(*spans)
+    _latest.append((spans, found))
+    return found
+
+
+def _understand(first: Tensor, last: Tensor, count: Tensor) -> Sequences:
+    batch, length = first.shape
     at = torch.arange(length, dtype=torch.int32, device="cpu")
     sides = torch.stack((at - first, last - at, count - 1))
     kept = sides.amin(0) >= 0

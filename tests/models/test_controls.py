@@ -84,6 +84,16 @@ def test_fusing_again_finds_adapters_and_keeps_the_options(kernel_device):
     assert report.calls("LoRA").fused == 2 and report.calls("loss without logits").fused == 1
 
 
+def test_fusing_again_keeps_what_is_excluded_under_its_new_name():
+    model = build("llama", "cpu")
+    apex.fuse(model, exclude=["model.layers.0", "SwiGLU"])
+    wrapped = nn.ModuleDict({"inner": model})
+    swapped = apex.fuse(wrapped).swapped
+    assert "inner.model.layers.1.input_layernorm" in swapped and "SwiGLU" not in swapped.values()
+    assert not any("layers.0" in name for name in swapped)
+    assert apex.fuse(wrapped, exclude=[]).swapped["inner.model.layers.0.mlp"] == "SwiGLU"
+
+
 def test_the_report_counts_only_what_ran():
     model = build("llama", "cpu")
     report = apex.fuse(model)

@@ -36,7 +36,7 @@ def fuse(
     memory: float | str | bool | None = None,
     optimizer: bool | None = None,
     fp8: bool | str | None = None,
-    exclude: Sequence[str] = (),
+    exclude: Sequence[str] | None = None,
 ) -> FuseReport:
     """Move onto our kernels, in place, the modules of `model` that provably compute the same.
 

@@ -13,7 +13,7 @@ class Options(NamedTuple):
     graphs: bool | None = None
     unpad: bool | None = None
     memory: float | str | bool | None = None
-    exclude: tuple[str, ...] = ()
+    exclude: Any = ()  # A tuple of names, once `after` has settled it.
     optimizer: bool | None = None
     fp8: bool | str | None = None
 
@@ -36,6 +36,6 @@ def checked(
     if not (fp8 is None or isinstance(fp8, bool) or (isinstance(fp8, str) and fp8 == "always")):
         raise ValueError(f'fp8 must be True, False or "always", got {fp8!r}')
     names = tuple(exclude) if isinstance(exclude, (list, tuple, set, frozenset)) else None
-    if names is None or not all(isinstance(name, str) for name in names):
+    if exclude is not None and (names is None or not all(isinstance(n, str) for n in names)):
         raise TypeError(f"exclude must be a list of names of modules or rules, got {exclude!r}")
     return Options(loss, graphs, unpad, memory, names, optimizer, fp8)

@@ -19,7 +19,7 @@ from apex._fuse.report import FuseReport
 from apex._models.libraries import transformers, trl
 from apex._models.tower import cuda
 from apex._models.tower.replay.replay import WATCHED_PASSES
-from apex._models.trainer import optimizer, rehearsal
+from apex._models.trainer import rehearsal
 
 
 class Run(NamedTuple):
@@ -66,7 +66,7 @@ def compare(target: Any, batch: Any, steps: int, options: dict[str, Any]) -> Com
         model.train()
         if is_trainer:
             target, loss_of = stack.enter_context(rehearsal.of(target, batch))
-            options = {**options, "exclude": [*options.get("exclude", ()), optimizer.NAME]}
+            options = {**options, "optimizer": False}
         else:
             loss_of = lambda: _loss_of(model, batch)  # noqa: E731
         report = apex.fuse(target, **options)

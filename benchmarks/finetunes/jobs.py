@@ -131,7 +131,7 @@ def shortened(job: Job, **changes: Any) -> Job:
     if job.has("latents"):
         return job._replace(config=diffusion.shortened(job.config))
     if job.has("media"):
-        return job._replace(config=media.shortened(job.config))
+        return job._replace(config=media.shortened({**job.config, **changes}))
     if job.model_type == "gemma3_text":
         changes.update(layer_types=["sliding_attention", "full_attention"])
     if job.has("recurrent"):
@@ -181,7 +181,7 @@ def _quantize(model: Any) -> None:
 def make_rows(job: Job, seed: int, count: int) -> list[list[Tensor]]:
     """The tokens of each row of `count` batches."""
     random = torch.Generator().manual_seed(seed)
-    vocabulary = 2 if job.has("media") else make_config(job).vocab_size
+    vocabulary = make_config(job).vocab_size
     (median, cap), batches = job.lengths, []
     for _ in range(count):
         lengths = (median * (0.7 * torch.randn(job.rows, generator=random)).exp()).clamp(16, cap)
@@ -253,7 +253,7 @@ def make_batches(job: Job, seed: int, count: int) -> list[Any]:
         return [diffusion.make_batch(job.model_type, random, DEVICE) for _ in range(count)]
     if job.has("media"):
         random, texts = torch.Generator().manual_seed(seed), make_rows(job, seed, count)
-        return [[media.make_row(job.model_type, len(t), random, DEVICE) for t in b] for b in texts]
+        return [[media.make_row(job.model_type, t, random, DEVICE) for t in b] for b in texts]
     return (make_texts if job.has(*TRL) else make_rows)(job, seed, count)
 
 

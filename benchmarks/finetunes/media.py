@@ -5,6 +5,7 @@ A row's tokens, patches and frames each count as tokens.
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Sequence
 
 import torch
@@ -24,10 +25,12 @@ QWEN3_VL = {
         "out_hidden_size": 2048,
         "deepstack_visual_indexes": [5, 11, 17],
     },
+    "vocab_size": 151936,  # It replaces that of the text.
     "image_token_id": _IMAGE,
     "tie_word_embeddings": True,
 }
-WHISPER = {"vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280}
+WHISPER = {"vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280, "pad_token_id": 0}
+WHISPER.update(bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
 for _side in ("encoder", "decoder"):
     WHISPER.update(
         {f"{_side}_layers": 32, f"{_side}_attention_heads": 20, f"{_side}_ffn_dim": 5120}
@@ -45,13 +48,14 @@ def shortened(config: dict[str, Any]) -> dict[str, Any]:
 def make_model(kind: str, config: dict[str, Any], device: str) -> Any:
     import transformers
 
-    if device == "cpu":
-        config = shortened(config)
-        if kind == "whisper":
-            config.update(d_model=80, max_source_positions=8)
-        else:
-            config["text_config"].update(vocab_size=300, hidden_size=64, intermediate_size=64)
-            config["vision_config"].update(hidden_size=64, out_hidden_size=64)
+    config = copy.deepcopy(shortened(config) if device == "cpu" else config)
+    if kind != "whisper":
+        config["text_config"]["vocab_size"] = config.pop("vocab_size")
+    if device == "cpu" and kind == "whisper":
+        config.update(d_model=80, max_source_positions=8, vocab_size=300)
+    elif device == "cpu":
+        config["text_config"].update(vocab_size=300, hidden_size=64, intermediate_size=64)
+        config["vision_config"].update(hidden_size=64, out_hidden_size=64)
     whole = transformers.AutoConfig.for_model(kind, **config)
     getattr(whole, "text_config", whole).use_cache = False
     task = "SpeechSeq2Seq" if kind == "whisper" else "ImageTextToText"
@@ -59,11 +63,9 @@ def make_model(kind: str, config: dict[str, Any], device: str) -> Any:
         return getattr(transformers, f"AutoModelFor{task}").from_config(whole, dtype=torch.bfloat16)
 
 
-def make_row(kind: str, length: int, random: torch.Generator, device: str) -> dict[str, Tensor]:
+def make_row(kind: str, text: Tensor, random: torch.Generator, device: str) -> dict[str, Tensor]:
     """An image's sides are from 384 to 992 pixels."""
-    tokens = torch.randint(
-        _IMAGE + 1, 51000 if device == "cuda" else 300, (length,), generator=random
-    )
+    tokens = text.clamp(min=_IMAGE + 1)
     if kind == "whisper":
         frames = torch.randn(1500 if device == "cuda" else 8, 2, 128, generator=random)
         return {"tokens": tokens, "frames": frames.bfloat16()}

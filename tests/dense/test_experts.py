@@ -134,6 +134,22 @@ def test_the_same_at_a_real_size_in_bf16(cuda, rank, limit):
     check_variant(variant(cuda, form, BF16, 1031, 9, 360, 200, rank), form, 0.012 + 0.1 / limit)
 
 
+def test_experts_without_a_gate(device):
+    x, indices, shares, up, down = problem(device, 37, 3, 5, 24, 12)
+    up, bias = (
+        up.detach()[:, :12].requires_grad_(),
+        torch.randn(5, 12, device=device).requires_grad_(),
+    )
+    y = fused_experts(
+        x, indices, shares, up, down, activation="relu2", gate_up_bias=bias, gated=False
+    )
+    h = ((x.double()[:, None, None] * up[indices]).sum(-1) + bias[indices]).relu().square()
+    exact = ((shares[..., None] * h)[:, :, None] * down[indices]).sum((1, 3))
+    leaves, dy = (x, shares, up, down, bias), torch.randn_like(x)
+    found = [(out, *torch.autograd.grad(out, leaves, dy)) for out in (y, exact.float())]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_a_nan_passes_the_limit(device):
     inputs = variant(device, CLAMPED, F32, 9, 5, 24, 12, 8)
     inputs[1][:] = torch.arange(3)
@@ -150,6 +166,7 @@ def test_a_nan_passes_the_limit(device):
         ({"down_bias": torch.ones(8)}, RuntimeError, r"down_bias must be .* \(3, 8\)"),
         ({"transposed": True}, RuntimeError, r"down_weight must be .* \(3, 8, 8\)"),
         ({"limit": -1}, ValueError, "limit must be from 0 up"),
+        ({"gated": False}, RuntimeError, r"gate_up_weight must be .* \(3, 5, 8\)"),
         ({"alpha": 0}, ValueError, "alpha must be positive"),
         ({"down_lora": torch.ones(3)}, TypeError, r"down_lora must be \(a, b, scale\)"),
         ({"down_lora": (torch.ones(3, 2, 5), torch.ones(3, 8, 4), 1)}, RuntimeError, "b of down"),

@@ -56,6 +56,18 @@ def test_models_match_their_twins_under_checkpointing(name, changes, kernel_devi
     assert operator.backward_calls.kernel == before + 2
 
 
+def test_experts_without_a_gate(kernel_device):
+    modeling = pytest.importorskip("transformers.models.nemotron_h.modeling_nemotron_h")
+    config = modeling.NemotronHConfig(n_routed_experts=4, hidden_size=16, moe_intermediate_size=8)
+    config._experts_implementation = "grouped_mm"
+    module, inputs = modeling.NemotronHExperts(config).to(kernel_device), routed(kernel_device)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    twin, report = copy.deepcopy(module), apex.fuse(module)
+    torch.testing.assert_close(module(*inputs), twin(*inputs), rtol=1e-4, atol=1e-4)
+    assert report.calls("experts").fused == 1
+
+
 def llama4(device, **changes):
     return build("llama4_text", device, num_local_experts=4, interleave_moe_layer_step=1, **changes)
 
@@ -250,7 +262,7 @@ def test_near_misses_are_left_alone(kind, reason):
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        (lambda: make(hidden_act="relu"), "neither SiLU nor GELU"),
+        (lambda: make(hidden_act="tanh"), "none of our kernels' activations"),
         (lambda: make(implementation="sonicmoe"), "asks for the implementation 'sonicmoe'"),
         (lambda: make().double(), "no weights of torch.float64"),
     ],

@@ -34,6 +34,7 @@ def fused_experts(
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
+    gated: bool = True,
 ) -> Tensor:
     """For each token, the weighted sum of the gated MLPs of the experts that were chosen for it.
 
@@ -49,7 +50,7 @@ def fused_experts(
         routing_weights: [..., choices], in any floating-point dtype.
         gate_up_weight: [experts, 2 * mid, in], the gate's rows first.
         down_weight: [experts, in, mid].
-        activation: "silu", "gelu" (exact) or "gelu_tanh".
+        activation: One of those of `gated_activation`.
         gate_up_bias, down_bias: [experts, 2 * mid] and [experts, in].
         gate_up_lora, down_lora: `(a, b, scale)`, which acts as if `scale * b @ a` were added to
             that layer's weight. `a` is [experts, rank, the layer's inputs] and `b` is [experts,
@@ -59,6 +60,7 @@ def fused_experts(
         limit: Gate and up are first cut off above it, and up also below its negative.
         alpha: The activation becomes `activation(alpha * gate) / alpha`.
         up_offset: It is added to up, after the limit.
+        gated: If False, the first layer has only `mid` outputs, and there is no up.
     """
     x, casting = under_autocast(input)
     given: list[Any] = [gate_up_weight, down_weight, gate_up_bias, down_bias]
@@ -66,7 +68,7 @@ def fused_experts(
         given = [t.to(x.dtype) if t is not None and t.dtype in CASTABLE else t for t in given]
     *weights, down_bias = given
     adapters = *_factors("gate_up_lora", gate_up_lora, x), *_factors("down_lora", down_lora, x)
-    options = gate_code(activation), transposed, interleaved, limit, alpha, up_offset
+    options = gate_code(activation), transposed, interleaved, limit, alpha, up_offset, gated
     y: Tensor = experts(options, x, expert_indices, routing_weights, *weights, *adapters)
     if down_bias is None:
         return y

@@ -15,11 +15,11 @@ KERNEL experts_gate_backward(T* dh, const T* __restrict__ both, const S* shares,
   if (pair >= pairs) return;
   const i64 row = places[pair];
   const float share = to_float(shares[pair]);
-  const T* bias = BIASED ? biases + 2 * i64(indices[pair]) * cols : nullptr;
+  const T* bias = BIASED ? biases + PARTS * i64(indices[pair]) * cols : nullptr;
   const Gate gate{limit, alpha, 1.0f / alpha, offset};
   Floats<1> dshare = {};
   for (int column = lane * VEC; column < cols && row >= 0; column += WARP * VEC) {
-    const Halves halves = load_biased(both + 2 * row * cols, bias, column, cols);
+    const Halves halves = load_biased(both + PARTS * row * cols, bias, column, cols);
     const Floats<VEC> grad = load<VEC>(dh + row * cols + column);
     Halves grads;
     Floats<VEC> h;
@@ -31,7 +31,7 @@ KERNEL experts_gate_backward(T* dh, const T* __restrict__ both, const S* shares,
       grads.up[i] = scaled * (factors.gate.value * factors.up.slope);
       h[i] = share * gated;
     }
-    store_halves(dboth + 2 * row * cols, column, cols, grads);
+    store_halves(dboth + PARTS * row * cols, column, cols, grads);
     store(dh + row * cols + column, h);
   }
   dshare = lane_reduce<WARP>(dshare, Sum());

@@ -17,10 +17,10 @@ KERNEL experts_gate_forward(const T* __restrict__ both, const S* shares, const i
   const i64 row = pair < pairs ? places[pair] : -1;
   if (row < 0) return;
   const float share = to_float(shares[pair]);
-  const T* bias = BIASED ? biases + 2 * i64(indices[pair]) * cols : nullptr;
+  const T* bias = BIASED ? biases + PARTS * i64(indices[pair]) * cols : nullptr;
   const Gate gate{limit, alpha, 1.0f / alpha, offset};
   for (int column = threadIdx.x % WARP * VEC; column < cols; column += WARP * VEC) {
-    const Halves halves = load_biased(both + 2 * row * cols, bias, column, cols);
+    const Halves halves = load_biased(both + PARTS * row * cols, bias, column, cols);
     Floats<VEC> values;
     UNROLL for (int i = 0; i < VEC; ++i) {
       const Factors factors = gate(halves.gate[i], halves.up[i]);

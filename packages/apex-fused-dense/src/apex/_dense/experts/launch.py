@@ -49,7 +49,7 @@ class _Launch:
         self._gate = _load(
             self.gpu, plans.gate, backward, dtype, type_name(shares.dtype), self.mid,
             options.activation, options.interleaved, self._numbers != (math.inf, 1, 0),
-            None if bias is None else self.index,
+            None if bias is None else self.index, options.gated,
         )  # fmt: skip
         self._gate_blocks = ceil_div(self.pairs, plans.PAIRS_PER_BLOCK)
         self._blocks = ceil_div(x.numel(), plans.THREADS * plans.vector(dtype, self.width))

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
+    gated: bool = True
 
 
 def check(options: Options, x: Tensor, indices: Tensor, shares: Tensor, *weights: Any) -> Options:
@@ -36,9 +37,10 @@ def check(options: Options, x: Tensor, indices: Tensor, shares: Tensor, *weights
     experts, mid, width = down.shape[0], down.shape[1:][::order][1], x.shape[-1]
     if not experts:
         refuse("down_weight", "that of at least one expert", down)
+    outputs = 2 * mid if options.gated else mid
     layers = (
         ("down", down, (width, mid), *adapters[2:]),
-        ("gate_up", gate_up, (2 * mid, width), *adapters[:2]),
+        ("gate_up", gate_up, (outputs, width), *adapters[:2]),
     )
     for name, weight, sides, a, b in layers:
         checks.check_like(f"{name}_weight", weight, (experts, *sides[::order]), x)
@@ -46,8 +48,12 @@ def check(options: Options, x: Tensor, indices: Tensor, shares: Tensor, *weights
             checks.check_like(f"a of {name}_lora", a, (experts, a.shape[1], sides[1]), x)
             checks.check_like(f"b of {name}_lora", b, (experts, sides[0], a.shape[1]), x)
     if bias is not None:
-        checks.check_like("gate_up_bias", bias, (experts, 2 * mid), x)
+        checks.check_like("gate_up_bias", bias, (experts, outputs), x)
     check_shape(options.limit, options.alpha)
+    if not options.gated and (
+        options.interleaved or options.limit is not None or options.up_offset
+    ):
+        raise ValueError("interleaved, limit and up_offset need a gate, but gated is False")
     return options
 
 

@@ -43,6 +43,7 @@ def gate(
     interleaved: bool = False,
     shaped: bool = False,
     index: str | None = None,
+    gated: bool = True,
 ) -> Variant:
     """`index` is the type of the experts' indices, if there are biases to find by them."""
     return Variant.of(
@@ -54,6 +55,7 @@ def gate(
         INDEX=index or "i32",
         VEC=vector(dtype, 2 * cols) // 2 if interleaved else vector(dtype, cols),
         KIND=activation,
+        GATED=gated,
         INTERLEAVED=interleaved,
         SHAPED=shaped,
         BIASED=index is not None,

@@ -65,6 +65,8 @@ def _picked(rows: Tensor, numbers: Tensor) -> Tensor:
 
 def _gate(options: Any, both: Tensor) -> Tensor:
     mid, limit, alpha = both.shape[-1] // 2, options.limit, options.alpha
+    if not options.gated:
+        return activate(alpha * both, options.activation) / alpha
     gate, up = both[..., :mid], both[..., mid:]
     if options.interleaved:
         gate, up = both[..., ::2], both[..., 1::2]

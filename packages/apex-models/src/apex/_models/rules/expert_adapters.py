@@ -22,7 +22,7 @@ from apex._models.libraries import peft
 from apex._models.proof.twins import objection_to
 
 NAME = "LoRA on experts"
-_ARGUMENTS = {"gate_up_proj": "gate_up_lora", "down_proj": "down_lora"}
+_ARGUMENTS = {"gate_up_proj": "gate_up_lora", "up_proj": "gate_up_lora", "down_proj": "down_lora"}
 # Without a grouped product, an adapter costs six launches for each expert. Merging is faster unless
 # an expert's down weight has so many elements.
 LEAST_WITHOUT_GROUPS = 2**22

@@ -13,12 +13,11 @@ from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Term, given, match, term_of, unknown
 from apex._fuse.rule import Unproven
 
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 _GATE, _UP = unknown("gate"), unknown("up")
 _PRODUCTS = [
     (_GATE.derive("call", unknown("module"), _GATE) * _UP, None),
     (_GATE * (_GATE * unknown("alpha")).sigmoid() * _UP, "silu"),
-    *((formula * _UP, name) for formula, name in spellings(_GATE) if name in _ACTIVATIONS),
+    *((formula * _UP, name) for formula, name in spellings(_GATE)),
 ]
 _INTERLEAVED = {
     term_of(tuple(given().chunk(2, -1))): False,
@@ -78,8 +77,8 @@ _formula = Recognizer(_interpret, casts=True)
 def plain_gate(activation: Any) -> Gate:
     """`activation(gate) * up`, of the two halves."""
     name = activation_name(activation)
-    if name not in _ACTIVATIONS:
-        raise Unproven("its act_fn is neither SiLU nor GELU, or has a hook")
+    if name is None:
+        raise Unproven("its act_fn is none of our kernels' activations, or has a hook")
     return Gate(name)
 
 

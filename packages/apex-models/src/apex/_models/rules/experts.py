@@ -32,9 +32,8 @@ from apex._models.proof.twins import objection_to
 from apex._models.rules import expert_adapters, expert_scores
 from apex._models.rules.expert_gates import Gate, gate_of, plain_gate
 
-_NAME = "experts"
+_NAME, _DOWN = "experts", "down_proj"
 _FUNCTION = "apex.fused_dense:fused_experts"
-_WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _IMPLEMENTATIONS = ("auto", "grouped_mm", None)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _OF_EVERY_MODULE = frozenset([*vars(nn.Module()), KEY]) - {"training"}
@@ -42,7 +41,7 @@ _HARMLESS = frozenset(
     """
     __get__ data_ptr dim numel size stride
     __getitem__ chunk contiguous flatten reshape split to transpose unsqueeze view zeros_like
-    add add_ mul mul_ sum empty_like index_add_ index_copy_ masked_fill masked_fill_
+    add add_ float mul mul_ sum empty_like index_add_ index_copy_ masked_fill masked_fill_
     linear matmul __matmul__ grouped_mm _grouped_mm grouped_mm_fallback
     """.split()
 )
@@ -72,8 +71,16 @@ def _gate(both: Tensor, is_method: bool) -> Tensor:
 
 class _Form(NamedTuple):
     transposed: bool
-    biased: bool
-    has_method: bool  # Whether its gate is more than its activation.
+    biased: bool = False
+    gated: bool = True
+    has_method: bool = False  # Whether its gate is more than its activation.
+
+    def shapes(self, width: int, mid: int) -> dict[str, tuple[int, ...]]:
+        """Those of one expert's weights and then of its biases, by their names."""
+        order, first = -1 if self.transposed else 1, "gate_up_proj" if self.gated else "up_proj"
+        sides = {first: (mid * (1 + self.gated), width), _DOWN: (width, mid)}
+        biases = {f"{name}_bias": side[:1] for name, side in sides.items() if self.biased}
+        return {**{name: side[::order] for name, side in sides.items()}, **biases}
 
 
 def _formula(form: _Form, x: Tensor, indices: Tensor, shares: Tensor, *weights: Tensor) -> Tensor:
@@ -83,21 +90,22 @@ def _formula(form: _Form, x: Tensor, indices: Tensor, shares: Tensor, *weights: 
         results = (rows[:, :, None] * (weight.mT if form.transposed else weight)[indices]).sum(-1)
         return results if bias is None else results + bias[indices]
 
-    h = _gate(layer(x[:, None], *weights[::2]), form.has_method)
+    both = layer(x[:, None], *weights[::2])
+    h = _gate(both, form.has_method) if form.gated else _polynomial(both)
     return (shares[..., None] * layer(h, *weights[1::2])).sum(1)
 
 
 def _compare(kind: Any, attributes: Any, implementation: Any, experts: int, form: _Form) -> None:
     """The twin has only the module's constants, so a `forward` that reads more fails."""
-    generator, order = torch.Generator().manual_seed(0), -1 if form.transposed else 1
-    sides = [(12,), (12,), (2,), (8, 12)[::order], (12, 4)[::order], *[(8,), (12,)] * form.biased]
+    generator, shapes = torch.Generator().manual_seed(0), form.shapes(12, 4)
+    sides = [(12,), (12,), (2,), *shapes.values()]
     dy, *leaves = (torch.randint(-2, 3, (experts, *s), generator=generator).float() for s in sides)
     indices = torch.stack([torch.randperm(experts, generator=generator) for _ in range(2)], 1)
     leaves = [leaf.requires_grad_() for leaf in leaves]
     x, shares, *weights = (leaf.as_subclass(_Watched) for leaf in leaves)
     twin = object.__new__(kind)
     vars(twin).update(vars(nn.Module()), **dict(attributes))
-    vars(twin).update(zip((*_WEIGHTS, *_BIASES), weights))
+    vars(twin).update(zip(shapes, weights))
     vars(twin).update(config=transformers.config_for_experts(implementation or "eager"))
     if form.has_method:
         vars(twin)[transformers.GATE_METHOD] = functools.partial(_gate, is_method=True)
@@ -122,7 +130,7 @@ class _Experts(NamedTuple):
 
     weights: list[Any]
     gate: Gate
-    transposed: bool
+    form: _Form
     biases: Any = (None, None)
 
     def __call__(self, x: Tensor, indices: Tensor, shares: Tensor, adapters: Any) -> Tensor:
@@ -131,27 +139,27 @@ class _Experts(NamedTuple):
         fits = x.dim() == indices.dim() == 2 and shares.shape == indices.shape
         if not ((x.dtype is down.dtype or casts) and fits and all(map(is_plain, tensors))):
             raise Unproven("its weights are not plain tensors that fit its input")
+        transposed = self.form.transposed
         y: Tensor = public(_FUNCTION)(
             x, indices, shares, *self.weights, gate_up_bias=self.biases[0],
-            down_bias=self.biases[1], transposed=self.transposed, **self.gate._asdict(),
-            **expert_adapters.arguments(adapters, down, self.transposed),
+            down_bias=self.biases[1], transposed=transposed, gated=self.form.gated,
+            **self.gate._asdict(), **expert_adapters.arguments(adapters, down, transposed),
         )  # fmt: skip
         return y
 
 
-def _tensors(module: Any, transposed: bool, biased: bool) -> list[Any]:
+def _tensors(module: Any, form: _Form) -> list[Any]:
     """The module's weights, and then its biases."""
-    names = (*_WEIGHTS, *_BIASES * biased)
-    found: list[Any] = [getattr(module, name, None) for name in names]
-    if not all(isinstance(tensor, Tensor) for tensor in found) or found[1].dim() != 3:
-        raise Unproven(f"it lacks the stacked tensors {' and '.join(names)}")
-    experts, order = len(found[1]), -1 if transposed else 1
-    width, mid = found[1].shape[1:][::order]
-    sides = (2 * mid, width)[::order], (width, mid)[::order], (2 * mid,), (width,)
-    if any(tensor.shape != (experts, *side) for tensor, side in zip(found, sides)):
-        raise Unproven("its experts have weights in another layout")
+    down = getattr(module, _DOWN, None)
+    if not isinstance(down, Tensor) or down.dim() != 3:
+        raise Unproven(f"it lacks the stacked weights {_DOWN}")
+    shapes = form.shapes(*down.shape[1:][:: -1 if form.transposed else 1])
+    found: list[Any] = [getattr(module, name, None) for name in shapes]
+    for tensor, shape in zip(found, shapes.values()):
+        if not isinstance(tensor, Tensor) or tensor.shape != (len(down), *shape):
+            raise Unproven("its experts have weights in another layout")
     dtypes = dict.fromkeys(tensor.dtype for tensor in found)
-    if len(dtypes) > 1 or found[0].dtype not in _DTYPES:
+    if len(dtypes) > 1 or down.dtype not in _DTYPES:
         raise Unproven(f"our kernels take no weights of {' and '.join(map(str, dtypes))}")
     return found
 
@@ -159,16 +167,19 @@ def _tensors(module: Any, transposed: bool, biased: bool) -> list[Any]:
 def _proven(module: Any) -> _Experts:
     """Raises `Unproven` unless `fused_experts` will do."""
     own = vars(module)
-    transposed, biased = bool(own.get("is_transposed")), bool(own.get("has_bias"))
-    gate_up, down, *biases = _tensors(module, transposed, biased)
+    form = _Form(
+        own.get("is_transposed", False), own.get("has_bias", False), own.get("has_gate", True)
+    )
+    gate_up, down, *biases = _tensors(module, form)
     # PEFT parametrizes the weights anew in each call, which makes a new class each time.
     kind: Any = parametrize.type_before_parametrizations(module)
     gate = None
-    if transformers.GATE_METHOD not in own:
+    if form.gated and transformers.GATE_METHOD not in own:
         gate = gate_of(module, transformers.gate_method(kind))
-    is_usual = gate is None or (gate == Gate(gate.activation) and hasattr(module, "act_fn"))
-    if gate is None or is_usual:
+    if gate is None or (gate == Gate(gate.activation) and hasattr(module, "act_fn")):
         gate = plain_gate(getattr(module, "act_fn", None))
+    else:
+        form = form._replace(has_method=True)
     chosen = transformers.experts_implementation(module)
     if chosen not in _IMPLEMENTATIONS:
         raise Unproven(f"its config asks for the implementation {chosen!r}")
@@ -178,11 +189,10 @@ def _proven(module: Any) -> _Experts:
         if name not in _OF_EVERY_MODULE
     ]
     functions = class_forward(module), *transformers.functions_of_experts(kind, chosen)
-    form = _Form(transposed, biased, not is_usual)
     objection = _objection(functions, kind, tuple(attributes), chosen, len(down), form)
     if objection is not None:
         raise Unproven(objection)
-    return _Experts([gate_up, down], gate, transposed, biases or (None, None))
+    return _Experts([gate_up, down], gate, form, biases or (None, None))
 
 
 def _require_memory(*args: Any) -> None:
@@ -211,10 +221,10 @@ def _forward(module: Any, *args: Any, **keywords: Any) -> Any:
 def _stacked(module: Any) -> _Experts:
     """Of experts that take an equal share of the rows each."""
     width = expert_scores.width_of(module)
-    weights = _tensors(module, True, False) if width else None
+    weights = _tensors(module, _Form(True)) if width else None
     if weights is None or weights[0].shape[1] != width:
         raise Unproven("its experts are not plain gated MLPs")
-    return _Experts(weights, plain_gate(module.act_fn), True)
+    return _Experts(weights, plain_gate(module.act_fn), _Form(True))
 
 
 def _sparsely(module: Any, x: Any, scores: Any, places: Any) -> Tensor:
@@ -250,7 +260,7 @@ def _innermost(module: Any) -> Any:
 
 
 def _has_stacks(module: Any) -> bool:
-    return getattr(vars(module)[PARAMETERS].get(_WEIGHTS[1]), "ndim", 0) == 3
+    return getattr(vars(module)[PARAMETERS].get(_DOWN), "ndim", 0) == 3
 
 
 def _offer(module: nn.Module) -> Replacement | Edit | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from apex._core.tensors import addressable
@@ -24,8 +22,3 @@ class Rows:
         if self._fits and not x.data_ptr() & self._misfit:
             return x, self._stride
         return addressable(x), self._width
-
-
-def summed(partials: Tensor | None, dtype: Any) -> Tensor | None:
-    """A parameter's gradient, from the sums that the blocks of a backward kernel have left."""
-    return None if partials is None or dtype is None else partials.sum(0).to(dtype)

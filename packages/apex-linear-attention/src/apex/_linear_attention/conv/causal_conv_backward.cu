@@ -3,8 +3,8 @@
 // Traffic   One read of x and dy, and one write of dx. The sum before SiLU is computed again.
 // Mapping   See run.cuh. A token's gradient needs the HALO tokens after it, so runs overlap by those.
 // Numerics  fp32 in a fixed order, rounded once.
-// Requires  VEC divides `channels` and both strides. dx is contiguous, or null. With TRAINS,
-//           `weight_sums` is [blocks down, channels, WIDTH], and `bias_sums` null or [blocks down, channels].
+// Requires  VEC divides `channels` and both strides. dx is contiguous, or null. With TRAINS, either
+//           table of sums may be null, or has a row for each block down, rounded up to 4 columns.
 
 #include "run.cuh"
 
@@ -63,12 +63,12 @@ KERNEL causal_conv_backward(const T* __restrict__ dy, const T* __restrict__ x, c
     UNROLL for (int j = 0; j <= WIDTH; ++j) store(&table[warp][j][lane * VEC], sums[j]);
     __syncthreads();
     for (int at = threadIdx.x; at < WARP * VEC && left + at < channels; at += THREADS) {
-      const i64 place = i64(down) * channels + left + at;
       UNROLL for (int j = 0; j <= WIDTH; ++j) {
         float sum = 0.0f;
         UNROLL for (int w = 0; w < WARPS; ++w) sum += table[w][j][at];
-        if (j < WIDTH) weight_sums[place * WIDTH + j] = sum;
-        else if (bias_sums) bias_sums[place] = sum;
+        float* const into = j < WIDTH ? weight_sums : bias_sums;
+        const i64 each = j < WIDTH ? WIDTH : 1, row = ceil_div<i64>(channels * each, 4) * 4;
+        if (into) into[down * row + (left + at) * each + j % WIDTH] = sum;
       }
     }
   }

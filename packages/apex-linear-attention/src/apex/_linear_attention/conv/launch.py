@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from apex._core.errors import KernelUnavailable
 from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, pointer, type_name
 from apex._linear_attention.conv import plans
-from apex._linear_attention.rows import Rows, summed
+from apex._linear_attention.rows import Rows
+from apex._linear_attention.sums import Sums
 
 _MOST_TOKENS = 2**31 - 2**16
 
@@ -54,17 +54,17 @@ class Backward(_Launch):
     def __init__(
         self, options: Any, needs: Any, dy: Tensor, x: Tensor, weight: Any, bias: Any, bounds: Any
     ) -> None:
-        self.needs, self.trains = needs, bool(needs[1] or needs[2])
-        plan = plans.backward(*_described(options, x, weight), self.trains)
+        plan = plans.backward(*_described(options, x, weight), bool(needs[1] or needs[2]))
         super().__init__(plan, x, bounds)
-        self.dy = Rows(dy, plan.vec)
+        self.dy, self.needs_dx = Rows(dy, plan.vec), bool(needs[0])
+        pairs = zip((weight, bias), needs[1:])
+        self.sums = [Sums(self.down, parameter) if need else None for parameter, need in pairs]
 
-    def run(self, dy: Tensor, x: Tensor, weight: Tensor, *others: Any) -> tuple[Any, ...]:
-        (dy, dy_stride), (x, stride), held = self.dy(dy), self.x(x), _dense(weight, *others)
-        needs, shape, wide = self.needs, (self.down, *weight.shape), torch.float32
-        dx = x.new_empty(x.shape) if needs[0] else None
-        of_weight = x.new_empty(shape, dtype=wide) if self.trains else None
-        of_bias = x.new_empty(shape[:2], dtype=wide) if needs[2] else None
-        pointers = map(pointer, (dy, x, *held, dx, of_weight, of_bias))
+    def run(self, dy: Tensor, x: Tensor, *others: Any) -> tuple[Any, ...]:
+        (dy, dy_stride), (x, stride), held = self.dy(dy), self.x(x), _dense(*others)
+        dx = x.new_empty(x.shape) if self.needs_dx else None
+        tables: Any = [sums and sums.tables(x) for sums in self.sums]
+        pointers = map(pointer, (dy, x, *held, dx, *tables))
         self.kernel.launch(self.blocks, *pointers, dy_stride, stride, *self.sizes)
-        return dx, summed(of_weight, needs[1]), summed(of_bias, needs[2]), None
+        grads = [sums and sums(*given)[0] for sums, *given in zip(self.sums, tables, others)]
+        return dx, *grads, None

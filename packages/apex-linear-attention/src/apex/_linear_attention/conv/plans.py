@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-FORWARD, BACKWARD = Tile(4, 32, 8, 4), Tile(4, 32, 4, 4)
+FORWARD, BACKWARD = Tile(4, 16, 8, 4), Tile(4, 56, 4, 2)
 
 
 class Plan(NamedTuple):

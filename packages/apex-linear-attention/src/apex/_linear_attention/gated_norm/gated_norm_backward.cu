@@ -4,7 +4,7 @@
 // Mapping   See group.cuh. The blocks of a group stride through the tokens.
 // Numerics  fp32 in a fixed order, rounded once.
 // Requires  VEC divides `size` and the strides. dx and dz are contiguous, and `sums` is
-//           [gridDim.x, gridDim.y * size]. Each of the three may be null.
+//           [gridDim.x, gridDim.y * size rounded up to 4]. Each of the three may be null.
 
 #include "group.cuh"
 
@@ -62,6 +62,7 @@ KERNEL gated_norm_backward(const Y* __restrict__ dy, const T* __restrict__ x, co
   }
 
   if (!sums) return;
+  sums += blockIdx.x * ceil_div<i64>(width, 4) * 4;
   UNROLL for (int c = 0; c < CHUNKS; ++c) {
     if constexpr (DOWN > 1) {
       __shared__ Values table[CHUNKS][THREADS];
@@ -71,6 +72,6 @@ KERNEL gated_norm_backward(const Y* __restrict__ dy, const T* __restrict__ x, co
         of_gain[c] = Sum()(of_gain[c], table[c][row * ROW_THREADS + threadIdx.x]);
       }
     }
-    if (down == 0 && columns.has(c)) store(sums + blockIdx.x * width + columns.at(c), of_gain[c]);
+    if (down == 0 && columns.has(c)) store(sums + columns.at(c), of_gain[c]);
   }
 }

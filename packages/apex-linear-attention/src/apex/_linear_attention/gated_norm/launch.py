@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from apex._core.gpu import get_gpu
 from apex._core.tensors import addressable, ceil_div, pointer, type_name
 from apex._linear_attention.gated_norm import plans
-from apex._linear_attention.rows import Rows, summed
+from apex._linear_attention.rows import Rows
+from apex._linear_attention.sums import Sums
 
 
 class _Launch:
@@ -43,13 +43,14 @@ class Backward(_Launch):
         super().__init__("backward", options, *inputs)
         self.needs, self.dy = needs, Rows(dy, self.vec)
         self.blocks = min(self.blocks, max(1, self.kernel.resident_blocks // self.groups))
+        self.sums = Sums(self.blocks, inputs[2]) if needs[2] else None
 
     def run(self, dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor) -> tuple[Any, ...]:
         (dy, x, gate), strides = zip(self.dy(dy), self.x(x), self.gate(gate))
         needs, weight = self.needs, addressable(weight)
         dx = x.new_empty(x.shape) if needs[0] else None
         of_gate = gate.new_empty(x.shape) if needs[1] else None
-        sums = x.new_empty((self.blocks, len(weight)), dtype=torch.float32) if needs[2] else None
-        pointers = map(pointer, (dy, x, gate, weight, dx, of_gate, sums))
+        table: Any = self.sums and self.sums.tables(x)
+        pointers = map(pointer, (dy, x, gate, weight, dx, of_gate, table))
         self.kernel.launch(self.blocks, *pointers, *strides, *self.sizes, blocks_y=self.groups)
-        return dx, of_gate, summed(sums, needs[2])
+        return dx, of_gate, self.sums and self.sums(table, weight)[0]

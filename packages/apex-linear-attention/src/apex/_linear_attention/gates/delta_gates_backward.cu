@@ -3,7 +3,7 @@
 // Traffic   One read of a, b and both results' gradients, and one write of da and db.
 // Mapping   A block takes HEADS heads of ROWS tokens.
 // Numerics  fp32 in a fixed order, rounded once.
-// Requires  Gradients are contiguous, and any may be null. `sums` is [2, gridDim.x, heads].
+// Requires  Gradients are contiguous, and any may be null. `sums` is [2, gridDim.x, heads rounded up to 4].
 
 #include "gates.cuh"
 
@@ -32,5 +32,5 @@ KERNEL delta_gates_backward(const float* dg, const T* dbeta, const T* a, const T
   if (!sums || down > 1 || head >= heads) return;
   float sum = 0.0f;
   UNROLL for (int row = 0; row < DOWN; ++row) sum += table[down][row][across];
-  sums[(i64(down) * gridDim.x + blockIdx.x) * heads + head] = sum;
+  sums[(i64(down) * gridDim.x + blockIdx.x) * ceil_div(heads, 4) * 4 + head] = sum;
 }

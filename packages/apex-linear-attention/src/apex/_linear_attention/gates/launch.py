@@ -11,6 +11,7 @@ from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, pointer, type_name
 from apex._linear_attention.gates import plans
 from apex._linear_attention.rows import Rows
+from apex._linear_attention.sums import Sums
 
 
 class _Launch:
@@ -44,20 +45,16 @@ class Backward(_Launch):
     def __init__(self, options: Any, needs: Any, dg: Any, dbeta: Any, *inputs: Any) -> None:
         super().__init__(plans.backward, *inputs)
         self.needs, self.blocks = needs, ceil_div(self.tokens, plans.ROWS)
+        self.sums = Sums(self.blocks, *inputs[2:]) if any(needs[2:]) else None
 
     def run(self, dg: Any, dbeta: Any, a: Tensor, *others: Any) -> tuple[Any, ...]:
-        (held, sizes), needs, sums = self.inputs(a, *others), self.needs, None
+        (held, sizes), needs = self.inputs(a, *others), self.needs
         grads = [None if grad is None else grad.contiguous() for grad in (dg, dbeta)]
         da, db = (a.new_empty(a.shape) if need else None for need in needs[:2])
-        if needs[2] or needs[3]:
-            sums = a.new_empty((2, self.blocks, self.heads), dtype=torch.float32)
-        pointers = map(pointer, (*grads, *held, da, db, sums))
+        tables: Any = self.sums and self.sums.tables(a)
         self.kernel.launch(
-            self.blocks, *pointers, *sizes, blocks_y=ceil_div(self.heads, plans.HEADS)
-        )
-        totals = (None, None) if sums is None else sums.sum(1)
-        return (
-            da,
-            db,
-            *(t.to(need, copy=True) if need else None for t, need in zip(totals, needs[2:])),
-        )
+            self.blocks, *map(pointer, (*grads, *held, da, db, tables)), *sizes,
+            blocks_y=ceil_div(self.heads, plans.HEADS),
+        )  # fmt: skip
+        totals: Any = self.sums(tables, *held[2:]) if self.sums else (None, None)
+        return da, db, *(total if need else None for total, need in zip(totals, needs[2:]))

@@ -10,7 +10,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple, Union
 
-from apex._core import archs
+from apex._core import archs, sum_plans
 from apex._core.errors import KernelUnavailable
 from apex._core.variant import ITEM_SIZES, Constant, Variant
 
@@ -19,7 +19,7 @@ WHOLE, GATHER, FINISH = range(3)
 MAX_PARTS = 65535  # Of a grid's second dimension.
 MAX_CLUSTER = 8
 STATIC_BYTES = 4096  # So much shared memory is left to the reductions.
-GRAD_COLUMNS = 16  # A block of norm_parameter_grads sums so many columns.
+GRAD_COLUMNS = sum_plans.COLUMNS
 # The bytes that backward keeps under way on each SM. On an H100, 20 KiB or 64 KiB cost up to 10%.
 FETCH_BYTES = 28 * 1024
 
@@ -148,10 +148,7 @@ def _backward_plan(problem: BackwardProblem, chip: Chip) -> Plan:
 def parameter_grads_variant(dweight: str | None, dbias: str | None) -> Variant:
     first, second = dweight or dbias, dbias or dweight
     assert first and second
-    source = KERNELS / "norm_parameter_grads.cu"
-    return Variant.of(
-        source, "PPP ii", threads=256, FIRST=first, SECOND=second, COLUMNS=GRAD_COLUMNS
-    )
+    return sum_plans.variant(first, second)
 
 
 def _plan(

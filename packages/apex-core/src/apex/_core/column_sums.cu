@@ -7,7 +7,7 @@
 
 constexpr int ACROSS = COLUMNS / 4, DOWN = THREADS / ACROSS, WARPS = THREADS / WARP, BATCH = 3;
 
-KERNEL norm_parameter_grads(const float* partials, FIRST* first, SECOND* second, int rows, int cols) {
+KERNEL column_sums(const float* partials, FIRST* first, SECOND* second, int rows, int cols) {
   __shared__ __align__(16) float table[WARPS][COLUMNS];
   const int stride = ceil_div(cols, 4) * 4, across = threadIdx.x % ACROSS * 4, down = threadIdx.x / ACROSS;
   const int start = blockIdx.x * COLUMNS;

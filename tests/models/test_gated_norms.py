@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import apex
+from apex._models.rules import gated_norm
 
 RULE = "gated RMSNorm"
 
@@ -109,9 +110,12 @@ def test_an_activation_that_is_looked_up_may_change(kernel_device, monkeypatch):
     for plain.activation in ("silu", "sigmoid", "gelu", "silu"):
         fused.activation = plain.activation
         check(plain, fused)
+    with monkeypatch.context() as patch:  # A proof that holds needs no second look at the dtypes.
+        patch.setattr(gated_norm, "probe", None)
+        check(plain, fused)
     monkeypatch.setitem(importlib.import_module("transformers.activations").ACT2FN, "silu", nn.Tanh)
     check(plain, fused)
-    assert report.calls(RULE).fused == 3
+    assert report.calls(RULE).fused == 4
 
 
 @pytest.mark.slow

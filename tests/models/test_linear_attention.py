@@ -116,6 +116,14 @@ def test_a_bias_keeps_padding_on_the_left_even_while_it_is_zero(biased, build, p
 
 
 @needs_packing
+def test_a_write_to_the_masked_input_stays_padded(pair_of, monkeypatch):
+    pair = pair_of()
+    doubled = lambda x, mask: (x * mask[:, :, None]).mul_(2)  # noqa: E731
+    monkeypatch.setattr(home_of(pair.plain), "apply_mask_to_padding_states", doubled)
+    assert [pair.step() for _ in range(2)] == [0, 0] and pair.declined("a layer writes to what")
+
+
+@needs_packing
 def test_masks_that_disagree_stay_padded(build, pair_of, monkeypatch):
     pair = pair_of()
     builder = home_of(pair.plain).create_recurrent_attention_mask
@@ -149,7 +157,12 @@ def test_both_kinds_of_layer_are_replayed(form, build, pair_of, kernel_device, m
     pair = pair_of(for_flash(build(**wide)), graphs=True)
     batches = itertools.cycle([(9, 4, 6), (5, 8, 7), (3, 9, 2)])
     steps = range(replay.WATCHED_PASSES + 4)
-    assert [pair.step(form, next(batches), rule="CUDA graph") for _ in steps][-2:] == [2, 2]
+    backends = nn.attention.SDPBackend
+    # cuDNN gives no zeros to the padding that predicts a row's first token.
+    with nn.attention.sdpa_kernel(
+        [backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
+    ):
+        assert [pair.step(form, next(batches), rule="CUDA graph") for _ in steps][-2:] == [2, 2]
 
 
 def test_a_cache_gets_the_plain_state(build, pair_of):

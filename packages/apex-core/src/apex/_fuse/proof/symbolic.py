@@ -173,7 +173,7 @@ class Run:
         if call_is_observed(module):
             raise Opaque
         for namespace, key in ((table, name), (vars(kind), "forward")):
-            self._globals[id(table), f"{name}.{key}"] = (namespace, key, namespace[key])
+            self._globals[id(table), f"{name}.{key}"] = (namespace, key, namespace.get(key))
         constants = {k: v for k, v in vars(module).items() if isinstance(v, CONSTANTS)}
         return functools.partial(self.callable(kind.forward), SimpleNamespace(**constants))
 

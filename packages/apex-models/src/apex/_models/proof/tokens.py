@@ -74,8 +74,11 @@ class _Attention(Batch):
     def is_blank(self, value: Any) -> bool:
         return isinstance(value, Tensor)
 
-    def flags(self) -> Tensor:
-        return self.zeros.add(self.bounds.new_empty((1, self.size.tokens, 1), dtype=torch.bool))
+    def masked(self, x: Tensor) -> Tensor:
+        rows = [formula_of(size) for size in x.shape[:-1]]
+        if rows != [1, formula_of(self.size.tokens)] or not x.is_floating_point():
+            raise Unproven("a layer multiplies something else than its tokens by its mask")
+        return self.zeros.masked(x)
 
     def carry(
         self, run: Any, by_token: Sequence[Tensor], others: Sequence[Tensor], keeps_zeros: bool
@@ -281,6 +284,7 @@ def prove(
             raise Unproven("a layer returns other tensors than its tokens' states")
         for table in filter(transformers.is_table, blanks):
             _check_stored(table, symbolic.count)
+        zeros.check_unwritten()
         if symbolic.tests():
             raise Unproven(f"a layer takes a branch on its length ({symbolic.tests()[0]})")
 

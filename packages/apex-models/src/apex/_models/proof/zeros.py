@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from apex._core.compat.modules import tree_flatten
+from apex._core.compat.tensors import version_of
+from apex._fuse.rule import Unproven
 
 # Their results are zero where their first argument is.
 _LINEAR = frozenset(
@@ -24,12 +26,23 @@ _LINEAR = frozenset(
 class Zeros:
     def __init__(self) -> None:
         self._known: dict[int, Tensor] = {}
+        self._aliases: list[tuple[Tensor, int]] = []
 
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._known
 
     def add(self, tensor: Tensor) -> Tensor:
         return self._known.setdefault(id(tensor), tensor)
+
+    def masked(self, x: Tensor) -> Tensor:
+        """`x` times the mask. On a batch without padding that is `x` itself, and no copy."""
+        y = self.add(x.clone())
+        self._aliases += [(each, version_of(each)) for each in (x, y)]
+        return y
+
+    def check_unwritten(self) -> None:
+        if any(version_of(tensor) != version for tensor, version in self._aliases):
+            raise Unproven("a layer writes to what it has multiplied by its mask")
 
     def follow(self, name: str, args: Any, result: Any, writes: bool) -> None:
         """Of one step that treats tokens one by one."""

@@ -96,6 +96,7 @@ DDP_WITHOUT_BROADCAST: dict[str, Any] = {"init_sync": False} if TORCH_VERSION >=
 
 
 _foreach_copy_ = Private("torch:_foreach_copy_", since=(2, 4)).function()
+_foreach_mul = Private("torch:_foreach_mul").function()
 
 
 def copy_tensors(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -105,6 +106,11 @@ def copy_tensors(targets: list[Tensor], sources: list[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources):
             target.copy_(source)
+
+
+def clone_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """A list of one floating-point dtype and device takes a few launches, and one call."""
+    return _foreach_mul(tensors, 1)  # type: ignore[no-any-return]
 
 
 def allow_loading(kind: type) -> None:

@@ -59,10 +59,7 @@ def _copied_together(gradients: Sequence[Any]) -> list[Any]:
     copies = list(gradients)
     for dtype in {gradient.dtype for gradient in gradients if gradient is not None}:
         places = [at for at, g in enumerate(gradients) if g is not None and g.dtype is dtype]
-        group = [gradients[at] for at in places]
-        fresh = [torch.empty_like(gradient) for gradient in group]
-        compat.copy_tensors(fresh, group)
-        for at, copy in zip(places, fresh):
+        for at, copy in zip(places, compat.clone_tensors([gradients[at] for at in places])):
             copies[at] = copy
     return copies
 

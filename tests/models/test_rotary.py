@@ -1,14 +1,18 @@
 """Any spelling of a rotation runs on the kernel, and nothing else does."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 import apex
 from apex._models.rules import rotary
-from tests.models import layers
+from apex._models.tower.replay import replay
+from tests.models import layers, replaying
+from tests.models.architectures import build
 from tests.models.layers import half_turn
+from tests.models.packed import Pair, for_flash, needs_packing
 from tests.models.test_layers import assert_same, launched
 
 BATCH, HEADS, TOKENS, SIZE = 2, 3, 5, 16
@@ -197,3 +201,22 @@ def test_a_single_tensor_with_its_norm_and_a_later_view(kernel_device):
     tables = torch.randn(2, BATCH, TOKENS, size, device=kernel_device)
     assert_same(original, fused, x, *tables)
     assert launched(kernel_device, lambda: fused(x, *tables)) == 1
+
+
+@needs_packing
+@pytest.mark.parametrize(
+    "name",
+    [
+        "glm4",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("deepseek_v2", "cohere", "minicpm3")),
+    ],
+)
+def test_packed_layers_are_replayed_with_new_tables(name, kernel_device, monkeypatch):
+    replaying.always(kernel_device, monkeypatch)
+    dense = {"first_k_dense_replace": 2} if name == "deepseek_v2" else {}
+    pair = Pair(for_flash(build(name, kernel_device, **dense)), kernel_device, graphs=True)
+    batches = itertools.cycle([(9, 4, 6), (5, 8, 7), (3, 9, 2)])
+    steps = range(replay.WATCHED_PASSES + 3)
+    replayed = [pair.step("right", next(batches), rule="CUDA graph") for _ in steps]
+    assert replayed[-2:] == [2, 2], str(pair.report)
+    assert pair.fused_calls(rotary.NAME) and not pair.report.calls(rotary.NAME).declined

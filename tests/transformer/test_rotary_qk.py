@@ -163,7 +163,7 @@ def test_forms(device, case):
 @pytest.mark.slow
 def test_any_form(device):
     @given(
-        st.sampled_from([(16, 16), (40, 32), (36, 24), (21, 12), (320, 64)]),
+        st.sampled_from([(16, 16), (40, 32), (36, 24), (24, 16), (21, 12), (320, 64)]),
         st.tuples(
             st.sampled_from(["halves", "adjacent", "adjacent_to_halves"]),
             st.integers(1, 2),

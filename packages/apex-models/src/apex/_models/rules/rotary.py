@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from typing import Any, Container, NamedTuple, Sequence
 
@@ -47,31 +48,36 @@ def _done(value: Any) -> Any:
     return value.module(value.x) if type(value) is Pending else value
 
 
+@functools.lru_cache(maxsize=256)
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Blank:
+    return Blank(len(shape), shape[-1] if shape else 0, dtype)
+
+
 def described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
     """The values as a proof takes them. Their tensors, pending or not, go into `tensors`."""
     found: list[Any] = []
     for value in values:
-        is_pending = type(value) is Pending
-        x = value.x if is_pending else value
-        if isinstance(x, Tensor):
-            if not is_plain(x) or not x.dim():
-                raise Unproven(_MISFIT if is_plain(x) else why_not_plain(x))
+        kind = type(value)
+        if kind is Pending:
             tensors.append(value)
-            value = Blank(x.dim(), x.shape[-1], value.norm.dtype if is_pending else x.dtype)
-        elif type(value) in (tuple, list):
+            value = _blank(value.x.shape, value.norm.dtype)
+        elif is_plain(value):
+            tensors.append(value)
+            value = _blank(value.shape, value.dtype)
+        elif kind is tuple or kind is list:
             value = described(value, tensors)
-        elif type(value) not in CONSTANTS:
+        elif kind not in CONSTANTS:
             raise Unproven(why_not_plain(value))
         found.append(value)
     return tuple(found)
 
 
-def _keeps_dtype(dtype: torch.dtype, q: Tensor) -> bool:
+def _is_cast_back(dtype: torch.dtype, q: Tensor) -> bool:
     """Whether results in the dtype of `q` will do, where PyTorch's would be promoted to `dtype`.
 
     Under autocast, attention casts fp32 queries and keys back.
     """
-    return dtype is q.dtype or (dtype is torch.float32 and modes.autocast_dtype(q) is q.dtype)
+    return dtype is torch.float32 and modes.autocast_dtype(q) is q.dtype
 
 
 def _entries(table: Table, tensors: Sequence[Any]) -> Tensor:
@@ -88,8 +94,6 @@ def _entries(table: Table, tensors: Sequence[Any]) -> Tensor:
 def _norms(heads: Sequence[Any]) -> dict[str, Any]:
     """The kernel's arguments for those that are pending."""
     q, k = heads[0], heads[-1]
-    if type(q) is not Pending and type(k) is not Pending:
-        return {}
     if type(q) is not type(k) or q.norm[3:] != k.norm[3:] or q.x.dtype is not k.x.dtype:
         raise Unproven(_MISFIT)
     if q.norm.weight.dtype is not k.norm.weight.dtype:
@@ -98,40 +102,50 @@ def _norms(heads: Sequence[Any]) -> dict[str, Any]:
     return {**weights, "eps": q.norm.eps, "zero_centered": q.norm.zero_centered}
 
 
+@functools.lru_cache(maxsize=256)
+def _positions(axes: tuple[int, ...], q: Any, k: Any, cos: Any, sin: Any) -> tuple[int, bool]:
+    """From the shapes: the axis of the positions or 0, and whether the tables have one of heads."""
+    along, has_heads = axes[-1], axes[-2:] == (1, 2)
+    if has_heads and cos[-3] != 1:
+        along = 1
+    leading = list(cos[:-1])
+    if has_heads and leading.pop(-along) != 1:
+        return 0, False
+    fits = cos == sin and (k[0], k[along]) == (q[0], q[along]) and leading[-1] == q[along]
+    return along if fits and leading[:-1] in ([], [1], [q[0]]) else 0, has_heads
+
+
 def _launch(rotation: Rotation, tensors: Sequence[Any]) -> Any:
-    q, k, axes = tensors[0], tensors[rotation.count - 1], rotation.axes
-    norms = _norms(tensors[: rotation.count])
-    q, k = (q.x, k.x) if norms else (q, k)
-    cos, sin = _entries(rotation.cos, tensors), _entries(rotation.sin, tensors)
-    is_alike = cos.shape == sin.shape and cos.dtype is sin.dtype
-    has_batch = q.dim() == 4
+    rotated, returns, dtype, of_cos, of_sin, axes, options = rotation
+    q, k = tensors[0], tensors[rotated - 1]
+    if type(q) is Pending or type(k) is Pending:
+        options = {**options, **_norms(tensors[:rotated])}
+        q, k = q.x, k.x
+    cos, sin, has_batch = _entries(of_cos, tensors), _entries(of_sin, tensors), q.dim() == 4
     if not has_batch:
         q, k, axes = q[None], k[None], tuple([at + 1 for at in axes])
-    along = axes[-1]  # The positions.
-    if is_alike and along == 2 and 1 in axes:  # One of the two axes is that of the heads.
-        along = 2 if cos.shape[-3] == 1 else 1
-        cos, sin = cos.squeeze(-1 - along), sin.squeeze(-1 - along)
-    batch, positions = q.shape[0], q.shape[along]
+    along, has_heads = _positions(axes, q.shape, k.shape, cos.shape, sin.shape)
+    given, table = q.dtype, cos.dtype
     if not (
-        is_alike
-        and along
-        and cos.shape[:-1] in ((batch, positions), (1, positions), (positions,))
-        and cos.dim() == 2 + (axes[0] == 0)
-        and (k.shape[0], k.shape[along]) == (batch, positions)
-        and cos.dtype in (torch.float32, q.dtype)
-        and q.is_floating_point()
-        and q.device == k.device == cos.device == sin.device
-        and _keeps_dtype(rotation.dtype, q)
+        along
+        and given.is_floating_point
+        and table is sin.dtype
+        and (table is given or table is torch.float32)
+        and (dtype is given or _is_cast_back(dtype, q))
+        and q.get_device() == k.get_device() == cos.get_device() == sin.get_device()
     ):
         raise Unproven(_MISFIT)
-    keys = k if rotation.count == 2 else None
-    results = public(KERNEL)(q, keys, cos, sin, heads_dim=3 - along, **rotation.form, **norms)
+    if has_heads:
+        cos, sin = cos.squeeze(-1 - along), sin.squeeze(-1 - along)
+    results = public(KERNEL)(
+        q, k if rotated == 2 else None, cos, sin, heads_dim=3 - along, **options
+    )
     if not has_batch:
         results = tuple([y if y is None else y.squeeze(0) for y in results])
-    if rotation.returns is None:
-        return results[0]
+    if returns is None or returns == (True, True):
+        return results if returns else results[0]
     left = iter(results)
-    return tuple([next(left) if is_given else None for is_given in rotation.returns])
+    return tuple([next(left) if is_given else None for is_given in returns])
 
 
 def rotate(layer: nn.Module, called: Any, /, *args: Any, **kwargs: Any) -> Any:

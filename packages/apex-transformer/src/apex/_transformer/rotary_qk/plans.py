@@ -40,6 +40,19 @@ class Problem(NamedTuple):
         return 1 in self.gaps
 
     @property
+    def rest_gap(self) -> int:
+        """Between partners that are not rotated, or 0 if those channels do not pair up."""
+        rest = self.channels - 2 * self.half
+        if rest % (2 * self.vector):
+            return 0
+        return self.vector if self.is_mixed else rest // 2
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a slot has less than two of the widest accesses."""
+        return self.vector < vector_length(self.dtype)
+
+    @property
     def alignment(self) -> int:
         """In elements."""
         return self.vector * (2 if self.is_mixed and self.vector > 1 else 1)
@@ -57,7 +70,8 @@ class GroupPlan(NamedTuple):
 
 
 def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int) -> GroupPlan:
-    slots = (problem.channels - problem.half) // problem.vector
+    pairs = problem.channels // 2 if problem.rest_gap else problem.channels - problem.half
+    slots = pairs // problem.vector
     lanes = min(32, 1 << (slots - 1).bit_length())
     each = -(-slots // lanes)
     if problem.channels > 1024 or each > 16:
@@ -76,6 +90,7 @@ def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int)
         X_GAP=problem.gaps[0],
         Y_GAP=problem.gaps[1],
         TABLE_GAP=problem.gaps[2],
+        REST_GAP=problem.rest_gap,
         PER_PAIR=problem.step > 0,
         TABLE_STEP=max(1, problem.step),
         VEC=problem.vector,
@@ -91,7 +106,7 @@ def _plan(name: str, parameters: str, problem: Problem, heads: int, **rest: int)
 def forward(problem: Problem) -> GroupPlan:
     parameters = "PPPPPPPP 3q 3q IIIII 2I ff i"
     # A thread takes two heads, which share its sines. On an H100, one is up to 11% slower.
-    heads = 4 if problem.is_mixed else 2  # Such a slot has half the bytes.
+    heads = 3 if problem.is_narrow else 2
     return _plan("forward", parameters, problem, heads, NORMED=problem.weight is not None)
 
 
@@ -99,7 +114,7 @@ def forward(problem: Problem) -> GroupPlan:
 def backward(problem: Problem) -> GroupPlan:
     """With norms. Without them, `forward` gives the gradient too."""
     parameters = "PPPPPPPPPPP 3q 3q 3q 3q IIIII 2I ff"
-    heads = 2 if problem.is_mixed else 1  # More would spill.
+    heads = 2 if problem.is_narrow else 1  # More would spill.
     return _plan("backward", parameters, problem, heads, RESIDENT=RESIDENT)
 
 

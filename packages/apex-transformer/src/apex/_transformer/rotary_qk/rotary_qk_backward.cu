@@ -63,7 +63,7 @@ KERNEL_FOR(RESIDENT) rotary_qk_backward(
     UNROLL for (int j = 0; j < 2 * VEC; ++j) {
       float sum = dweight[s][j];
       UNROLL for (int distance = LANES; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-      if (threadIdx.x % WARP < LANES && (j < VEC ? place.present : place.rotated)) {
+      if (threadIdx.x % WARP < LANES && (j < VEC ? place.present : place.paired)) {
         of_warp[threadIdx.x / WARP][place.channel<X_GAP>(j)] = sum;
       }
     }

@@ -84,6 +84,18 @@ class _Reader:
         return (kinds + kind, [*calls, node]) if kind else ("", [])
 
 
+def _is_read_after(definition: Any, statement: Any, name: ast.Name) -> bool:
+    """An inner function may run at any time."""
+    end = statement.end_lineno, statement.end_col_offset
+    return any(
+        source.mentions(node, name)
+        for top in definition.body
+        for node in ast.walk(top)
+        if isinstance(node, (ast.Lambda, ast.FunctionDef, ast.GeneratorExp))
+        or (isinstance(node, ast.Name) and (node.lineno, node.col_offset) >= end)
+    )
+
+
 def _join(definition: Any, block: list[Any], place: int, reader: _Reader) -> bool:
     """Put the value of one statement into the next, if that carries an MLP on."""
     first, second = (source.match("H = VALUE", statement) for statement in block[place : place + 2])
@@ -96,15 +108,12 @@ def _join(definition: Any, block: list[Any], place: int, reader: _Reader) -> boo
     )
     if not calls or not source.match("H", calls[0].args[0], H=name):
         return False
+    if source.mentions(second["VALUE"], name) != 1 or not isinstance(second["H"], ast.Name):
+        return False
     if not any(before.endswith(run) and (run + after[0]) in _WHOLE for run in _OPEN):
         return False
-    later = [
-        n for n in ast.walk(definition) if getattr(n, "lineno", 0) > block[place + 1].end_lineno
-    ]
-    is_dead = source.match("H", second["H"], H=name) or not any(
-        source.mentions(n, name) for n in later
-    )
-    if not is_dead or source.mentions(second["VALUE"], name) != 1:
+    is_rebound = source.match("H", second["H"], H=name)
+    if not is_rebound and _is_read_after(definition, block[place + 1], name):
         return False
     calls[0].args[0] = first["VALUE"]
     del block[place]

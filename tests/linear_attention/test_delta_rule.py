@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import apex
 from apex._core import gpu
-from apex.linear_attention import gated_delta_rule
+from apex.linear_attention import gated_delta_rule, gated_delta_rule_is_fused
 from tests.linear_attention.recurrence import inputs, recurrence
 from tests.support import emulator
 from tests.support.refusals import assert_refused_on_gpu
@@ -269,3 +269,11 @@ def test_a_bad_argument_is_named(name, bad):
 def test_bounds_need_one_row():
     with pytest.raises(RuntimeError, match="a batch of one row, since bounds is given"):
         gated_delta_rule(*inputs("cpu", torch.float32, 2, 5, 1, 1, 8), int32([0, 5], "cpu"))
+
+
+@pytest.mark.parametrize("widths", [(24, 40), pytest.param((96, 192), marks=pytest.mark.slow)])
+def test_other_widths_are_filled_up_for_the_kernels(kernel_device, widths):
+    tensors = inputs(kernel_device, BF16, 1, 20, 1, 2, *widths)
+    assert gated_delta_rule_is_fused(tensors[0], tensors[2])
+    assert not gated_delta_rule_is_fused(tensors[0].float(), tensors[2].float())
+    compare(tensors, None, torch.randn(1, 2, *widths, device=kernel_device))

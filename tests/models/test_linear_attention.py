@@ -180,6 +180,22 @@ def test_a_cache_gets_the_plain_state(build, pair_of):
     assert pair.fused_calls(RULE) == 4
 
 
+@needs_packing
+@pytest.mark.slow
+def test_fp32_weights_under_autocast(pair_of):
+    def run(model, batch):
+        with torch.autocast(model.device.type, torch.float16):
+            return outcome(model, batch)
+
+    pair = pair_of()
+    assert [pair.step(run=run, share=3e-2) for _ in range(2)] == [0, 2]
+    assert not pair.report.calls(RULE).declined and not pair.report.calls("gated RMSNorm").declined
+
+
+def test_training_with_a_cache_runs_on_the_kernels(pair_of):
+    assert pair_of().step(rule=RULE, use_cache=True) == 2
+
+
 def test_a_declared_function_must_pass_its_trial(build, pair_of, monkeypatch):
     model = build()
     redeclare(monkeypatch, model, by_tokens())
@@ -206,6 +222,7 @@ def bounds_for(device):
     return {"cu_seq_lens_q": torch.tensor([0, 9, 13, 19], device=device, dtype=torch.int32)}
 
 
+@pytest.mark.slow
 def test_bounds_part_the_sequences_where_fla_would(build, pair_of, monkeypatch):
     kernel, model = by_tokens(), build()
     kernel.__module__ = "fla.ops.gated_delta_rule.chunk"
@@ -216,8 +233,10 @@ def test_bounds_part_the_sequences_where_fla_would(build, pair_of, monkeypatch):
     hub = sys.modules["transformers.integrations.hub_kernels"]
     monkeypatch.setattr(hub, "_PACKAGE_SUPPORTED_DEVICES", {}, raising=False)
     redeclare(monkeypatch, model, by_tokens(), "fla")
-    pair = pair_of(model)
-    assert [pair.step("packed", rule=RULE, **bounds_for(pair.device)) for _ in range(2)] == [2, 2]
+    pair, bounds = pair_of(model), bounds_for(model.device)
+    assert pair.step("packed", rule=RULE, **bounds) == 1 and pair.declined("fla has a", RULE)
+    pair = pair_of(model.half())
+    assert [pair.step("packed", rule=RULE, **bounds) for _ in range(2)] == [2, 2]
 
 
 def test_without_fla_bounds_are_dropped_or_refused_as_before(build, kernel_device):

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from apex._core import modes
 from apex._core.checks import check_like, refuse
 from apex._core.declare import Operator
+from apex._core.gpu import get_gpu
 from apex._core.tensors import compute_type
-from apex._linear_attention.delta import launch
+from apex._linear_attention.delta import launch, plans
 from apex._linear_attention.delta.reference import reference
 
 
@@ -61,8 +63,39 @@ def gated_delta_rule(
     if cast is not None and not q.dtype is k.dtype is v.dtype is cast:
         q, k, v = [x.to(cast) if _is_autocast(x) else x for x in (q, k, v)]
     options = (scale, normalize, eps, return_state)
-    found = delta_rule(options, q, k, v, g, beta, initial_state, bounds)
+    call = _with_wider_heads if _needs_wider_heads(q, v) else delta_rule
+    found = call(options, q, k, v, g, beta, initial_state, bounds)
     return found if return_state else found[0]
+
+
+def gated_delta_rule_is_fused(q: Tensor, v: Tensor) -> bool:
+    """Whether a call with such heads, in the dtype that autocast leaves, runs on our kernels."""
+    is_half = modes.on_nvidia_gpu(q) and q.element_size() == 2
+    fits = is_half and plans.serves(*_widths(q, v), v.shape[-2] // q.shape[-2])
+    return fits and get_gpu(q.get_device()).arch >= plans.OLDEST_ARCH
+
+
+def _widths(q: Tensor, v: Tensor) -> tuple[int, int]:
+    """The least that the kernels could take."""
+    return (q.shape[-1] + 63) // 64 * 64, (v.shape[-1] + 63) // 64 * 64
+
+
+def _needs_wider_heads(q: Tensor, v: Tensor) -> bool:
+    if not (q.dim() and v.dim()) or not (q.shape[-1] % 64 or v.shape[-1] % 64):
+        return False
+    return modes.on_nvidia_gpu(q) and q.element_size() == 2 and _widths(q, v)[0] in plans.WIDTHS
+
+
+def _with_wider_heads(options: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+    """Channels of zeros change nothing."""
+    options, (q, k, v, g, beta, state, bounds) = delta_rule.checked(options, inputs), inputs
+    (width, value_width), (keys, values) = (q.shape[-1], v.shape[-1]), _widths(q, v)
+    q, k = [pad(x, (0, keys - width)) if keys > width else x for x in (q, k)]
+    v = pad(v, (0, values - value_width)) if values > value_width else v
+    state = None if state is None else pad(state, (0, values - value_width, 0, keys - width))
+    o, final = delta_rule(options, q, k, v, g, beta, state, bounds)
+    final = None if final is None else final[..., :width, :value_width].contiguous()
+    return o[..., :value_width].contiguous(), final
 
 
 def _is_autocast(x: Tensor) -> bool:

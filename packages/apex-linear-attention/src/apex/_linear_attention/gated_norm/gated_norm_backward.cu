@@ -8,9 +8,10 @@
 
 #include "group.cuh"
 
-KERNEL gated_norm_backward(const Y* __restrict__ dy, const T* __restrict__ x, const Z* __restrict__ z,
-                           const W* weight, T* __restrict__ dx, Z* __restrict__ dz, float* sums, i64 dy_stride,
-                           i64 x_stride, i64 z_stride, i64 tokens, int size, float eps) {
+KERNEL_FOR(512 / THREADS)
+gated_norm_backward(const Y* __restrict__ dy, const T* __restrict__ x, const Z* __restrict__ z,
+                    const W* weight, T* __restrict__ dx, Z* __restrict__ dz, float* sums, i64 dy_stride,
+                    i64 x_stride, i64 z_stride, i64 tokens, int size, float eps) {
   const Columns columns{size};
   const int down = threadIdx.x / ROW_THREADS;
   const i64 width = i64(gridDim.y) * size;

@@ -106,7 +106,7 @@ class Declared(NamedTuple):
     name: str  # The kernel's.
     plain: Any  # The model's own code.
     heeded: frozenset[str]  # The keywords that have an effect. All others are dropped.
-    takes_bounds: bool  # Whether fla runs, and keeps the sequences of `cu_seqlens` apart.
+    is_fla: bool  # Whether that package runs. It keeps the sequences of `cu_seqlens` apart.
 
 
 def declaration_of(function: Any) -> Declared | None:

@@ -184,4 +184,4 @@ def _offer(module: nn.Module) -> Edit | None:
     return Edit(_rewrite, tuple(calls.items()), helpers) if calls else None
 
 
-RULE = Rule(steps.NAME, _offer, [*KERNELS.values(), steps.GATES])
+RULE = Rule(steps.NAME, _offer, [*KERNELS.values(), steps.GATES, steps.IS_FUSED])

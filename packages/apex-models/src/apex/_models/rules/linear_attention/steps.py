@@ -20,6 +20,7 @@ from apex._models.tower.packing.batch import Batch
 
 NAME = "linear attention"
 GATES = "apex.linear_attention:delta_gates"
+IS_FUSED = "apex.linear_attention:gated_delta_rule_is_fused"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_TAPS = 8
 _MISFIT = "the shapes or dtypes of its arguments are not those of our kernels"
@@ -29,15 +30,15 @@ _OF_DELTA_RULE = frozenset(
 )
 
 
-def _heeded(owner: nn.Module, called: Any, kind: str, given: Any, known: Any) -> dict[str, Any]:
-    """The keywords beyond the `known` ones that the function would not ignore."""
+def _heeded(owner: nn.Module, called: Any, kind: str, given: Any, known: Any) -> tuple[Any, bool]:
+    """The keywords beyond the `known` ones that have an effect, and whether fla would run."""
     declared = proof_of(unwrapped(called, owner), kind)
     if declared is None:
         raise Unproven(f"its {kind} has changed since apex.fuse was called")
     odd = {k: given[k] for k in given.keys() & declared.heeded - known if given[k] is not None}
-    if odd.keys() - ({"cu_seqlens"} if declared.takes_bounds else set()):
+    if odd.keys() - ({"cu_seqlens"} if declared.is_fla else set()):
         raise Unproven(f"its {kind} is given {', '.join(sorted(odd))}")
-    return odd
+    return odd, declared.is_fla
 
 
 def _check(mask: Any, *tensors: Any) -> None:
@@ -63,7 +64,7 @@ def _or_else(kernel: Callable[..., Any], owner: Any, mask: Any, called: Any, *gi
 
 
 def _convolve(owner: nn.Module, mask: Any, called: Any, args: Any, kwargs: Any) -> Tensor:
-    odd = _heeded(owner, called, CONVOLUTION, kwargs, _OF_CONVOLUTION)
+    odd, _ = _heeded(owner, called, CONVOLUTION, kwargs, _OF_CONVOLUTION)
     named = {**kwargs, **dict(zip(("x", "weight", "bias"), args))}
     x, weight, bias, activation = map(named.get, ("x", "weight", "bias", "activation"))
     if odd or not 0 < len(args) <= 3 or activation not in ACTIVATIONS:
@@ -107,7 +108,7 @@ def whole(value: Any) -> Any:
 
 
 def _recur(owner: nn.Module, mask: Any, called: Any, args: Any, kwargs: Any) -> Any:
-    bounds = _heeded(owner, called, DELTA_RULE, kwargs, _OF_DELTA_RULE).get("cu_seqlens")
+    odd, is_fla = _heeded(owner, called, DELTA_RULE, kwargs, _OF_DELTA_RULE)
     if len(args) != 3:
         raise Unproven(_MISFIT)
     are_repeated = type(args[0]) is type(args[1]) is Repeated and args[0].times == args[1].times
@@ -119,7 +120,9 @@ def _recur(owner: nn.Module, mask: Any, called: Any, args: Any, kwargs: Any) -> 
     fits = fits and modes.autocast_dtype(q) in (None, q.dtype) and q.shape[2] * v.shape[2] > 0
     if not fits or v.shape[2] % q.shape[2]:
         raise Unproven(_MISFIT)
-    returns_state = bool(kwargs.get("output_final_state"))
+    if is_fla and not public(IS_FUSED)(q, v):
+        raise Unproven("fla has a kernel for such heads, and we have none")
+    bounds, returns_state = odd.get("cu_seqlens"), bool(kwargs.get("output_final_state"))
 
     def run(bounds: Tensor | None) -> Any:
         return public(KERNELS[DELTA_RULE])(

@@ -32,9 +32,12 @@ def note_mask(mask: Any) -> Any:
     return mask
 
 
-def attentions_mask() -> Any:
+def attentions_mask(own: Tensor | None) -> Any:
     """The latest that a model has built. It only suggests a layout, which each layer must fit."""
-    return _built.mask and _built.mask()
+    mask = _built.mask and _built.mask()
+    if mask is None and own is not None:
+        raise Unproven("the model builds no causal mask that would show its sequences")
+    return mask
 
 
 def is_of_rows(mask: Any) -> bool:

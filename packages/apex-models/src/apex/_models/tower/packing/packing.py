@@ -68,7 +68,7 @@ class Packing:
         if all(kind.until == math.inf for kind in kinds):
             raise Unproven(kinds[1].refusal)
         if self.carries and carried.is_of_rows(mask):
-            mask = carried.attentions_mask()
+            mask = carried.attentions_mask(mask)
         found = self.sequences_in(mask, shape)
         kind = kinds[found.drops]
         if self.carries:

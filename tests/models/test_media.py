@@ -44,7 +44,7 @@ class Twins(Pair):
         ("qwen2_5_vl", {}, {"unpad": 3, "attention over images": 2}),
         ("gemma3", {}, {"joint projections": 4}),
         ("gemma4", SHARING, {"unpad": 6}),
-        ("whisper", {}, {"attention without copies": 6}),
+        ("whisper", {}, {"attention without copies": 6, "joint projections": 4}),
     ],
 )
 @pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -165,8 +165,31 @@ def join_three(definition: ast.FunctionDef, layers: Container[str], crossing: bo
     return changed
 
 
+def _join_chosen(definition: ast.FunctionDef, layers: Container[str]) -> bool:
+    """For attention whose k and v read either another argument or else the input of q."""
+    body, nodes = definition.body, list(ast.walk(definition))
+    arguments = {each.arg for each in definition.args.args}
+    arguments -= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    calls = [(node, call) for node in nodes for call in [_only_call(node, layers)] if call]
+    for found in filter(None, (source.match("X = OTHER if TEST else OWN", each) for each in body)):
+        x, other, own = (getattr(found[hole], "id", None) for hole in ("X", "OTHER", "OWN"))
+        queries, keys = ([pair for pair in calls if pair[1][2] == name] for name in (own, x))
+        if not ({other, own} <= arguments and len(queries) == 1 and len(keys) == 2):
+            continue
+        for statement, (call, layer, name) in (*queries, *keys):
+            template = "_apex_take(self.LAYER, X, _apex_chosen)"
+            source.replace(statement, call, source.fill(template, call, LAYER=layer, X=name))
+        names = dict(zip("QKV", (layer for _, (_, layer, _) in (*queries, *keys))))
+        template = (
+            "_apex_chosen = _apex_share(self, X, self.Q, self.K, self.V) if Y is None else None"
+        )
+        body.insert(0, source.fill(template, queries[0][0], X=own, Y=other, **names))
+        return True
+    return False
+
+
 def _join(definition: ast.FunctionDef, namespace: Any, layers: Collection[str], name: str) -> bool:
-    changed = join_three(definition, layers, crossing=False)
+    changed = join_three(definition, layers, crossing=False) or _join_chosen(definition, layers)
     if not changed and "Attention" in name and len(layers) > 2:  # A name decides only the report.
         raise Unproven("its projections stay apart, since no three in a row read the same input")
     return changed

@@ -1,11 +1,12 @@
-"""Trains a language model with each of Adam's formats, and compares the losses. Needs a GPU.
+"""Trains a language model with each of Adam's formats, or with FP8, and compares the losses.
 
     python -m benchmarks.curves tokenize tokens.npy FILE...
     python -m benchmarks.curves train tokens.npy curves.jsonl [--pretrained EleutherAI/pythia-14m]
     python -m benchmarks.curves report curves.jsonl [--plot curves.svg]
 
-Every run computes on bf16 weights, so only what the optimizer holds differs. The seed decides the
-initial weights and the order of the text, and no passage is seen twice.
+Training needs a GPU. Every run computes on bf16 weights, so only what the optimizer holds differs.
+The formats `bf16` and `FP8` instead fuse the model, keep fp32 masters, and differ in their products.
+The seed decides the initial weights and the order of the text, and no passage is seen twice.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ FORMATS: dict[str, dict[str, Any]] = {
     "16": {"state_bits": 16},
 }
 PEER = "flashoptim"
+PRODUCTS = {"bf16": False, "FP8": "always"}
+NAMES = [*FORMATS, PEER, *PRODUCTS]
 LENGTH, ROWS, HELD_OUT, WINDOW = 256, 8, 512, 25
 
 
@@ -69,7 +72,7 @@ def make_optimizer(model: Any, name: str, beta2: float) -> Any:
         import flashoptim
 
         return flashoptim.FlashAdamW(groups, betas=(0.9, beta2))
-    return FusedAdam(groups, betas=(0.9, beta2), **FORMATS[name])
+    return FusedAdam(groups, betas=(0.9, beta2), **FORMATS["fp32" if name in PRODUCTS else name])
 
 
 def graphed(function: Callable[[], Tensor], reset: Callable[[], None]) -> Callable[[], Tensor]:
@@ -90,6 +93,7 @@ def graphed(function: Callable[[], Tensor], reset: Callable[[], None]) -> Callab
 
 
 def train_once(args: argparse.Namespace, name: str, beta2: float, seed: int) -> dict[str, Any]:
+    import apex
     from apex.contrib.clip_grad import clip_grad_norm_
     from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 
@@ -101,6 +105,8 @@ def train_once(args: argparse.Namespace, name: str, beta2: float, seed: int) -> 
         raise ValueError(f"the text lasts for {len(passages) // ROWS} steps, got {args.steps}")
     passages = passages[torch.randperm(len(passages), generator=torch.manual_seed(seed))]
     model = make_model(args.pretrained).eval()  # Without dropout.
+    if name in PRODUCTS:
+        apex.fuse(model, fp8=PRODUCTS[name])
     optimizer, batch = make_optimizer(model, name, beta2), passages[:ROWS].clone()
     params, causal = list(model.parameters()), batch.new_ones(1, 1, LENGTH, LENGTH).tril().bool()
 
@@ -139,7 +145,8 @@ def train(args: argparse.Namespace) -> None:
 def report(args: argparse.Namespace) -> None:
     settings: dict[str, dict[str, list[Any]]] = {}
     for run in map(json.loads, args.curves.read_text().splitlines()):
-        formats = settings.setdefault(f"{run['model']}, beta2 {run['beta2']}", {})
+        beta2 = f", beta2 {run['beta2']}" if "beta2" in run else ""
+        formats = settings.setdefault(run["model"] + beta2, {})
         formats.setdefault(run["format"], []).append(run)
     for setting, formats in settings.items():
         for name, runs in formats.items():
@@ -150,15 +157,16 @@ def report(args: argparse.Namespace) -> None:
 
 
 def plot(settings: dict[str, dict[str, list[Any]]], path: Path) -> None:
-    """Above, the first seed's losses; below, each format's mean distance from fp32's same seeds."""
+    """Above, the first seed's losses; below, each format's mean distance from the widest's."""
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(2, len(settings), figsize=(3.6 * len(settings), 6), squeeze=False)
     for (above, below), (setting, formats) in zip(axes.T, sorted(settings.items())):
-        exact = {run["seed"]: np.array(run["training"]) for run in formats["fp32"]}
-        steps = WINDOW * (1 + np.arange(len(exact[min(exact)])))
-        for color, name in enumerate([*FORMATS, PEER]):
+        widest = "fp32" if "fp32" in formats else "bf16"
+        exact = {run["seed"]: np.array(run["training"]) for run in formats[widest]}
+        steps = formats[widest][0].get("window", WINDOW) * (1 + np.arange(len(exact[min(exact)])))
+        for color, name in enumerate(NAMES):
             runs = sorted(formats.get(name, ()), key=lambda run: run["seed"])
             if runs:
                 gaps = [
@@ -167,7 +175,7 @@ def plot(settings: dict[str, dict[str, list[Any]]], path: Path) -> None:
                 above.plot(steps, runs[0]["training"], f"C{color}", label=name, linewidth=1)
                 below.plot(steps, np.mean(gaps, 0), f"C{color}", linewidth=1)
         above.set(title=setting.split("/")[-1], ylabel="training loss")
-        below.set(xlabel="step", ylabel="minus fp32's loss")
+        below.set(xlabel="step", ylabel=f"minus {widest}'s loss")
         above.legend()
     figure.tight_layout()
     figure.savefig(path)
@@ -189,7 +197,7 @@ def main() -> None:
         if verb is not tokenize:
             own.add_argument("curves", type=Path)
     parsers[tokenize].add_argument("files", type=Path, nargs="+")
-    parsers[train].add_argument("--formats", nargs="+", choices=[*FORMATS, PEER], default=FORMATS)
+    parsers[train].add_argument("--formats", nargs="+", choices=NAMES, default=FORMATS)
     parsers[train].add_argument("--beta2", nargs="+", type=float, default=[0.95, 0.999])
     parsers[train].add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parsers[train].add_argument("--steps", type=int, default=1000)

@@ -83,7 +83,7 @@ def train(args: argparse.Namespace, rows: torch.Tensor, fused: bool) -> Result:
         data = [{"input_ids": row, "labels": row} for row in rows]
         trainer = transformers.Trainer(model, options, train_dataset=data, callbacks=[stopwatch])
         if fused:
-            report = apex.fuse(trainer, graphs=True)
+            report = apex.fuse(trainer, graphs=True, fp8=args.fp8)
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         trainer.train()
@@ -124,6 +124,7 @@ def main() -> None:
     parser.add_argument(
         "--four-bit", action="store_true", help="the same on four-bit weights, with bitsandbytes"
     )
+    parser.add_argument("--fp8", action="store_true", help="run the large products in FP8")
     parser.add_argument("--batch", type=int, default=batch, help="rows in a batch")
     parser.add_argument("--length", type=int, default=length, help="tokens in a row")
     parser.add_argument("--steps", type=int, default=steps)

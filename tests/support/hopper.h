@@ -9,7 +9,7 @@ struct Signal { int bytes; short pending; unsigned char count, phase; };
 struct Product { void (*run)(float*, unsigned long long, unsigned long long, bool); float* sums; unsigned long long left, right; bool add; };
 
 static pthread_mutex_t signal_lock = PTHREAD_MUTEX_INITIALIZER;
-static thread_local Barrier of_some;
+static thread_local Barrier of_some[16];
 static thread_local struct { Product waiting[8]; int count; } products[512];
 
 template <class T> T* in_block(int rank, unsigned address) { return reinterpret_cast<T*>(shared_of_rank[rank] + address); }
@@ -42,12 +42,13 @@ template <class T> float element(unsigned long long factor, bool across_is_conti
   return to_float(*reinterpret_cast<const T*>(dynamic_shared_bytes + swizzled(start + offset)));
 }
 
-template <class T, bool BY_ROWS> void run_product(float* sums, unsigned long long left, unsigned long long right, bool add) {
+template <class T, bool BY_ROWS, bool BY_COLUMNS = false, int COLS = 128>
+void run_product(float* sums, unsigned long long left, unsigned long long right, bool add) {
   const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
-  for (int i = 0; i < 64 && !add; ++i) sums[i] = 0;
+  for (int i = 0; i < COLS / 2 && !add; ++i) sums[i] = 0;
   for (int k = 0; k < 16; ++k) {
-    const float upper = element<T>(left, false, row, k), lower = element<T>(left, false, row + 8, k);
-    for (int i = 0; i < 32; ++i) {
+    const float upper = element<T>(left, BY_COLUMNS, row, k), lower = element<T>(left, BY_COLUMNS, row + 8, k);
+    for (int i = 0; i < COLS / 4; ++i) {
       const float value = element<T>(right, BY_ROWS, i / 2 * 8 + col + i % 2, k);
       sums[i / 2 * 4 + i % 2] += upper * value, sums[i / 2 * 4 + i % 2 + 2] += lower * value;
     }
@@ -60,7 +61,11 @@ inline unsigned shared_address(const void* at) { return static_cast<const unsign
 template <int> void keep_registers() {}
 template <int> void claim_registers() {}
 
-inline void sync_threads(int count) { emulator::of_some.members = count, emulator::wait(emulator::of_some); }
+inline void sync_threads(int count, int barrier = 1) { emulator::of_some[barrier].members = count, emulator::wait(emulator::of_some[barrier]); }
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned choices) {
+  if (choices & 0x8888) emulator::fault = "a choice of bytes asks for a sign";
+  return __byte_perm(low, high, choices);
+}
 
 inline void create_signal(unsigned at, int count) {
   *emulator::in_block<emulator::Signal>(emulator::rank, at) = {0, short(count), (unsigned char)count, 0};
@@ -84,16 +89,25 @@ inline void copy_box_to_both(unsigned target, const TensorMap& map, int x, int y
 
 template <class T, class Vector> void store_streaming(T* target, const Vector& values) { store_packed(target, values); }
 
-inline void store_matrices(unsigned row, const unsigned (&pairs)[4]) {
+template <bool TRANSPOSED = false> void store_matrices(unsigned row, const unsigned (&pairs)[4]) {
   const unsigned long long* rows = emulator::exchange<unsigned long long>(row);
   const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) *emulator::in_block<unsigned>(emulator::rank, rows[8 * i + lane / 4] + lane % 4 * 4) = pairs[i];
+  for (int i = 0; i < 8; ++i) {
+    const int down = lane / 4, across = lane % 4 * 2 + i % 2;
+    const unsigned at = rows[i / 2 * 8 + (TRANSPOSED ? across : down)] + 2 * (TRANSPOSED ? down : across);
+    *emulator::in_block<unsigned short>(emulator::rank, at) = pairs[i / 2] >> i % 2 * 16;
+  }
 }
 
+inline void publish_to_products() {}
 inline void begin_products() {}
 template <class T, bool BY_ROWS> void multiply(float* sums, unsigned long long left, unsigned long long right, bool add) {
   auto& own = emulator::products[threadIdx.x];
   own.waiting[own.count++] = {emulator::run_product<T, BY_ROWS>, sums, left, right, add};
+}
+template <class T, bool BY_ROWS, int HEIGHT> void multiply_turned(float* sums, unsigned long long right, unsigned long long left) {
+  auto& own = emulator::products[threadIdx.x];
+  own.waiting[own.count++] = {emulator::run_product<T, false, BY_ROWS, HEIGHT>, sums, right, left, true};
 }
 inline void finish_products(float*) {
   auto& own = emulator::products[threadIdx.x];

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -37,3 +37,10 @@ class FourBitWeight(NamedTuple):
     block_size: int
     dtype: torch.dtype
     nested: NestedScales | None = None
+
+
+def coded_arguments(weight: FourBitWeight) -> tuple[Sequence[Any], Sequence[int]]:
+    """The arrays and the shifts with which a kernel reads a four-bit weight."""
+    *inner, inner_size = weight.nested or (None, None, None, 1)
+    shifts = weight.block_size.bit_length() - 1, inner_size.bit_length() - 1
+    return (weight.packed, weight.table, weight.scales, *inner), shifts

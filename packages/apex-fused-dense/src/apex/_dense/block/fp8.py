@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from apex._dense.block.weights import Weight
+from apex._dense.block.weights import Weight, with_term
 from apex._dense.fp8 import plain, planned
 from apex._dense.fp8.plans import WIDEST_GATE
 from apex._dense.steps.planned import Planned
@@ -59,7 +59,8 @@ class Fp8(Weight):
             self.input.scales = self.input.rounded.scales
         self.factor = self._factor(steps, x.dtype, self.transposed)
 
-    def forward(self, steps: Any, x: Any, bias: Any = None, onto: Any = None) -> Any:
+    def forward(self, steps: Any, x: Any, bias: Any = None, term: Any = None) -> Any:
+        bias, onto = with_term(steps, term, bias, None)
         return _narrow(steps).linear(self.input.rounded, self.factor, x.dtype, bias, onto)
 
     def _rounded_gradient(self, steps: Any, dz: Any) -> Any:
@@ -67,7 +68,8 @@ class Fp8(Weight):
             self.dz = _narrow(steps).rounded(dz, dz.dtype)
         return self.dz
 
-    def input_gradient(self, steps: Any, dz: Any, onto: Any = None) -> Any:
+    def input_gradient(self, steps: Any, dz: Any, onto: Any = None, term: Any = None) -> Any:
+        onto = with_term(steps, term, None, onto)[1]
         rounded = self._rounded_gradient(steps, dz)
         factor = self._factor(steps, dz.dtype, not self.transposed)
         return _narrow(steps).linear(rounded, factor, dz.dtype, None, onto)
@@ -81,14 +83,8 @@ class Fp8(Weight):
         pair = (given.turned, turned) if self.transposed else (turned, given.turned)
         return narrow.linear(*pair, self.stored.due)
 
-    def activated(self, steps: Any, x: Any, bias: Any, activation: int, keep: bool) -> Any:
-        self.prepare(steps, x)
-        z = self.forward(steps, x, bias)
-        return steps.activate(z, activation, spare=not keep), z if keep else None
-
-    def through_activation(self, steps: Any, dz: Any, *below: Any, again: bool) -> Any:
-        da = self.input_gradient(steps, dz)
-        return steps.activation_backward(da, *below, again=again, spare=True)
+    def suits_epilogues(self, steps: Any, given: Any, backward: bool) -> bool:
+        return False
 
 
 def share_input(layers: Sequence[Any]) -> None:

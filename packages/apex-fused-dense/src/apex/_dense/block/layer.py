@@ -41,11 +41,11 @@ class Linear:
         self.weight.prepare(steps, x)
         return self._products(steps, x)
 
+    def _terms(self) -> list[Any]:
+        return [] if self.adapter is None else [(self.adapter.low, self.adapter.b.value)]
+
     def _products(self, steps: Any, x: Any) -> Any:
-        if self.adapter is None:
-            return self.weight.forward(steps, x, self.bias.value)
-        term = steps.linear(self.adapter.low, self.adapter.b.value, self.bias.value)
-        return self.weight.forward(steps, x, onto=term)
+        return self.weight.forward(steps, x, self.bias.value, *self._terms())
 
     def result(self, steps: Any, x: Any) -> Any:
         """The same for a block's last layer."""
@@ -54,23 +54,30 @@ class Linear:
 
     def activated(self, steps: Any, x: Any, activation: int, keep: bool) -> Any:
         """The activation of `forward`, and z if it is to be kept."""
-        bias, adapter = self.bias.value, self.adapter
-        if adapter is None:
-            return self.weight.activated(steps, x, bias, activation, keep)
-        if self.weight.is_fp8:
+        if not self.weight.suits_epilogues(steps, x, False):
             z = self.forward(steps, x)
             return steps.activate(z, activation, spare=not keep), z if keep else None
-        weight, terms = self.weight.matrix(steps, x.dtype), [(adapter.low, adapter.b.value)]
-        return steps.linear_activation(x, weight, bias, activation, keep=keep, terms=terms)
+        weight, bias = self.weight.matrix(steps, x.dtype), self.bias.value
+        return steps.linear_activation(x, weight, bias, activation, keep=keep, terms=self._terms())
+
+    def input_gradient(self, steps: Any, dz: Any, stacks: Any, onto: Any = None) -> Any:
+        """With what passes through `stacks`, which hold its adapter or those beside it."""
+        has_term = bool(stacks) and stacks[-1].mask is None
+        for stack in stacks[: len(stacks) - has_term]:
+            onto = stack.input_gradient(steps, onto)
+        term = stacks[-1].term(steps) if has_term else None
+        return self.weight.input_gradient(steps, dz, onto, term)
+
+    def suits_backward_epilogue(self, steps: Any, dz: Any, stacks: Any) -> bool:
+        is_masked = bool(stacks) and stacks[0].mask is not None
+        return not is_masked and self.weight.suits_epilogues(steps, dz, True)
 
     def through_activation(self, steps: Any, dz: Any, stacks: Any, *below: Any, again: bool) -> Any:
         """The gradient before the activation below. `stacks` holds its adapter's, if it has one."""
-        if not stacks:
-            return self.weight.through_activation(steps, dz, *below, again=again)
-        if self.weight.is_fp8 or stacks[0].mask is not None:
-            da = self.weight.input_gradient(steps, dz, stacks[0].input_gradient(steps))
+        if not self.suits_backward_epilogue(steps, dz, stacks):
+            da = self.input_gradient(steps, dz, stacks)
             return steps.activation_backward(da, *below, again=again, spare=True)
-        weight, terms = self.weight.matrix(steps, dz.dtype), [(stacks[0].dlow, stacks[0].a(steps))]
+        weight, terms = self.weight.matrix(steps, dz.dtype), [(s.dlow, s.a(steps)) for s in stacks]
         return steps.through_activation(dz, weight, *below, again=again, terms=terms)
 
     def own_gradients(self, steps: Any, dz: Any, x: Any) -> None:

@@ -53,9 +53,19 @@ class Stack:
 
     def through_b(self, steps: Any, passes_on: bool) -> None:
         """Make `dlow`, and each B's gradient while its dz is in L2."""
-        rank = sum([one.a.value.shape[0] for one in self.adapters])
-        for one in self.adapters:
-            if passes_on or self._trains_a():
+        adapters, makes_dlow = self.adapters, passes_on or self._trains_a()
+        due = adapters[0].b.due
+        if makes_dlow and due is not None and all(one.b.due is due for one in adapters):
+            parts = [(one.dz, one.b.value, one.low) for one in adapters]
+            found = steps.through_b(parts, self.scale, due)
+            if found is not None:
+                self.dlow = found[0]
+                for one, gradient in zip(adapters, found[1]):
+                    one.b.gradient = gradient
+                return
+        rank = sum([one.a.value.shape[0] for one in adapters])
+        for one in adapters:
+            if makes_dlow:
                 self.dlow = steps.beside(self.dlow, one.dz, one.b.value.t(), self.scale, rank)
             if one.b.due is not None:
                 one.b.gradient = steps.outer(one.dz, one.low, one.b.due)
@@ -71,6 +81,10 @@ class Stack:
         gradients = steps.unstacked(steps.outer(self.dlow, x, compute_type(x.dtype)), parts)
         for one, gradient in zip(self.adapters, gradients):
             one.a.gradient = gradient
+
+    def term(self, steps: Any) -> Any:
+        """Without a mask, the pair whose product is its `input_gradient`."""
+        return self.dlow, self.a(steps).t()
 
     def input_gradient(self, steps: Any, onto: Any = None) -> Any:
         if self.mask is None:

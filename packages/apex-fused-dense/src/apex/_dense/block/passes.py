@@ -133,8 +133,7 @@ def _chain_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dz: 
         if not layer.passes_on:
             return None
         if index == 0 or activations[index - 1] == NONE:
-            term = stacks[0].input_gradient(steps) if stacks else None
-            dz = layer.weight.input_gradient(steps, dz, term)
+            dz = layer.input_gradient(steps, dz, stacks)
             continue
         saved = below.h if below.z is None else below.z
         dz_below, below.bias.gradient, a = layer.through_activation(
@@ -156,7 +155,10 @@ def _gated(steps: Any, options: Any, layers: list[Linear], x: Any) -> Any:
     """down(activation(gate(x)) * up(x)), where one packed layer may be both gate and up."""
     inner, down, activation = layers[:-1], layers[-1], options.activations[0]
     adapters = [layer.adapter for layer in inner if layer.adapter is not None]
-    is_bare = all(layer.bias.value is None and not layer.weight.is_fp8 for layer in inner)
+    is_bare = all(
+        layer.bias.value is None and layer.weight.suits_epilogues(steps, x, False)
+        for layer in inner
+    )
     # The gate's backward can round its output again for less than it takes to read a kept one.
     recompute = options.recompute or fp8.rounds_gate(down)
     keeps_h = down.reads_input() and not (recompute and down.passes_on)
@@ -184,13 +186,12 @@ def _gated_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dy: 
     if down.passes_on:
         again, both = h is None and down.reads_input(), [layer.z for layer in inner]
         rounds = fp8.rounds_gate_gradients(inner, down)
-        if not (rounds or down.weight.is_fp8) and (not stacks or stacks[0].mask is None):
+        if not rounds and down.suits_backward_epilogue(steps, dy, stacks):
             weight = down.weight.matrix(steps, x.dtype)
             terms = [(stack.dlow, stack.a(steps)) for stack in stacks]
             grads, recomputed = steps.through_gate(dy, weight, terms, both, activation, again=again)
         else:
-            term = stacks[0].input_gradient(steps) if stacks else None
-            dh = down.weight.input_gradient(steps, dy, term)
+            dh = down.input_gradient(steps, dy, stacks)
             grads, recomputed = (
                 fp8.gate_backward(steps, inner, down, dh, activation, again)
                 if rounds
@@ -203,12 +204,12 @@ def _gated_backward(steps: Any, options: Any, layers: list[Linear], x: Any, dy: 
 
 def _readers_backward(steps: Any, layers: list[Linear], x: Any, grads: Sequence[Any]) -> Any:
     """These layers all read x, and their products add up its gradient."""
-    dx, passes_on = None, layers[0].passes_on
-    for stack in lora.reached(steps, layers, grads):
+    dx, stacks = None, lora.reached(steps, layers, grads)
+    for stack in stacks:
         stack.a_gradients(steps, x)
-        dx = stack.input_gradient(steps, dx) if passes_on else None
     for layer, dz in zip(layers, grads):
         if dz is not None:
-            dx = layer.weight.input_gradient(steps, dz, dx) if passes_on else None
+            if layer.passes_on:
+                dx = layer.input_gradient(steps, dz, stacks if dx is None else [], dx)
             layer.own_gradients(steps, dz, x)
     return dx

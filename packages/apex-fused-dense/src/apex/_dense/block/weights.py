@@ -27,6 +27,11 @@ class Operand:
         self.gradient: Any = None
 
 
+def with_term(steps: Any, term: Any, bias: Any, onto: Any) -> tuple[Any, Any]:
+    """The bias and the `onto` that remain for a product once its term has been written."""
+    return (bias, onto) if term is None else (None, steps.linear(*term, bias, onto=onto))
+
+
 class Weight:
     """A matrix of ordinary numbers. Another format replaces the methods in which it differs."""
 
@@ -61,22 +66,21 @@ class Weight:
     def prepare(self, steps: Any, x: Any) -> None:
         """Comes before `forward`, and makes whatever backward gets from that."""
 
-    def forward(self, steps: Any, x: Any, bias: Any = None, onto: Any = None) -> Any:
+    def forward(self, steps: Any, x: Any, bias: Any = None, term: Any = None) -> Any:
+        """`term` is None, or an adapter's pair (low, b), whose narrow low @ b.T is added."""
+        bias, onto = with_term(steps, term, bias, None)
         return steps.linear(x, self.matrix(steps, x.dtype), bias, onto=onto)
 
-    def input_gradient(self, steps: Any, dz: Any, onto: Any = None) -> Any:
+    def input_gradient(self, steps: Any, dz: Any, onto: Any = None, term: Any = None) -> Any:
+        onto = with_term(steps, term, None, onto)[1]
         return steps.linear(dz, self.matrix(steps, dz.dtype).t(), onto=onto)
+
+    def suits_epilogues(self, steps: Any, given: Any, backward: bool) -> bool:
+        """Whether its product with x, or with dz, should take its `matrix` and the next step."""
+        return True
 
     def gradient(self, steps: Any, dz: Any, x: Any) -> Any:
         return steps.outer(*((x, dz) if self.transposed else (dz, x)), self.stored.due)
-
-    def activated(self, steps: Any, x: Any, bias: Any, activation: int, keep: bool) -> Any:
-        """`forward` and an activation: see `linear_activation`."""
-        return steps.linear_activation(x, self.matrix(steps, x.dtype), bias, activation, keep=keep)
-
-    def through_activation(self, steps: Any, dz: Any, *below: Any, again: bool) -> Any:
-        """`input_gradient` and the gradient of the activation below, as in the step."""
-        return steps.through_activation(dz, self.matrix(steps, dz.dtype), *below, again=again)
 
 
 class Precast(Weight):
@@ -93,7 +97,7 @@ class Precast(Weight):
 
 
 class FourBit(Weight):
-    """Frozen codes. Each pass decodes them into memory that it gives up when it ends."""
+    """Frozen codes. Each pass decodes them, in its products or into memory that it gives up."""
 
     needs_cast = False
 
@@ -132,6 +136,15 @@ class FourBit(Weight):
 
     def values(self, steps: Any, dtype: torch.dtype) -> Any:
         return steps.decode(self.record, dtype)
+
+    def forward(self, steps: Any, x: Any, bias: Any = None, term: Any = None) -> Any:
+        return steps.coded_linear(x, self.record, self.transposed, bias, term, None)
+
+    def input_gradient(self, steps: Any, dz: Any, onto: Any = None, term: Any = None) -> Any:
+        return steps.coded_linear(dz, self.record, not self.transposed, None, term, onto)
+
+    def suits_epilogues(self, steps: Any, given: Any, backward: bool) -> bool:
+        return not steps.decodes_in_product(given, self.record, backward != self.transposed)
 
 
 def _block_size(name: str, size: Any) -> int:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from apex._core.tensors import ceil_div, type_name
-from apex._dense.four_bit import FourBitWeight
+from apex._dense.four_bit import FourBitWeight, coded_arguments
 from apex._dense.fp8 import plans
 from apex._dense.fp8.rounded import Rounded
 from apex._dense.products import choose, cublaslt
-from apex._dense.steps.planned import Planned, coded_arguments, halves
+from apex._dense.steps.planned import Planned, halves
 from apex._dense.steps.program import Array
+
+_NONE, _FIRST, _EACH = range(3)  # The scales of its factors that a product applies.
 
 
 def _read(source: Any, dtype: torch.dtype) -> tuple[plans.Source, Sequence[Any], Sequence[int]]:
@@ -63,7 +65,7 @@ class Steps:
         height = ceil_div(rows, plans.MULTIPLE) * plans.MULTIPLE
         out, (kind, arrays, shifts) = self._blank((cols, height), bool(other)), _read(source, dtype)
         variant = plans.turn(kind, shares, out.coarse)
-        blocks, strips = plans.turn_grid(variant, rows, cols)
+        blocks, strips = plans.turn_grid(rows, cols)
         stride = source.strides[0] if isinstance(source, Array) else cols
         arrays = (*arrays, own, other, common, *out[:2])
         self._steps.launch(variant, blocks, arrays, *shifts, stride, rows, height, cols, strips)
@@ -80,7 +82,7 @@ class Steps:
         return self._turned(dz.values, None, dz.scales, input_scales, shares=True)
 
     def _product(
-        self, x: Rounded, weight: Rounded, out: Array, scaled: bool, bias: Any, add: bool
+        self, x: Rounded, weight: Rounded, out: Array, scales: int, bias: Any, add: bool
     ) -> bool:
         """Add cuBLASLt's product, unless it has no algorithm."""
         left, right, coarse = x.values, weight.values.t(), (x.coarse, weight.coarse)
@@ -88,16 +90,16 @@ class Steps:
             self._steps.device, left.dtype, out.dtype, False,
             cublaslt.PLAIN if bias is None else cublaslt.BIAS, out.rows, out.cols, left.cols,
             left.strides, right.strides, out.strides, 16,
-            cublaslt.Fp8(coarse, scaled, choose.fast_sums(left.cols, any(coarse))),
+            cublaslt.Fp8(coarse, scales == _EACH, choose.fast_sums(left.cols, any(coarse))),
         )  # fmt: skip
         if plan is None:
             return False
         workspace = (
             self._new((plan.workspace_bytes,), torch.uint8) if plan.workspace_bytes else None
         )
-        scales = (x.scales, weight.scales) if scaled else ()
-        arrays = (*scales, left, right, out, workspace, bias, None)
-        self._steps.program.add(plan.run_scaled if scaled else plan.run, arrays, 1.0, add)
+        applied = (None, None) if scales == _NONE else (x.scales, weight.scales)
+        arrays = (*applied, left, right, out, workspace, bias, None)
+        self._steps.program.add(plan.run_scaled, arrays, 1.0, add)
         return True
 
     def linear(
@@ -105,13 +107,17 @@ class Steps:
     ) -> Array:
         shape = (*x.values.shape[:-1], weight.values.rows)
         out: Array = onto or self._new(shape, dtype)
-        scaled = choose.scales_in_product(self._steps.device)
-        if scaled and self._product(x, weight, out, True, bias, add=onto is not None):
+        scales = _EACH if choose.scales_in_product(self._steps.device) else _NONE
+        if x.coarse or weight.coarse:  # All lines of a turned factor have the same scale.
+            scales = _FIRST
+        if bias is not None and dtype is torch.float32:  # The library would read it as bf16.
+            scales = _NONE
+        if scales != _NONE and self._product(x, weight, out, scales, bias, add=onto is not None):
             return out
         # fp16 lacks the range for sums without their scales.
         wide = torch.float32 if dtype is torch.float16 else dtype
         sums = out if onto is None and wide is dtype else self._new(shape, wide)
-        if not self._product(x, weight, sums, False, None, add=False):
+        if not self._product(x, weight, sums, _NONE, None, add=False):
             arrays = x.values, weight.values.t(), sums
             self._steps.program.add(_by_pytorch, arrays, x.coarse, weight.coarse, on_tensors=True)
         plan = plans.apply_scales(type_name(wide), type_name(dtype))

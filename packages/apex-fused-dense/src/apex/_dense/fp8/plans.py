@@ -13,7 +13,7 @@ NUMBERS, CODES, E4M3 = range(3)
 MULTIPLE = 16  # The tensor cores take lines of so many bytes.
 WIDEST = 2**16  # A block holds a whole row.
 WIDEST_GATE = 2**15
-TURN_THREADS = 128
+_TURN_THREADS, _TURN_ACROSS = 64, 8  # The fastest of a sweep on an H100, as are the batches.
 
 
 class Source(NamedTuple):
@@ -35,37 +35,35 @@ def _by_row(name: str, parameters: str, cols: int, batch: int, **constants: int 
     return Variant.of(KERNELS / f"{name}.cu", parameters, threads=threads, BATCH=batch, **constants)
 
 
-def rows(source: Source, cols: int, batch: int = 4) -> Variant:
+def rows(source: Source, cols: int) -> Variant:
+    batch = 8 if source.kind == CODES else 4
     return _by_row("fp8_rows", "PPPPPP PP ii i", cols, batch, **source.constants())
 
 
-def gate_forward(dtype: str, activation: int, cols: int, batch: int = 2) -> Variant:
-    return _by_row("fp8_gate_forward", "PPPPPqi", cols, batch, T=dtype, KIND=activation)
+def gate_forward(dtype: str, activation: int, cols: int) -> Variant:
+    return _by_row("fp8_gate_forward", "PPPPPqi", cols, 2, T=dtype, KIND=activation)
 
 
-def gate_backward(dtype: str, activation: int, cols: int, batch: int = 2) -> Variant:
-    return _by_row("fp8_gate_backward", "PPPPPPPPPPPqi", cols, batch, T=dtype, KIND=activation)
+def gate_backward(dtype: str, activation: int, cols: int) -> Variant:
+    return _by_row("fp8_gate_backward", "PPPPPPPPPPPqi", cols, 2, T=dtype, KIND=activation)
 
 
-def turn(
-    source: Source, common: bool, coarse: bool, across: int = 8, threads: int = TURN_THREADS
-) -> Variant:
+def turn(source: Source, common: bool, coarse: bool) -> Variant:
     return Variant.of(
         KERNELS / "fp8_turn.cu",
         "PPPPPP PPPPP ii qiiiI",
-        threads=threads,
-        ACROSS=across,
+        threads=_TURN_THREADS,
+        ACROSS=_TURN_ACROSS,
         COMMON=common,
         COARSE=coarse,
         **source.constants(),
     )
 
 
-def turn_grid(variant: Variant, rows: int, cols: int) -> tuple[int, int]:
+def turn_grid(rows: int, cols: int) -> tuple[int, int]:
     """The blocks, and how many of them lie side by side."""
-    across = int(dict(variant.constants)["ACROSS"])
-    strips = -(-cols // (8 * across * variant.threads // 32))
-    return strips * -(-rows // (16 * 32 // across)), strips
+    strips = -(-cols // (8 * _TURN_ACROSS * _TURN_THREADS // 32))
+    return strips * -(-rows // (16 * 32 // _TURN_ACROSS)), strips
 
 
 def common_scale() -> Variant:

@@ -38,6 +38,13 @@ def own_product(device: int, setting: Choice, depth: int, cols: int) -> float | 
     return _LEAST_USE if _OWN_NARROWEST <= depth <= min(cols, _OWN_WIDEST) else None
 
 
+def coded_product(device: int, setting: Choice) -> bool | None:
+    """None if our product may not decode four-bit weights, and else whether it is forced to."""
+    if get_gpu(device).arch != ARCH or setting() != "hopper":
+        return None
+    return setting() == "hopper"
+
+
 def activation_epilogue(device: int, dtype: torch.dtype, activation: int) -> bool:
     """Whether a product should apply ReLU or tanh GELU itself."""
     if FORWARD_PATH() != "auto":

@@ -63,7 +63,7 @@ class Fp8(NamedTuple):
     """How a problem's factors of bytes are read. They are e4m3, but for one that is `coarse`."""
 
     coarse: tuple[bool, bool]  # Whether `left` is e5m2, and whether `right` is.
-    scaled: bool  # Each row of `left` and each column of `right` has a scale.
+    by_line: bool  # Each row of `left` and each column of `right` has a scale, and not each factor.
     fast: bool  # The sums stay in the tensor cores, which keep fewer bits than fp32 has.
 
 
@@ -152,7 +152,7 @@ class Plan:
         else:
             type_b, type_a = (_E5M2 if coarse else _E4M3 for coarse in problem.fp8.coarse)
             attributes[_FAST_SUMS] = c_int8(problem.fp8.fast)
-            if problem.fp8.scaled:
+            if problem.fp8.by_line:
                 mode = c_int(_SCALE_FOR_EACH_LINE)
                 attributes.update({_A_SCALE_MODE: mode, _A_SCALES: self._pointer})
                 attributes.update({_B_SCALE_MODE: mode, _B_SCALES: self._pointer})
@@ -246,7 +246,7 @@ class Plan:
             _check("Matmul", status)
 
     def run_scaled(self, left_scales: int, right_scales: int, *others: Any) -> None:
-        """`run`, for FP8 factors whose scales lie at these addresses."""
+        """`run`, for FP8 factors whose scales lie at these addresses. Without any they are 1."""
         with self._lock:
             self._point(_A_SCALES, right_scales)
             self._point(_B_SCALES, left_scales)

@@ -140,6 +140,21 @@ def linear(
     return y if onto is None else onto + y
 
 
+def decodes_in_product(x: Tensor, weight: FourBitWeight, turned: bool) -> bool:
+    """Whether `coded_linear` does so, which then beats a product with an epilogue."""
+    return False
+
+
+def coded_linear(
+    x: Tensor, weight: FourBitWeight, turned: bool, bias: Any, term: Any, onto: Any
+) -> Tensor:
+    """`linear` on the decoded weight or its transpose, plus `linear(*term)` unless that is None."""
+    if term is not None:
+        bias, onto = None, linear(*term, bias, onto=onto)
+    matrix = decode(weight, x.dtype)
+    return linear(x, matrix.t() if turned else matrix, bias, onto=onto)
+
+
 def beside(left: Any, x: Tensor, weight: Tensor, scale: float, room: int) -> Tensor:
     """scale * x @ weight.T to the right of `left`, which is None or a result of this step.
 
@@ -147,6 +162,14 @@ def beside(left: Any, x: Tensor, weight: Tensor, scale: float, room: int) -> Ten
     """
     y = linear(x, weight, scale=scale)
     return y if left is None else torch.cat([left, y], -1)
+
+
+def through_b(parts: Sequence[Any], scale: float, dtype: torch.dtype) -> Any:
+    """For triples (dz, b, low), each dz @ b `beside` the last, and a list of each `outer(dz, low)`.
+
+    None asks for those steps one by one. Only kernels gain by taking them together.
+    """
+    return None
 
 
 def last(product: Callable[[], Tensor], x: Tensor, cols: int) -> Tensor:

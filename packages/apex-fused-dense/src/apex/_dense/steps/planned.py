@@ -13,8 +13,11 @@ from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name, widest_vector
 from apex._core.variant import Variant
 from apex._dense.activations import FROM_INPUT, GELU_TANH, NONE, RELU, UNSHAPED
+from apex._dense.adapters import launch as adapters
 from apex._dense.family import BACKWARD_PATH, FORWARD_PATH
+from apex._dense.four_bit import coded_arguments
 from apex._dense.products import choose, cublaslt
+from apex._dense.products.hopper import coded
 from apex._dense.products.hopper import launch as hopper
 from apex._dense.products.hopper.plans import ACTIVATE, GATE, THROUGH_ACTIVATION, THROUGH_GATE
 from apex._dense.products.multiply import product
@@ -159,10 +162,31 @@ class Planned:
         self._product(x, weight.t(), y, bias=bias, scale=scale, add=onto is not None)
         return y
 
+    def decodes_in_product(self, x: Array, weight: Any, turned: bool) -> bool:
+        return coded.choice(self.device, x, weight, turned) is not None
+
+    def coded_linear(
+        self, x: Array, weight: Any, turned: bool, bias: Any, term: Any, onto: Any
+    ) -> Array:
+        chosen = coded.choice(self.device, x, weight, turned)
+        narrow = term and (term[0], term[1].t())
+        if term and not (chosen and coded.takes_term(*narrow, turned)):
+            narrow, bias, onto = None, None, self.linear(*term, bias, onto=onto)
+        if chosen is None:
+            matrix = self.decode(weight, x.dtype)
+            return self.linear(x, matrix.t() if turned else matrix, bias, onto=onto)
+        y: Array = onto or self._like(x, weight.shape[turned])
+        arrays = {"term": narrow, "bias": bias}
+        coded.product(self.program, self.device, chosen, x, weight, y, add=bool(onto), **arrays)
+        return y
+
     def beside(self, left: Any, x: Array, weight: Array, scale: float, room: int) -> Array:
         before: Array = left or self._like(x, room).columns(0, 0)
         self._product(x, weight.t(), before.columns(before.cols, weight.rows), scale=scale)
         return before.columns(0, before.cols + weight.rows)
+
+    def through_b(self, parts: Sequence[Any], scale: float, dtype: torch.dtype) -> Any:
+        return adapters.through_b(self.program, self.device, parts, scale, dtype)
 
     def last(self, product: Callable[[], Array], x: Array, cols: int) -> Array:
         self.program.begin_last()
@@ -330,13 +354,6 @@ class Planned:
         launch, _ = self._tiled(plans.gate_backward, activation, dh, *strides, shape=shape)
         launch(dh, gate, up, dgate, dup, h)
         return grads, h
-
-
-def coded_arguments(weight: Any) -> tuple[Sequence[Any], Sequence[int]]:
-    """The arrays and the shifts with which a kernel reads a four-bit weight."""
-    *inner, inner_size = weight.nested or (None, None, None, 1)
-    shifts = weight.block_size.bit_length() - 1, inner_size.bit_length() - 1
-    return (weight.packed, weight.table, weight.scales, *inner), shifts
 
 
 def halves(both: Sequence[Array]) -> Sequence[Array]:

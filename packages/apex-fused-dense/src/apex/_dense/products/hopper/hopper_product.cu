@@ -29,14 +29,6 @@ struct Shared {
   u64 full[STAGES], empty[STAGES], written[MULTIPLIERS], read[MULTIPLIERS];
 };
 
-// The stage that a warpgroup uses next, and the parity of that use.
-struct Turn {
-  u32 stage = 0, parity = 0;
-  INLINE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
-
 // A block's tiles. Clusters go down a band of rows before they go across, so that those that run at
 // one time find each other's factors in L2. A low band writes longer runs, which matters more
 // for shallow products.
@@ -65,7 +57,7 @@ struct Factors {
   int depth, shift;
 };
 
-INLINE void fetch_tile(Shared& shared, Turn& turn, const Tiles& tiles, const Factors& factors) {
+INLINE void fetch_tile(Shared& shared, Turn<STAGES>& turn, const Tiles& tiles, const Factors& factors) {
   const int rank = blockIdx.x % CLUSTER;
   const int col = tiles.col + (PRODUCTS == 1 ? rank * COLS / 2 : 0);
   _Pragma("unroll 1") for (int k = 0; k < factors.depth; k += DEPTH, turn.advance()) {
@@ -83,7 +75,7 @@ INLINE void fetch_tile(Shared& shared, Turn& turn, const Tiles& tiles, const Fac
 }
 
 INLINE void fetch(Shared& shared, Tiles tiles, const Factors& wide, const Factors& narrow) {
-  Turn turn;
+  Turn<STAGES> turn;
   while (tiles.next()) {
     fetch_tile(shared, turn, tiles, wide);
     if constexpr (NARROW) fetch_tile(shared, turn, tiles, narrow);
@@ -93,7 +85,7 @@ INLINE void fetch(Shared& shared, Tiles tiles, const Factors& wide, const Factor
 INLINE void multiply_tiles(Shared& shared, Tiles tiles, const T* bias, int cols, int depth, int group) {
   const int lane = threadIdx.x % WARP;
   const u32 results = shared_address(&shared.results[threadIdx.x / WARP * 16 + lane % 16][lane / 16 * VEC]);
-  Turn turn;
+  Turn<STAGES> turn;
   float sums[128] = {};  // NVRTC 12.8 waits for each product if these start undefined.
   for (u32 parity = 0; tiles.next(); parity ^= 1) {
     // A thread has two neighbouring columns of every eight. It holds a part of its warp's biases.

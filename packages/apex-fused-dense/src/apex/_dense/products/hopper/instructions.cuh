@@ -9,7 +9,13 @@ template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec
 template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // A barrier for this many of the block's threads.
-INLINE void sync_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+INLINE void sync_threads(int count, int barrier = 1) { asm volatile("bar.sync %1, %0;" ::"r"(count), "r"(barrier) : "memory"); }
+
+// __byte_perm, without the step that clears the top bit of each choice.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 choices) {
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(choices));
+  return low;
+}
 
 // A signal is an mbarrier. Its phase ends when `count` threads and all expected bytes have arrived.
 INLINE void create_signal(u32 signal, int count) {
@@ -53,11 +59,22 @@ template <class T> INLINE void store_streaming(T* target, const Packed<T, 8>& va
   asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
 }
 
-// Stores four 8 x 8 matrices of a warp. Each lane gives the address of one row, and a pair of each matrix.
-INLINE void store_matrices(u32 row, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+// Stores four 8 x 8 matrices of a warp, or their transposes. Each lane gives the address of one row, and a
+// pair of each matrix.
+#define STORE(how)                                                                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory")
+template <bool TRANSPOSED = false> INLINE void store_matrices(u32 row, const u32 (&pairs)[4]) {
+  if constexpr (TRANSPOSED) {
+    STORE(".trans");
+  } else {
+    STORE("");
+  }
 }
+#undef STORE
+
+// Must lie between an ordinary store to shared memory and a product that reads it.
+INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -90,6 +107,31 @@ template <class T, bool BY_ROWS> INLINE void multiply(float* sums, u64 left, u64
   }
 }
 #undef MULTIPLY
+
+#define SUMS_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
+#define SUMS_144 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define SUMS_160 SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_176 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SUMS_192 SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_208 SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define SUMS_224 SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define SUMS_240 SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define SUMS_256 SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define MULTIPLY(type, height)                                                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #height "k16.f32." \
+               type "." type " {" SUMS_##height "}, %128, %129, 1, 1, 1, %130, 0;"                            \
+               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64), SIXTEEN(80), SIXTEEN(96), SIXTEEN(112) \
+               : "l"(right), "l"(left), "n"(int(BY_ROWS)))
+#define CASE(height)                                                       \
+  if constexpr (HEIGHT == height && Same<T, bf16>::value) MULTIPLY("bf16", height); \
+  if constexpr (HEIGHT == height && Same<T, f16>::value) MULTIPLY("f16", height);
+
+// The same for sums [64, HEIGHT] += the transpose of left [HEIGHT, 16] @ right [16, 64], in a block of at most 384 threads.
+template <class T, bool BY_ROWS, int HEIGHT> INLINE void multiply_turned(float* sums, u64 right, u64 left) {
+  CASE(128) CASE(144) CASE(160) CASE(176) CASE(192) CASE(208) CASE(224) CASE(240) CASE(256)
+}
+#undef CASE
+#undef MULTIPLY
 #undef SIXTEEN
 #undef FOUR
 #undef TEN
@@ -101,3 +143,11 @@ INLINE u64 describe_factor(u32 address) {
   constexpr u64 BOX_BYTES = 64 * 128, EIGHT_LINES = 8 * 128, SWIZZLE_128 = 1;
   return (address & 0x3ffff) / 16 | BOX_BYTES / 16 << 16 | EIGHT_LINES / 16 << 32 | SWIZZLE_128 << 62;
 }
+
+// The stage that a warpgroup uses next, and the parity of that use.
+template <int STAGES> struct Turn {
+  u32 stage = 0, parity = 0;
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};

@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 
 from apex._core.dispatch import report_fallback
 from apex._core.errors import CompileError, KernelUnavailable
-from apex._core.gpu import get_gpu
+from apex._core.gpu import Gpu, get_gpu
 from apex._core.tensors import ceil_div, type_name
+from apex._core.variant import Variant
 from apex._dense.products.hopper import plans
 from apex._dense.steps.program import Array, Program
 
 
-def _fits(array: Array) -> bool:
+def fits(array: Array) -> bool:
     """Whether its lines are contiguous, and each begins at a multiple of 16 bytes."""
     stride = max(array.strides)
     sized = 0 < array.rows < 2**31 - 512 and 0 < array.cols < 2**24 and stride < 2**24
     return sized and min(array.strides) == 1 and not (stride | array.start | array.cols) % 8
 
 
-def _joined_low(terms: Sequence[tuple[Array, Array]], by_rows: bool) -> Array | None:
+def joined_low(terms: Sequence[tuple[Array, Array]], by_rows: bool) -> Array | None:
     """The one matrix whose columns are each term's low, if the product can take these terms."""
     first, last = terms[0][0], terms[-1][0]
     low = first.columns(0, last.start - first.start + last.cols)
-    fit = all(_fits(a) and _fits(b) and (b.strides[1] == 1) == by_rows for a, b in terms)
+    fit = all(fits(a) and fits(b) and (b.strides[1] == 1) == by_rows for a, b in terms)
     return low if fit and first.memory == last.memory and low.cols <= plans.MOST_RANK else None
 
 
-def _right_form(right: Array) -> tuple[int, ...]:
+def right_form(right: Array) -> tuple[int, ...]:
     lines = right if right.strides[1] == 1 else right.t()
     return lines.rows, lines.cols, lines.strides[0], plans.BOX
+
+
+def loaded(gpu: Gpu, variant: Variant) -> Any:
+    """The kernel, or None."""
+    try:
+        return gpu.load(variant)
+    except KernelUnavailable as error:
+        if isinstance(error, CompileError):
+            report_fallback("A dense layer's matrix product", error)
+        return None
 
 
 def partial_rows(rows: int) -> int:
@@ -62,20 +73,17 @@ def product(
     `least_use` is the share of the GPU that the tiles must keep busy, over all their rounds.
     """
     gpu, right, strides = get_gpu(device), rights[0], {array.strides for array in (*z, *dz)}
-    if left.dtype is torch.float32 or not all(map(_fits, (left, *rights, *z, *dz))):
+    if left.dtype is torch.float32 or not all(map(fits, (left, *rights, *z, *dz))):
         return False
     if len(strides) > 1 or rights[-1].strides != right.strides or left.strides[1] != 1:
         return False
     rows, cols, depth, by_rows = left.rows, right.cols, left.cols, right.strides[1] == 1
-    low = _joined_low(terms, by_rows) if terms else None
+    low = joined_low(terms, by_rows) if terms else None
     if terms and low is None:
         return False
     variant = plans.product(type_name(left.dtype), epilogue, activation, by_rows, bool(terms))
-    try:  # For few rows too, so that no later batch waits for the compiler.
-        kernel = gpu.load(variant)
-    except KernelUnavailable as error:
-        if isinstance(error, CompileError):
-            report_fallback("A dense layer's matrix product", error)
+    kernel = loaded(gpu, variant)  # For few rows too, so that no later batch waits for it.
+    if kernel is None:
         return False
     height, clusters = plans.CLUSTER * plans.ROWS, gpu.sm_count // plans.CLUSTER
     tiles = ceil_div(rows, height) * ceil_div(cols * len(rights), plans.COLS)
@@ -91,7 +99,7 @@ def product(
     mapped, forms = [], []
     for one, pair in zip(lefts, factors):
         mapped += [one, *pair]
-        forms += [(rows, one.cols, one.strides[0], plans.ROWS), *map(_right_form, pair)]
+        forms += [(rows, one.cols, one.strides[0], plans.ROWS), *map(right_form, pair)]
     unused = [b""] * (6 - len(mapped))
 
     def run(partials: int, *addresses: int) -> None:

@@ -19,6 +19,7 @@ from tests.models.architectures import (
     ARCHITECTURES,
     CAUSAL,
     MASKED,
+    MORE,
     VISION,
     assert_alike,
     batch_for,
@@ -31,11 +32,25 @@ from tests.support import emulator
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
 TABLE_RELEASES = ("5.17.", "5.27.")
-CHANGED_SINCE = ("gemma2", "llama4_text")  # Their code differs between those two.
+# Their code differs between those two.
+CHANGED_SINCE = ("gemma2", "llama4_text", "vaultgemma", "gptj", "codegen")
 # These need adapters, other dtypes, checkpointing or many steps, and have tests of their own.
-ELSEWHERE = {"LoRA on experts", "LoRA", "four bits", "patch embedding", "memory", "CUDA graph", "shared prompt"}
+ELSEWHERE = {
+    "LoRA on experts",
+    "LoRA",
+    "four bits",
+    "patch embedding",
+    "memory",
+    "CUDA graph",
+    "shared prompt",
+}
 ELSEWHERE |= {"attention over images", "attention without copies", "features between layers"}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def each(names):
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in MORE)) for name in names]
+    return pytest.mark.parametrize("name", cases)
 
 
 def fused_twin(name, model, **options):
@@ -70,7 +85,7 @@ def is_of_the_table(name=None):
     return pytest.importorskip("transformers").__version__.startswith(releases)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@each(ARCHITECTURES)
 def test_loss_gradients_and_each_rules_calls(name, kernel_device):
     found = row(name, kernel_device)
     assert not is_of_the_table(name) or found == published()[name]
@@ -85,9 +100,7 @@ def test_the_table_misses_each_rule_that_is_switched_off(rule, kernel_device):
 
 
 @needs_packing
-@pytest.mark.parametrize(
-    "name", [n for n, (kind, _) in ARCHITECTURES.items() if kind in (CAUSAL, MASKED)]
-)
+@each([name for name, (kind, _) in ARCHITECTURES.items() if kind in (CAUSAL, MASKED)])
 def test_real_batches_under_each_memory_plan(name, kernel_device, monkeypatch):
     card = replaying.Card(monkeypatch)
     monkeypatch.setattr(plan, "TILE", 8)
@@ -104,7 +117,7 @@ def test_real_batches_under_each_memory_plan(name, kernel_device, monkeypatch):
         assert packed[0::3] == packed[1::3] == [2] * 4, str(pair.report)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@each(ARCHITECTURES)
 def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(name, cuda):
     model, batch = build(name, cuda).bfloat16(), batch_for(name, cuda, 33, padded=True)
     exact = outcome(copy.deepcopy(model).float(), batch)

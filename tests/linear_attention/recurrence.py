@@ -13,7 +13,7 @@ def recurrence(
         spans = [(row, 0, tokens) for row in range(batch)]
     else:
         spans = [(0, start, end) for start, end in zip(bounds.tolist(), bounds.tolist()[1:])]
-    shared = torch.arange(heads, device=q.device) // (heads // q.shape[2])
+    shared = torch.tensor([head * q.shape[2] // heads for head in range(heads)], device=q.device)
     outputs, finals = [], []
     for sequence, (row, start, end) in enumerate(spans):
         state = v.new_zeros(heads, width, value_width)

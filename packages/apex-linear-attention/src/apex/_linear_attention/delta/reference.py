@@ -70,11 +70,11 @@ def _packed(
 
     # The spare tokens are one more sequence, which reads and gives only a last row of zeros.
     chunk, token = torch.arange(count, device=device), torch.arange(tokens, device=device)
-    owner = (starts[1:] <= chunk[:, None]).sum(1)
+    owner = torch.searchsorted(starts, chunk, right=True) - 1
     source = (bounds[owner] + (chunk - starts[owner]) * CHUNK)[:, None]
     source = source + torch.arange(CHUNK, device=device)
     source = source.masked_fill(source >= pad(bounds[1:], (0, 1))[owner][:, None], tokens)
-    sequence = (bounds[1:] <= token[:, None]).sum(1)
+    sequence = torch.searchsorted(bounds, token, right=True) - 1
     place = starts[sequence] * CHUNK + token - bounds[sequence]
     place = place.masked_fill(sequence == sequences, count * CHUNK)
 
@@ -99,7 +99,9 @@ def _chunks(options: Any, *tensors: Tensor) -> Any:
     q, k, v, g, beta = [x.transpose(2, 3) for x in tensors]
     if options.normalize:
         q, k = [x * ((x * x).sum(-1, keepdim=True) + options.eps).rsqrt() for x in (q, k)]
-    q, k = [x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q * options.scale, k)]
+    group = v.shape[2] // q.shape[2]
+    q, k = [x.unsqueeze(3).expand(-1, -1, -1, group, -1, -1) for x in (q * options.scale, k)]
+    q, k = q.flatten(2, 3), k.flatten(2, 3)
     # The decay from token j to token i has a sum of its own: a difference could be inf - inf.
     decay = g.expand(*g.shape[:-1], CHUNK).tril(-1).cumsum(-2).exp().tril()
     since_start, until_end = g.cumsum(-2).exp(), decay[..., -1, :].unsqueeze(-1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import apex
+from apex._models.rules import concatenation
 from apex._models.tower.memory import kept
 from apex._models.tower.replay import replay
 from tests.models import replaying
@@ -23,6 +24,11 @@ MODELS = {
 # The calls of one forward: modulated norms and gated sums, joint projections, and rotations.
 CALLS = {"flux": (21, 6, 12), "sd3": (14, 5, 0), "wan": (13, 2, 4)}
 RULES = ("modulation", "joint projections", "rotary embedding")
+
+
+@pytest.fixture(autouse=True)
+def small_inputs_are_split(monkeypatch):
+    monkeypatch.setattr(concatenation, "LEAST_INPUT", 0)
 
 
 def build(name, device, lora=False):
@@ -90,6 +96,17 @@ def test_autocast_is_as_accurate_as_the_plain_model(kernel_device, name, weights
         errors.append(sum((ours - value).square().sum() for ours, value in pairs).sqrt())
     assert errors[0] < 1.5 * errors[1]
     assert not report.calls("modulation").declined and not report.calls("rotary embedding").declined
+
+
+@pytest.mark.slow
+def test_flux_narrows_its_norms_and_splits_its_last_product(kernel_device):
+    fused, plain, report = twins("flux", kernel_device, True)
+    for model in (fused, plain):  # On a CPU, autocast widens no norm of a 16-bit stream.
+        for embedder in (model.x_embedder, model.context_embedder):
+            embedder.register_forward_hook(lambda _, args, y: y.float())
+    batch = batch_for("flux", kernel_device)
+    assert_alike(outcome(fused, batch, True), outcome(plain, batch, True), 0.1)
+    assert [report.calls(rule).fused for rule in ("narrow norm", "concatenated input")] == [10, 2]
 
 
 def test_a_timestep_for_each_token(kernel_device):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import apex
+from apex._models.rules import concatenation
 from tests.models.architectures import assert_alike, batch_for, build, outcome
 
 pytest.importorskip("apex.fused_dense")
@@ -89,3 +90,33 @@ def test_each_attention_of_llama_is_one_node(kernel_device, targets, dropout):
     apex.fuse(fused)
     assert_alike(*[(torch.manual_seed(1), outcome(each, batch))[1] for each in (fused, model)])
     assert nodes() - before == model.config.num_hidden_layers
+
+
+class SideBySide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(24, 8)
+
+    def forward(self, a, b, dim):
+        both = torch.cat([a, b], dim=dim)
+        return 2 * self.out(both)
+
+
+@pytest.mark.parametrize(
+    ("widths", "dim", "is_hooked", "calls"),
+    [((8, 16), -1, 0, 1), ((8, 16), 2, 1, 0), ((4, 20), 2, 0, 0), ((24, 24), 1, 0, 0)],
+    ids=str,
+)
+def test_a_layer_on_a_concatenation(kernel_device, monkeypatch, widths, dim, is_hooked, calls):
+    monkeypatch.setattr(concatenation, "LEAST_INPUT", 0)
+    plain, found = SideBySide().to(kernel_device), []
+    fused = copy.deepcopy(plain)
+    report = apex.fuse(fused)
+    parts = [torch.randn(2, 3, n, device=kernel_device, requires_grad=True) for n in widths]
+    for model in (fused, plain):
+        if is_hooked:
+            model.out.register_forward_pre_hook(lambda _, args: args[0].sin())
+        y = model(*parts, dim)
+        found.append([y, *torch.autograd.grad(y.sin().sum(), [*parts, *model.parameters()])])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert report.calls("concatenated input").fused == calls

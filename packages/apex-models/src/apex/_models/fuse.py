@@ -16,6 +16,7 @@ from apex._models.rules import (
     attention,
     attention_copies,
     attention_parts,
+    concatenation,
     dropout,
     experts,
     fork,
@@ -26,6 +27,7 @@ from apex._models.rules import (
     lora,
     masks,
     modulation,
+    narrowing,
     patch_embedding,
     processors,
     projections,
@@ -45,6 +47,7 @@ RULES = (
     four_bit.RULE,
     lora.RULE,
     patch_embedding.RULE,
+    concatenation.RULE,
     modulation.RULE,
     residual.RULE,
     dropout.RULE,
@@ -59,6 +62,7 @@ RULES = (
     attention_copies.RULE,
     attention.RULE,
     sinks.RULE,
+    narrowing.RULE,
 )
 RULE_NAMES = (*(rule.name for rule in RULES), FP8, loss.NAME, *tower.NAMES)
 

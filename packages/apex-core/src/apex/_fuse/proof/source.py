@@ -173,7 +173,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _definition(function: FunctionType, is_method: bool = True) -> ast.FunctionDef | None:
+def definition_of(function: FunctionType, is_method: bool = True) -> ast.FunctionDef | None:
     """None if the source is missing or has changed, or if the function needs its surroundings."""
     code = function.__code__
     if code.co_freevars or (is_method and code.co_varnames[:1] != ("self",)):
@@ -246,7 +246,7 @@ def rewritten(
         functools.update_wrapper(twin, inner)
         closure = [CellType(twin) if _holds(cell, inner) else cell for cell in cells]
         return _with(function, function.__code__, closure)
-    definition = _definition(function, is_method)
+    definition = definition_of(function, is_method)
     if definition is None or not edit(definition, function.__globals__):
         return None
     definition.decorator_list = []

@@ -20,7 +20,8 @@ from apex._fuse.proof import source
 _MASKS, _EXPERTS = "transformers.masking_utils", "transformers.integrations.moe"
 _SDPA, _RECORDS = "transformers.integrations.sdpa_attention", "transformers.utils.output_capturing"
 _KERNELS = "transformers.integrations.hub_kernels"
-_DEPRECATIONS = "transformers.utils.deprecation"
+# These rename an argument, and choose among the kernels of a hub.
+_DECORATORS = ("transformers.utils.deprecation", "kernels._internals.layer.", "kernels.layer.")
 # What we look up, as "module:name". A test checks that each resolves.
 NAMES = {
     "attentions": "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS",
@@ -186,9 +187,11 @@ def is_plain_checkpointing(function: Any) -> bool:
 
 
 def passes_result_on(forward: Any) -> bool:
-    """Whether its decorators, if it has any, only rename arguments."""
+    """Whether its decorators, if it has any, leave its arguments and its result as they are."""
     inner = getattr(forward, "__wrapped__", None)
-    return inner is None or (source.home(forward) == _DEPRECATIONS and passes_result_on(inner))
+    if inner is None:
+        return True
+    return source.home(forward).startswith(_DECORATORS) and passes_result_on(inner)
 
 
 def is_cache(value: Any) -> bool:

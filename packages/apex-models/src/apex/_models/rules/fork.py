@@ -15,8 +15,9 @@ from torch import nn
 
 from apex._fuse.parts.norm import is_fused_norm, norm_of
 from apex._fuse.proof import source
-from apex._fuse.rule import Edit, Rule, names_of, public
+from apex._fuse.rule import Edit, Rule, is_plain, names_of, public
 from apex._fuse.swap import count
+from apex._models.rules.narrowing import dtype_for, narrow
 
 _NAME, _KERNEL = "residual gradient", "apex.normalization:normalize_and_pass"
 _SUMS = ("A + B", "_apex_add(self, NORM, A, B)", "_apex_add_dropped(self, A, B)")
@@ -24,12 +25,14 @@ _SUMS = ("A + B", "_apex_add(self, NORM, A, B)", "_apex_add_dropped(self, A, B)"
 
 def fork(owner: nn.Module, module: nn.Module, x: Any) -> tuple[Any, Any]:
     """`module(x)`, and what stands for `x` in sums."""
-    norm = norm_of(module, x) if torch.is_grad_enabled() else None
-    if norm is None or not x.requires_grad:
-        return module(x), x
+    is_due = torch.is_grad_enabled() and is_plain(x) and x.requires_grad
+    norm = norm_of(module, x) if is_due else None
+    if norm is None:
+        return narrow(owner, module, x), x
     weight, bias, shape, eps, centered, zero_centered, dtype = norm
     count(owner, _NAME)
     count(module, "LayerNorm" if centered else "RMSNorm")
+    dtype = dtype_for(owner, module, x, dtype)
     return public(_KERNEL)(x, weight, bias, eps, centered, zero_centered, dtype, shape)  # type: ignore[no-any-return]
 
 

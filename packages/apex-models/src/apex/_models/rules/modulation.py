@@ -18,8 +18,9 @@ from apex._fuse.parts.norm import ADAPTIVE, ADD, Norm, fits_branch, is_fused_nor
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
+from apex._models.rules.narrowing import MODULATION as NAME
+from apex._models.rules.narrowing import dtype_for
 
-NAME = "modulation"
 _MISFIT = "its norm has a hook, or its terms' shapes or dtypes are not our kernel's"
 _VIEWS = ("unsqueeze", "squeeze")
 
@@ -91,7 +92,8 @@ def gated_sum(owner: nn.Module, terms: Any) -> Any:
     return public(ADD)(x, residual, gate=gate, dtype=dtype)
 
 
-def modulated(owner: nn.Module, term: Any, norm: Any) -> Any:
+def modulated(owner: nn.Module, line: int, term: Any, norm: Any) -> Any:
+    """`line` is that of the statement that takes the result."""
     try:
         weight, bias, options = _norm(term[0], _dtype([term], None), *norm)
         if not fits_branch(term[0], weight, bias):
@@ -100,10 +102,13 @@ def modulated(owner: nn.Module, term: Any, norm: Any) -> Any:
         count(owner, NAME, str(reason))
         return None
     count(owner, NAME)
+    options["dtype"] = dtype_for(owner, line, term[0], options["dtype"])
     return public(ADAPTIVE)(term[0], weight, bias, **options)
 
 
-def sum_and_norm(owner: nn.Module, terms: Any, widens: bool, norm: Any, keeps: bool) -> Any:
+def sum_and_norm(
+    owner: nn.Module, line: int, terms: Any, widens: bool, norm: Any, keeps: bool
+) -> Any:
     """The norm and the sum, or None. With `keeps`, the norm is cast to the dtype of the sum."""
     try:
         x, residual, gate, dtype = _sum(*terms)
@@ -114,6 +119,7 @@ def sum_and_norm(owner: nn.Module, terms: Any, widens: bool, norm: Any, keeps: b
     if not fits_branch(x, gate, weight, bias):
         return None
     count(owner, NAME, calls=2)
+    options["dtype"] = dtype_for(owner, line, x, options["dtype"])
     return public(ADAPTIVE)(x, weight, bias, residual, gate=gate, sum_dtype=dtype, **options)
 
 
@@ -267,7 +273,8 @@ def _alone(step: Step) -> list[Any]:
     first, terms = step.statements[0], _terms(step.terms)
     if step.norm is not None:
         norm = _tuple(first, step.norm, *terms[1:], step.like)
-        call = source.fill("_apex_modulated(self, X, NORM)", first, X=terms[0], NORM=norm)
+        template = f"_apex_modulated(self, {step.statements[-1].lineno}, X, NORM)"
+        call = source.fill(template, first, X=terms[0], NORM=norm)
     elif _is_whole(step):
         call = source.fill(
             "_apex_gated_sum(self, SUM)", first, SUM=_tuple(first, *terms, step.like)
@@ -284,7 +291,8 @@ def _together(total: Step, norm: Step) -> list[Any]:
         "SUM": _tuple(first, *_terms(total.terms), total.like),
         "NORM": _tuple(first, norm.norm, *_terms(norm.terms[1:]), None if keeps else norm.like),
     }
-    template = f"_apex_sum_and_norm(self, SUM, {_bare(x) is not x}, NORM, {keeps})"
+    line, widens = norm.statements[-1].lineno, _bare(x) is not x
+    template = f"_apex_sum_and_norm(self, {line}, SUM, {widens}, NORM, {keeps})"
     fused = [_taking(total, "_apex_fused[1]"), _taking(norm, "_apex_fused[0]")]
     return _guarded(source.fill(template, first, **holes), fused, [*_alone(total), *_alone(norm)])
 

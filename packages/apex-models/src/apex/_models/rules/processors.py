@@ -22,7 +22,7 @@ from apex._fuse.rule import Edit, Rule, Unproven, names_of
 from apex._fuse.swap import count, fusion_of
 from apex._models.libraries import diffusers
 from apex._models.proof.rotation import rotation_of
-from apex._models.rules import projections, rotary
+from apex._models.rules import concatenation, projections, rotary
 from apex._models.tower.memory import kept
 
 NAME = "attention processor"
@@ -173,8 +173,9 @@ def _name_self(definition: Any, owner: int) -> bool:
 def _edit(facts: tuple[Any, ...], owner: int, definition: Any, namespace: dict[str, Any]) -> bool:
     if not _name_self(definition, owner):
         return False
-    layers, norms, rotates = facts
+    layers, split, norms, rotates = facts
     changed = projections.join_three(definition, layers, crossing=True)
+    changed |= concatenation.rewrite(definition, namespace, split)
     changed |= rotates and _rotate(definition, namespace, norms)
     for call in [node for node in ast.walk(definition) if isinstance(node, ast.Call)]:
         called = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
@@ -200,13 +201,17 @@ def enter(function: Any, facts: tuple[Any, ...]) -> Any:
     return (type(function) is FunctionType and _copy(function, facts, 0)) or function
 
 
-_HELPERS = (enter, attend, join, settle, turn, rotary.put_off, projections.share, projections.take)
+_OTHERS = (rotary.put_off, projections.share, projections.take, *concatenation.HELPERS)
+_HELPERS = (enter, attend, join, settle, turn, *_OTHERS)
 
 
 def process(facts: Any, processor: Any, owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     fusion, (layers, norms) = fusion_of(owner), facts
     excluded = (fusion and fusion.options.exclude) or ()
-    facts = () if projections.JOINT in excluded else layers, norms, rotary.NAME not in excluded
+    joined, split = (
+        () if name in excluded else layers for name in (projections.JOINT, concatenation.NAME)
+    )
+    facts = joined, split, norms, rotary.NAME not in excluded
     copy = _copy(type(processor).__call__, facts, 1)
     if copy is None:
         count(owner, NAME, "its processor has no source, or no step that we fuse")

@@ -18,6 +18,7 @@ from apex._fuse.parts.norm import ADAPTIVE, ADD, KERNEL, fits_branch, is_fused_n
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
+from apex._models.rules.narrowing import dtype_for
 
 _NAME, DROPOUT = "residual add", "dropout"
 _MISFIT = "its norm has a hook, or the two terms differ in shape or dtype"
@@ -84,9 +85,10 @@ def _add_and_drop(owner: nn.Module, module: nn.Module, dropped: Dropped, other: 
         return add_dropped(owner, dropped, other), None
     count(owner, _NAME)
     count(owner, DROPOUT)
+    dtype = dtype_for(owner, module, other, norm.dtype)
     y, total = public(ADAPTIVE)(
         dropped.x, norm.weight, norm.bias, other, dropout=dropped.p, eps=norm.eps,
-        centered=norm.centered, zero_centered_gamma=norm.zero_centered, dtype=norm.dtype,
+        centered=norm.centered, zero_centered_gamma=norm.zero_centered, dtype=dtype,
     )  # fmt: skip
     return _ready(module, y, total)
 
@@ -102,6 +104,7 @@ def add(owner: nn.Module, module: nn.Module, a: Any, b: Any) -> tuple[Any, Ready
         return a + b, None
     weight, bias, shape, eps, centered, zero_centered, dtype = norm
     count(owner, _NAME)
+    dtype = dtype_for(owner, module, a, dtype)
     y, total = public(KERNEL)(a, weight, bias, b, eps, centered, zero_centered, dtype, shape)
     return _ready(module, y, total)
 

@@ -18,7 +18,7 @@ from apex._norm.row_norm.launch import load_summation, type_names
 from apex._norm.row_norm.plans import GRAD_COLUMNS
 
 # Each block writes partial sums, which cost more than further blocks gain.
-SUMMING_BLOCKS = 2  # For each SM.
+SUMMING_BLOCKS = 4  # For each SM.
 
 
 def _samples(x: Tensor, parameters: Tensors) -> int:

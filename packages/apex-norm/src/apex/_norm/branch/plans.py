@@ -15,7 +15,7 @@ KERNELS = Path(__file__).parent
 MOST_COLS = 8192
 MOST_THREADS = 512
 # Of each kernel: the elements that a thread takes, and the threads that a block is filled up to.
-FORWARD, BACKWARD, SUMMING = (16, 128), (8, 128), (8, 512)
+FORWARD, BACKWARD, SUMMING = (16, 128), (8, 128), (8, 256)
 
 
 class Form(NamedTuple):

@@ -103,7 +103,7 @@ def test_a_gpu_with_little_shared_memory(kernel_device, monkeypatch):
 
 
 @pytest.mark.no_launch
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float64, 8), (torch.float32, 64), (BF16, 24)])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float64, 8), (torch.float32, 64), (BF16, 136)])
 def test_what_has_no_kernel_runs_the_reference(device, dtype, width):
     tensors = inputs(device, dtype, 1, 70, 1, 2, width, 5)
     tensors[3] = tensors[3].double() if dtype is torch.float64 else tensors[3]

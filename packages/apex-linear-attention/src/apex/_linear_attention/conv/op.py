@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from apex._core.checks import check_floating, refuse
 from apex._core.declare import Operator
-from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
+from apex._linear_attention.bounds import check_bounds, rising
 from apex._linear_attention.conv import launch
 
 
@@ -29,9 +29,7 @@ def _check(options: Options, x: Tensor, weight: Tensor, bias: Any, bounds: Any) 
     if bias is not None and (bias.shape, bias.dtype, bias.device) != wanted:
         refuse("bias", f"{weight.dtype} of shape [{channels}] on {device}", bias)
     if bounds is not None:
-        is_list = bounds.dim() == 1 and bounds.numel() > 0
-        if bounds.dtype is not torch.int32 or not is_list or bounds.device != device:
-            refuse("bounds", f"int32 of shape [sequences + 1] on {device}", bounds)
+        check_bounds(bounds, device)
         if x.shape[0] != 1:
             refuse("x", "a batch of one row if bounds are given", x)
     return options
@@ -39,11 +37,7 @@ def _check(options: Options, x: Tensor, weight: Tensor, bias: Any, bounds: Any) 
 
 def _places(bounds: Tensor, tokens: Any) -> Tensor:
     """[tokens, 1]: each token's place in its sequence, or -1 behind the last."""
-    first = in_range("the first of bounds", bounds[:1], 0, 0)
-    bounds = in_range(
-        "each of bounds, given the one before it,", bounds, 0, tokens, max_step=tokens
-    )
-    bounds = (bounds + first).long()
+    bounds = rising(bounds, tokens)
     at = torch.arange(tokens, device=bounds.device)
     starts = bounds[torch.searchsorted(bounds, at, right=True) - 1]
     return (at - starts).masked_fill(at >= bounds[-1], -1)[:, None]

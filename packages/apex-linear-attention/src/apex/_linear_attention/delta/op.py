@@ -14,6 +14,7 @@ from apex._core.checks import check_like, refuse
 from apex._core.declare import Operator
 from apex._core.gpu import get_gpu
 from apex._core.tensors import compute_type
+from apex._linear_attention.bounds import check_bounds
 from apex._linear_attention.delta import launch, plans
 from apex._linear_attention.delta.reference import reference
 
@@ -131,9 +132,7 @@ def check(
     check_like("g", g, v.shape[:-1], q)
     check_like("beta", beta, v.shape[:-1], q)
     if bounds is not None:
-        is_list = bounds.dim() == 1 and bounds.shape[0] > 0
-        if bounds.dtype != torch.int32 or not is_list or bounds.device != q.device:
-            refuse("bounds", f"int32 of shape [sequences + 1] on {q.device}", bounds)
+        check_bounds(bounds, q.device)
         if q.dim() == 4 and q.shape[0] != 1:
             refuse("q", "a batch of one row, since bounds is given", q)
     if state is not None:

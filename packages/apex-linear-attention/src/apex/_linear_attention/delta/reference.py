@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from apex._core import modes
-from apex._core.ranges import in_range
 from apex._core.tensors import compute_type
+from apex._linear_attention.bounds import rising
 from apex._linear_attention.delta.plans import CHUNK
 
 
@@ -61,11 +61,7 @@ def _packed(
 ) -> tuple[Tensor, Tensor]:
     """The chunks of sequence i begin at `bounds[i] // CHUNK + i`, so it has at least one."""
     tokens, sequences, device = tensors[0].shape[1], bounds.shape[0] - 1, bounds.device
-    first = in_range("the first of bounds", bounds[:1], 0, 0)
-    bounds = in_range(
-        "each of bounds, given the one before it,", bounds, 0, tokens, max_step=tokens
-    )
-    bounds, count = (bounds + first).long(), tokens // CHUNK + sequences + 1
+    bounds, count = rising(bounds, tokens), tokens // CHUNK + sequences + 1
     starts = bounds.div(CHUNK, rounding_mode="floor") + torch.arange(sequences + 1, device=device)
 
     # The spare tokens are one more sequence, which reads and gives only a last row of zeros.

@@ -46,7 +46,8 @@ class Backward(_Launch):
         self.sums = Sums(self.blocks, inputs[2]) if needs[2] else None
 
     def run(self, dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor) -> tuple[Any, ...]:
-        (dy, x, gate), strides = zip(self.dy(dy), self.x(x), self.gate(gate))
+        rows: Any = self.dy(dy), self.x(x), self.gate(gate)
+        (dy, x, gate), strides = zip(*rows)
         needs, weight = self.needs, addressable(weight)
         dx = x.new_empty(x.shape) if needs[0] else None
         of_gate = gate.new_empty(x.shape) if needs[1] else None

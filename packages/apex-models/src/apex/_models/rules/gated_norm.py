@@ -76,7 +76,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     named = [kwargs.get(name) for name in parameters_of(original)[len(args) : 2]]
     if len(args) + len(kwargs) != 2 or len(args) + len(named) != 2:
         raise Unproven("it is called with other arguments than its input and a gate")
-    x, gate = *args, *named
+    x, gate = [*args, *named][:2]
     if not (is_plain(x) and is_plain(gate)):
         raise Unproven(why_not_plain(x, gate))
     known = _RECOGNIZERS[x.dim()](module, original) if x.dim() in _RANKS else None

@@ -59,15 +59,17 @@ def _called(node: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _opened(function: FunctionType) -> Any:
-    """A copy of `function` that first takes the module and its mask, and routes its own calls."""
+    """A copy of `function` that first takes the module and its mask, and routes its convolution."""
 
     def edit(definition: ast.FunctionDef, namespace: Any) -> bool:
         parameters = source.fill("lambda self, _apex_mask: 0", definition).args.args
         is_free = not source.mentions(definition, ast.Name("self"))
         definition.args.posonlyargs[:0] = parameters
-        return is_free and _route(definition, _calls_in(function), "_apex_mask")
+        declared = {name: transformers.declaration_of(v) for name, v in _globals_of(function)}
+        calls = {name: d.name for name, d in declared.items() if d and d.name == CONVOLUTION}
+        return is_free and _route(definition, calls, "_apex_mask")
 
-    helpers = {_HELPERS[CONVOLUTION]: steps.convolve, _HELPERS[DELTA_RULE]: steps.recur}
+    helpers = {_HELPERS[CONVOLUTION]: steps.convolve}
     return source.rewritten(function, edit, helpers, is_method=False)
 
 

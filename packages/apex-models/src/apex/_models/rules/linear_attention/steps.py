@@ -24,7 +24,7 @@ IS_FUSED = "apex.linear_attention:gated_delta_rule_is_fused"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_TAPS = 8
 _MISFIT = "the shapes or dtypes of its arguments are not those of our kernels"
-_OF_CONVOLUTION = frozenset(("weight", "bias", "activation"))
+_OF_CONVOLUTION = frozenset(("weight", "bias", "activation", "dilation"))
 _OF_DELTA_RULE = frozenset(
     "g beta chunk_size initial_state output_final_state use_qk_l2norm_in_kernel".split()
 )
@@ -67,7 +67,8 @@ def _convolve(owner: nn.Module, mask: Any, called: Any, args: Any, kwargs: Any) 
     odd, _ = _heeded(owner, called, CONVOLUTION, kwargs, _OF_CONVOLUTION)
     named = {**kwargs, **dict(zip(("x", "weight", "bias"), args))}
     x, weight, bias, activation = map(named.get, ("x", "weight", "bias", "activation"))
-    if odd or not 0 < len(args) <= 3 or activation not in ACTIVATIONS:
+    is_usual = 0 < len(args) <= 3 and kwargs.get("dilation", 1) == 1
+    if odd or not is_usual or activation not in ACTIVATIONS:
         raise Unproven("its convolution has another activation, or other arguments")
     parameters: Any = [weight] if bias is None else [weight, bias]
     _check(mask, x, *parameters)

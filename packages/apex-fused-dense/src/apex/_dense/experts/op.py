@@ -38,7 +38,7 @@ def check(options: Options, x: Tensor, indices: Tensor, shares: Tensor, *weights
     if not experts:
         refuse("down_weight", "that of at least one expert", down)
     outputs = 2 * mid if options.gated else mid
-    layers = (
+    layers: Any = (
         ("down", down, (width, mid), *adapters[2:]),
         ("gate_up", gate_up, (outputs, width), *adapters[:2]),
     )

@@ -49,7 +49,7 @@ def _with_sinks(found: sinks.Sinks, interface: Any, module: Any, given: Any, opt
     try:
         if not is_packed:
             count(module, _NAME, "the batch is not packed")
-            sinks.check_masked(module, found, *given, options)
+            sinks.check_masked(module, found, given, options)
     except Unproven as reason:
         count(module, sinks.NAME, str(reason))
         return interface(module, *given, **options)

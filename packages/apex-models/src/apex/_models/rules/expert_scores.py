@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from apex._core.compat.tensors import version_of
 from apex._fuse.proof import source
@@ -46,7 +45,7 @@ def _stamp(value: Any) -> Any:
     return (id(value), version_of(value)) if is_plain(value) and not value.is_inference() else None
 
 
-class _Scores(TorchFunctionMode):
+class _Scores(getattr(torch.overrides, "TorchFunctionMode", object)):  # type: ignore[misc]
     """Follows a matrix that holds one number, but at the places that `topk` chose in each row."""
 
     def __init__(self) -> None:

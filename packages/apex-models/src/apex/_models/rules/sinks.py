@@ -7,27 +7,23 @@ attention with one more key. Neither gives the weights, so the layer must be see
 
 from __future__ import annotations
 
-import ast
 import dis
 import functools
 import inspect
 import itertools
-import threading
 from operator import attrgetter
-from typing import Any, Callable, Container, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from apex._core import compat, modes
-from apex._core.compat.modules import hooks_of
-from apex._fuse.proof import source
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Symbol, Term, attribute_name, given, match, unknown
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, why_not_plain
-from apex._fuse.swap import class_forward
 from apex._models.libraries import transformers
+from apex._models.rules.attention_weights import are_dropped, rewrite, without_weights
 from apex._models.tower.packing.batch import Batch
 
 NAME = "attention sinks"
@@ -119,11 +115,12 @@ class Sinks(NamedTuple):
         mask = q.new_zeros(1, keys) if mask is None else mask
         mask = functional.pad(mask.to(dtype), (0, more), value=-torch.inf)
         mask[..., keys] = 0
-        heads = torch.cat((q.to(dtype), parts), 3), *(x.repeat_interleave(group, 1) for x in (k, v))
+        q = torch.cat((q.to(dtype), parts), 3)
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         # cuDNN would plan each new length for longer than a step takes.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             y = functional.scaled_dot_product_attention(
-                *heads, mask, self.dropout, scale=self.scale
+                q, k, v, mask, self.dropout, scale=self.scale
             )
         return y.transpose(1, 2).contiguous(), None
 
@@ -142,14 +139,15 @@ def sinks_of(interface: Any, module: Any, q: Any, k: Any, options: dict[str, Any
     return Sinks(sinks, dropout if formula.drops else 0.0, scale)  # type: ignore[arg-type]
 
 
-def check_masked(
-    module: Any, found: Sinks, q: Any, k: Any, v: Any, mask: Any, options: Any
-) -> None:
+def check_masked(module: Any, found: Sinks, given: Any, options: Any) -> None:
     """Raises unless `Sinks.masked` may serve the call."""
+    q, k, v, mask = given
     tensors = [q, k, v, found.sinks, *[mask] * (mask is not None)]
+    if compat.TORCH_VERSION < (2, 3):
+        raise Unproven("it needs PyTorch 2.3 or newer")
     if not all(map(is_plain, tensors)):
         raise Unproven(why_not_plain(*tensors))
-    if _dropped.module is not module or transformers.records_weights(module, options):
+    if not are_dropped(module, options):
         raise Unproven("its weights may be read")
     if q.shape[2] < 2 or q.dtype is torch.float64 or q.shape[3] % _CHANNELS:
         raise Unproven("it has a single query, or heads that the kernels do not take")
@@ -157,68 +155,9 @@ def check_masked(
         raise Unproven("its mask is not a number for each key")
 
 
-class _Dropped(threading.local):
-    module: Any = None  # The attention that is running, if nobody will see its weights.
-
-
-_dropped = _Dropped()
-
-
-def without_weights(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    is_unseen = all(map(transformers.is_recorder, hooks_of(module)))
-    is_unseen = is_unseen and not compat.has_global_module_hooks()
-    outer = _dropped.module
-    _dropped.module = module if is_unseen and _only_returns(class_forward(module)) else None
-    try:
-        return module(*args, **kwargs)
-    finally:
-        _dropped.module = outer
-
-
-def _second_results(definition: ast.FunctionDef) -> Iterator[tuple[ast.Call, list[ast.AST]]]:
-    """Each call in a statement `a, b = call`, and the places where a `b` is read."""
-    for statement in ast.walk(definition):
-        found = source.match("A, B = CALL", statement)
-        if found and isinstance(found["B"], ast.Name) and isinstance(found["CALL"], ast.Call):
-            names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
-            reads = [n for n in names if n.id == found["B"].id and not isinstance(n.ctx, ast.Store)]
-            yield found["CALL"], list(reads)
-
-
-@functools.lru_cache(maxsize=256)
-def _only_returns(forward: Any) -> bool:
-    """Whether it does nothing with attention's weights but to return them as its second result."""
-
-    def look(definition: ast.FunctionDef, namespace: Any) -> bool:
-        nodes = list(ast.walk(definition))
-        returned = [
-            found["B"] for n in nodes for found in [source.match("return A, B", n)] if found
-        ]
-        calls = [n for n in nodes if isinstance(n, ast.Call) and transformers.calls_attention(n)]
-        harmless = [
-            c for c, reads in _second_results(definition) if all(r in returned for r in reads)
-        ]
-        return bool(calls) and all(call in harmless for call in calls)
-
-    return source.rewritten(forward, look, {}) is not None
-
-
-def _rewrite(definition: ast.FunctionDef, namespace: Any, attentions: Container[str]) -> bool:
-    changed = False
-    for call, reads in list(_second_results(definition)):
-        found = source.match("self.ATTENTION", call.func)
-        if found and found["ATTENTION"] in attentions and not reads:
-            call.func, call.args = (
-                source.fill("_apex_without_weights", call),
-                [call.func, *call.args],
-            )
-            changed = True
-    return changed
-
-
 def _offer(module: nn.Module) -> Edit | None:
     attentions = names_of(module, transformers.has_sinks)
-    return Edit(_rewrite, (attentions,), (without_weights,)) if attentions else None
+    return Edit(rewrite, (attentions,), (without_weights,)) if attentions else None
 
 
 RULE = Rule(NAME, _offer)

@@ -5,7 +5,7 @@
     python -m benchmarks.curves report curves.jsonl [--plot curves.svg]
 
 Training needs a GPU. Every run computes on bf16 weights, so only what the optimizer holds differs.
-The formats `bf16` and `FP8` instead fuse the model, keep fp32 masters, and differ in their products.
+The formats `bf16` and `FP8` instead fuse the model, keep fp32 masters, and differ in the products.
 The seed decides the initial weights and the order of the text, and no passage is seen twice.
 """
 

@@ -14,6 +14,7 @@ from benchmarks.timing import Call
 
 OURS = "ours"
 GRAPHS = "graphs"  # Ours, with CUDA graphs.
+FP8 = "fp8"  # Ours, with FP8 products.
 WHOLE = "reduce-overhead"  # A whole model, compiled in that mode, which uses CUDA graphs.
 PEERS = ("pytorch", "compile", "liger", WHOLE)
 # Contenders round differently and draw other dropout masks, so their losses are only this close.
@@ -102,7 +103,7 @@ class Bench:
         """Report the medians of times that a suite took itself, beside the fastest peer."""
         times = timing.medians(samples)
         best = min(
-            (time for name, time in times.items() if name not in (OURS, GRAPHS)), default=None
+            (time for name, time in times.items() if name not in (OURS, GRAPHS, FP8)), default=None
         )
         self.record(case, unit, times, ratio=best and times[OURS] / best, versus="best")
         self.rows[-1]["samples"] = dict(samples)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import apex
 from apex.optimizers import FusedAdam
-from benchmarks.harness import WHOLE
+from benchmarks.harness import FP8, WHOLE
 
 OPTIONS = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
 
@@ -28,6 +28,7 @@ class Job(NamedTuple):
     lora: bool = False
     has_liger: bool = True
     whole: bool = True  # Whether reduce-overhead is timed too. The largest jobs keep the GPU busy.
+    fp8: bool = False  # Whether ours is timed with FP8 too.
 
 
 def decoder(*sizes: int, **others: Any) -> dict[str, Any]:
@@ -42,7 +43,7 @@ GEMMA = decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _MIXTURE = {**decoder(151936, 2048, 6144, 4, 32, 4, 128), **_EXPERTS, "norm_topk_prob": True}
 JOBS = {
-    "Llama 3.2 1B": Job("llama", (4, 2048), LLAMA, whole=False),
+    "Llama 3.2 1B": Job("llama", (4, 2048), LLAMA, whole=False, fp8=True),
     "Llama 3.2 1B, LoRA": Job("llama", (2, 512), LLAMA, lora=True),
     "Qwen3 0.6B": Job("qwen3", (4, 2048), QWEN),
     "Gemma 3 1B": Job("gemma3_text", (4, 1024), GEMMA),
@@ -114,13 +115,14 @@ def liger_patch(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(job: Job, contender: str, model: Any) -> Iterator[Callable[..., Tensor]]:
-    """A step of `model` as "ours", "graphs" (ours with replay), or a peer."""
+    """A step of `model` as "ours", "graphs" (ours with replay), "fp8", or a peer."""
     batch = make_batch(job, model)
     inner = model.get_base_model() if job.lora else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    ours = contender in ("ours", "graphs")
+    ours = contender in ("ours", "graphs", FP8)
     if ours:
-        apex.fuse(model, loss=job.task != "ImageClassification", graphs=contender == "graphs")
+        has_loss = job.task != "ImageClassification"
+        apex.fuse(model, loss=has_loss, graphs=contender == "graphs", fp8=contender == FP8)
         optimizer: Any = FusedAdam(trained, state_bits=16, max_grad_norm=1.0, **OPTIONS)
     else:
         optimizer = torch.optim.AdamW(trained, fused=True, **OPTIONS)

@@ -11,6 +11,7 @@ from typing import Any, Dict, Iterable, Iterator, Sequence
 from benchmarks.finetunes.jobs import (
     FINETUNE,
     FINETUNE_START,
+    FP8,
     JOBS,
     LEAST,
     NO_HOPPER,
@@ -130,7 +131,7 @@ def finetune_table(rows: Sequence[Row], names: dict[str, str]) -> Iterator[list[
 
 def finetune_ours(rows: Sequence[Row]) -> Iterator[list[str]]:
     names = {"ours": "Ours", LEAST: '`memory="least"`', NO_HOPPER: "Without the Hopper paths"}
-    return finetune_table(rows, {**names, UNSHARED: "Without shared prompts"})
+    return finetune_table(rows, {**names, UNSHARED: "Without shared prompts", FP8: "`fp8=True`"})
 
 
 def finetune_peers(rows: Sequence[Row]) -> Iterator[list[str]]:

@@ -19,6 +19,7 @@ Batch = Dict[str, Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LEAST, NO_HOPPER, UNSLOTH, TUNED = "ours-least", "ours-no-hopper", "unsloth", "-tuned"
 UNSHARED, TRL = "ours-unshared", ("sft", "dpo", "grpo")
+FP8 = "ours-fp8"
 TIMED_SEED, OTHER_SEED = 1, 2
 # The units of this suite's rows, whose values are the figures of one contender at one job.
 FINETUNE, FINETUNE_START = "fine-tune", "start"
@@ -112,6 +113,7 @@ def entries(name: str) -> list[Entry]:
     if job.timed > 1 and not job.has("recurrent", "classify"):
         peers += [peer + TUNED for peer in peers]
     ours = [OURS, NO_HOPPER, *[LEAST] * job.has("checkpoint"), *[UNSHARED] * job.has("dpo", "grpo")]
+    ours += [FP8] * name.endswith(("-8b", "sft-1b"))
     return [Entry(name, contender) for contender in (*peers, *ours)]
 
 

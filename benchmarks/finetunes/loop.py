@@ -13,7 +13,7 @@ from apex.attention import varlen_attention
 from apex.optimizers import FusedAdam
 from benchmarks.finetunes import diffusion
 from benchmarks.finetunes.clock import Clock
-from benchmarks.finetunes.jobs import DEVICE, LEAST, Entry, Job, collate, make_model
+from benchmarks.finetunes.jobs import DEVICE, FP8, LEAST, Entry, Job, collate, make_model
 from benchmarks.harness import OURS
 from benchmarks.jobs import liger_patch
 
@@ -69,6 +69,7 @@ def train(entry: Entry, job: Job, batches: Sequence[Any], clock: Clock) -> None:
         clock.begin()
         if entry.library == OURS:
             options: dict[str, Any] = {"memory": "least"} if entry.contender == LEAST else {}
+            options.update(fp8=entry.contender == FP8)
             options.update(
                 {"loss": False, "unpad": True}
                 if job.has("classify")

@@ -18,7 +18,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 
 from benchmarks import timing
-from benchmarks.harness import GRAPHS, OURS, PEERS, WHOLE, Bench, check_losses
+from benchmarks.harness import FP8, GRAPHS, OURS, PEERS, WHOLE, Bench, check_losses
 from benchmarks.jobs import JOBS, Job, make_model, training
 from benchmarks.timing import Call
 
@@ -121,7 +121,8 @@ def run(bench: Bench) -> None:
         wholes.update(run_teams(bench, teams))
     peers = [peer for peer in PEERS if peer != WHOLE and bench.has_peer(peer)]
     teams = {
-        name: [*(peer for peer in peers if peer != "liger" or job.has_liger), OURS, GRAPHS]
+        name: [peer for peer in peers if peer != "liger" or job.has_liger]
+        + [OURS, *[FP8] * job.fp8, GRAPHS]
         for name, job in jobs.items()
     }
     for name, figures in run_teams(bench, teams):

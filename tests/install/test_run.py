@@ -57,9 +57,10 @@ def ended(process):
 
 def test_flags_are_the_options_of_fuse(start, tmp_path):
     flags = ["--no-loss", "--unpad", "--memory", "22", "--exclude", "a", "--exclude", "b"]
-    out, err, status = ended(start(*flags, "train.py", "--graphs"))
+    out, err, status = ended(start("--fp8", *flags, "train.py", "--graphs"))
     assert (err, status) == ("the summary\n", 0)
-    assert json.loads(out) == {"loss": False, "unpad": True, "memory": 22, "exclude": ["a", "b"]}
+    options = {"loss": False, "unpad": True, "fp8": True, "memory": 22, "exclude": ["a", "b"]}
+    assert json.loads(out) == options
     assert not list((tmp_path / "temporary").glob("apex*"))
 
 

@@ -54,6 +54,13 @@ def test_four_bit_weights(finetune, tmp_path):
     assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.filterwarnings("ignore:fp8=True does nothing")
+def test_the_report_tells_of_fp8(finetune):
+    assert re.search(
+        "fp8=True does nothing|too narrow to gain", finetune("--length", "16", "--fp8")
+    )
+
+
 def test_the_comparison_of_formats(finetune, tmp_path, monkeypatch, capsys):
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(sys, "argv", ["formats.py", "--model", str(tmp_path), "--steps", "2"])

@@ -1,6 +1,7 @@
 """`apex.fuse(model, fp8=...)`: which layers it takes, and that all else goes on working."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -78,6 +79,8 @@ def test_heads_routers_and_adapters_stay_as_they_are():
     layers = torch.nn.ModuleList([Mixture(), Mixture()])
     model = torch.nn.ModuleDict({"layers": layers, "head": torch.nn.Linear(32, 64)})
     assert marked(apex.fuse(model, fp8="always")) == set(map(str, range(16)))
+    model.config = types.SimpleNamespace(vocab_size=32)
+    assert not marked(apex.fuse(model, fp8="always"))
     assert marked(fused(llama("cpu", True, use_dora=True))[1]) == {"base_layer"}
     report = fused(llama("cpu"), exclude=["model.layers.0", "model.layers.1.mlp"])[1]
     assert marked(report) == {"q_proj", "k_proj", "v_proj", "o_proj"}

@@ -74,7 +74,10 @@ def rules_for(model: nn.Module, options: Options, report: FuseReport) -> list[Ru
         report.notes.append(f"fp8={options.fp8!r} does nothing here: {objection}")
         warnings.warn(report.notes[-1], stacklevel=6)
         return []
-    inside = {id(module) for layer in layers for module in _candidates(layer)}
+    # Several heads, as for several tokens ahead, may form such a list too.
+    words = getattr(getattr(model, "config", None), "vocab_size", None)
+    modules = (module for layer in layers for module in _candidates(layer))
+    inside = {id(module) for module in modules if getattr(module, "out_features", -1) != words}
 
     def offer(module: nn.Module) -> Replacement | Wrapper | None:
         is_coded = bitsandbytes.is_four_bit(module)

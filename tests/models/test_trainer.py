@@ -160,3 +160,29 @@ def test_bf16_weights_get_moments_no_wider_than_pytorchs(real_device, tmp_path):
     assert logged(trainer).isfinite().all()
     moments = {state["exp_avg"].dtype for state in trainer.optimizer.optimizer.state.values()}
     assert moments == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("use", ["read", "zeroed", "replaced"])
+def test_a_callback_finds_each_weights_step(real_device, tmp_path, use):
+    class Restarting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            model.model.norm.weight.requires_grad_(state.global_step != 1)
+            own = optimizer.state[model.lm_head.weight]
+            if state.global_step == 2 and use == "zeroed":
+                for value in own.values():
+                    value.zero_()
+            elif state.global_step == 2 and use == "replaced":
+                own["step"] = torch.full_like(own["step"], 50)
+            steps.append([optimizer.state[weight]["step"].item() for weight in model.parameters()])
+
+    steps = []
+    fused_and_plain(tmp_path, real_device, keywords={"callbacks": [Restarting]}, save_steps=3)
+    assert steps[:4] == steps[4:] and {3, 4} <= set(steps[3])
+
+
+def test_a_first_step_of_zeros_counts(real_device, tmp_path):
+    class Idle(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * bool(self.state.global_step)
+
+    fused_and_plain(tmp_path, real_device, kind=Idle, warmup_steps=1)

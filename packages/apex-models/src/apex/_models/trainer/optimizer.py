@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from typing import Any, Iterable
+from operator import is_
+from typing import Any, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,47 @@ _BITSANDBYTES_STATE = {"state1", "__bnb_optimizer_quant_state__"}
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
+def _counts(optimizer: Any) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each weight's state, and the steps that it has had."""
+    for group in optimizer.param_groups:
+        step = group.get("step", 0)
+        for state in filter(None, map(optimizer.state.get, group["params"])):
+            yield state, step - state.get("missed_steps", 0)
+
+
+def _steps(optimizer: Any) -> list[Any]:
+    return [state.get("step") for state in optimizer.state.values() if isinstance(state, dict)]
+
+
+class _Steps:
+    """FusedAdam counts in its groups. This shows each weight's count where AdamW keeps it."""
+
+    def __init__(self) -> None:
+        self._whole = torch.zeros(0, dtype=torch.float32, device="cpu")
+        self._views: tuple[Tensor, ...] = ()
+        self.numbers: list[int] = []
+        self._shown: list[Any] = []
+
+    def show(self, optimizer: Any) -> None:
+        pairs = list(_counts(optimizer))
+        self.numbers = [number for _, number in pairs]
+        numbers = torch.tensor(self.numbers, dtype=torch.float32, device="cpu")
+        if len(pairs) == len(self._views):
+            self._whole.copy_(numbers)
+        else:
+            self._whole, self._views = numbers, numbers.unbind()
+        for (state, _), view in zip(pairs, self._views):
+            state["step"] = view
+        self._shown = _steps(optimizer)
+
+    def were_written(self, optimizer: Any) -> bool:
+        steps = _steps(optimizer)
+        are_ours = len(steps) == len(self._shown) and all(map(is_, steps, self._shown))
+        if are_ours and self._whole.tolist() == self.numbers:
+            return False
+        return any(state.get("step", number) != number for state, number in _counts(optimizer))
+
+
 @functools.lru_cache(maxsize=None)
 def _adam() -> Any:
     class FusedAdam(public("apex.optimizers:FusedAdam")):  # type: ignore[misc]
@@ -33,7 +75,17 @@ def _adam() -> Any:
         # The trainer asks for the gradients' norm before the step, and reads it afterwards.
         promised_norm: Tensor | None = None
 
+        @functools.cached_property
+        def weights_steps(self) -> _Steps:
+            return _Steps()
+
+        def heed_steps(self) -> None:
+            """A callback may set counts back, as ReLoRA's do. Loading takes them for AdamW's."""
+            if self.weights_steps.were_written(self):
+                self.load_state_dict(super().state_dict())
+
         def state_dict(self) -> Any:
+            self.heed_steps()
             has_more = self.master_weights or self.remainder_bits  # From a checkpoint of ours.
             has_more = has_more or self.state_bits == 8
             return super().state_dict() if has_more else self.torch_state_dict()
@@ -45,9 +97,18 @@ def _adam() -> Any:
                     "FusedAdam cannot resume it. Fuse without optimizer=True."
                 )
             super().load_state_dict(state_dict, **options)
+            self.weights_steps.show(self)
 
         def step(self, closure: Any = None) -> Any:
-            loss = super().step(closure)
+            self.heed_steps()
+            steps, loss = self.weights_steps, super().step(closure)
+            is_first = not steps.numbers
+            steps.show(self)
+            # AdamW counts a first step whose rates and gradients are all zero, as GRPO's may be.
+            if is_first and steps.numbers and not any(steps.numbers):
+                for group in self.param_groups:
+                    group["step"] = group.get("step", 0) + 1
+                steps.show(self)
             if self.promised_norm is not None:
                 self.promised_norm.fill_(
                     0.0 if self.grad_norm is None else self.grad_norm.reshape(())

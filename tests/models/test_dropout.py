@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import apex
-from apex._models.rules import residual
+from apex._models.rules import dropout
 from apex.normalization import add_branch, normalize, normalize_and_pass
 from tests.models import layers
 from tests.models.architectures import assert_alike, batch_for, build, outcome
@@ -18,7 +18,7 @@ from tests.models.layers import WIDTH
 
 @pytest.fixture(autouse=True)
 def small_sums_take_kernels(monkeypatch):
-    monkeypatch.setattr(residual, "LEAST_DROPPED", 0)
+    monkeypatch.setattr(dropout, "LEAST_WITHOUT_NORM", 0)
 
 
 def our_masks(x, p=0.5, training=True, inplace=False):
@@ -95,15 +95,27 @@ def test_spellings(kernel_device, monkeypatch, kind, calls):
     assert_alike(found, step(plain, x))
 
 
-@pytest.mark.parametrize("hooked", ["tail", "tail.dropout", None])
-def test_hooks_and_exclusion_keep_pytorchs_masks(kernel_device, hooked):
+@pytest.mark.parametrize("hooked", ["tail", "tail.dropout", "norm"])
+def test_a_hook_sees_the_dropout_and_changes_no_mask(kernel_device, hooked):
+    """Reentrant checkpointing would not notice if its second pass drew another."""
+    module, seen = Asking().to(kernel_device), []
+    x = torch.randn(30, WIDTH, device=kernel_device)
+    apex.fuse(module)
+
+    def run(module, x):
+        with module.get_submodule(hooked).register_forward_hook(lambda _, args, y: seen.append(y)):
+            return checkpoint(module, x, use_reentrant=True)
+
+    assert_alike(step(module, x, run), step(module, x))
+    zeros = ((seen[0][0] if hooked == "tail" else seen[0]) == 0).float().mean().item()
+    assert zeros == pytest.approx(0.3 * (hooked != "norm"), abs=0.05)
+
+
+def test_exclusion_keeps_pytorchs_masks(kernel_device):
     plain, x = Asking().to(kernel_device), torch.randn(3, WIDTH, device=kernel_device)
-    fused, seen = copy.deepcopy(plain), []
-    apex.fuse(fused, exclude=[] if hooked else ["dropout"])
-    for module in (fused, plain) if hooked else ():
-        module.get_submodule(hooked).register_forward_hook(lambda _, args, y: seen.append(y))
+    fused = copy.deepcopy(plain)
+    apex.fuse(fused, exclude=["dropout"])
     assert_alike(step(fused, x), step(plain, x))
-    torch.testing.assert_close(seen[:1], seen[1:])
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from __future__ import annotations
 import ast
 from typing import Any, Container, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from apex._core.compat.tensors import version_of
-from apex._fuse.parts.norm import ADAPTIVE, ADD, KERNEL, fits_branch, is_fused_norm, norm_of
+from apex._fuse.parts.norm import ADAPTIVE, ADD, KERNEL, is_fused_norm, norm_of
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
@@ -22,8 +22,6 @@ from apex._models.rules.narrowing import dtype_for
 
 _NAME, DROPOUT = "residual add", "dropout"
 _MISFIT = "its norm has a hook, or the two terms differ in shape or dtype"
-# Without a norm, our node costs more host time than PyTorch's two, which only a large sum pays for.
-LEAST_DROPPED = 2**22
 _METADATA = ("device", "dtype", "shape", "size")
 
 
@@ -37,7 +35,7 @@ class Ready(NamedTuple):
 
 
 class Dropped:
-    """The dropout of a plain tensor, put off until the sum."""
+    """The dropout of a tensor that our kernel takes, put off until the sum."""
 
     __slots__ = ("p", "x")
 
@@ -58,29 +56,27 @@ def _ready(module: nn.Module, y: Tensor, total: Tensor) -> tuple[Tensor, Ready |
     return total, None if total.is_inference() else Ready(module, total, version_of(total), y)
 
 
-def _done(value: Any) -> Any:
-    return functional.dropout(value.x, value.p) if type(value) is Dropped else value
+def done(value: Any) -> Any:
+    if type(value) is not Dropped:
+        return value
+    return public(ADD)(value.x, torch.zeros_like(value.x), dropout=value.p)
 
 
 def add_dropped(owner: nn.Module, a: Any, b: Any) -> Any:
     if type(a) is not Dropped and type(b) is not Dropped:
         return a + b
     dropped, other = (a, b) if type(a) is Dropped else (b, a)
-    if _wider(dropped.x, other) is None or not fits_branch(dropped.x):
-        reason = "the two terms differ in shape or dtype, or their width is not our kernel's"
-    elif other.numel() < LEAST_DROPPED:
-        reason = "no norm follows, and the sum is too small to gain"
-    else:
-        count(owner, DROPOUT)
-        return public(ADD)(dropped.x, other, dropout=dropped.p)
-    count(owner, DROPOUT, reason)
-    return _done(a) + _done(b)
+    if _wider(dropped.x, other) is None:
+        count(owner, DROPOUT, "the two terms differ in shape or dtype")
+        return done(a) + done(b)
+    count(owner, DROPOUT)
+    return public(ADD)(dropped.x, other, dropout=dropped.p)
 
 
 def _add_and_drop(owner: nn.Module, module: nn.Module, dropped: Dropped, other: Any) -> Any:
     wider = _wider(dropped.x, other)
     norm = None if wider is None or other.is_inference() else norm_of(module, wider)
-    if norm is None or norm.shape != other.shape[-1:] or not fits_branch(dropped.x):
+    if norm is None or norm.shape != other.shape[-1:]:
         count(owner, _NAME, _MISFIT)
         return add_dropped(owner, dropped, other), None
     count(owner, _NAME)

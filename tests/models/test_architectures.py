@@ -108,13 +108,17 @@ def test_real_batches_under_each_memory_plan(name, kernel_device, monkeypatch):
         {"output_router_logits": False} if "output_router_logits" in ARCHITECTURES[name][1] else {}
     )
     pair = Pair(name, kernel_device, True, routers)
-    pair.step(), pair.step("packed")
+    # The first batch of each kind is only watched. Linear attention ignores packed positions.
+    first = "right", "left" if "linear_num_key_heads" in ARCHITECTURES[name][1] else "packed"
+    for form in first:
+        pair.step(form)
     packed = [pair.step(form) for card.room in (2**40, 40_000, 0) for form in FORMS]
     pair.report = apex.fuse(pair.fused, memory="least")
-    packed += [pair.step(form) for form in ("right", "packed", *FORMS)][2:]
+    packed += [pair.step(form) for form in (*first, *FORMS)][2:]
     # Whether a model understands packed positions at all is its own affair.
     if is_of_the_table() and " unpad " in published()[name]:
-        assert packed[0::3] == packed[1::3] == [2] * 4, str(pair.report)
+        layers = pair.plain.config.num_hidden_layers
+        assert packed[0::3] == packed[1::3] == [layers] * 4, str(pair.report)
 
 
 @each(ARCHITECTURES)

@@ -80,7 +80,7 @@ def _shape(found: dict[str, Any]) -> tuple[tuple[str, float], ...] | None:
 def _interpret(term: Any) -> Mlp | None:
     for start, name, half in _starts():
         found = match(start, term)
-        shape = found and _shape(found)
+        shape = _shape(found) if found else None
         if found and shape is not None and found["first"] != found.get("up"):
             return Mlp(found["first"], name, (), found.get("up"), half, shape, found.get("module"))
     if not isinstance(term, Term):

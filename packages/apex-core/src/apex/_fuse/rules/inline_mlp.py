@@ -131,6 +131,7 @@ def _rewrite(definition: Any, namespace: dict[str, Any], kinds: Collection[Any])
         place = 0
         while place + 1 < len(block):
             place += not _join(definition, block, place, reader)
+    node: Any
     for node in ast.walk(definition):  # It reaches the outer calls first.
         spelt, calls = reader.steps(node)
         run = next((run for run in reversed(_WHOLE) if spelt.endswith(run)), "")

@@ -155,7 +155,7 @@ def _unsqueeze(x: Channels, dim: int) -> Any:
 
 
 def _reshape(x: Channels, *sizes: Any) -> Any:
-    sizes = sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes
+    sizes = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
     kept = [min(size.names) if isinstance(size, _Secret) else size for size in sizes]
     if kept[: len(x.names)] != _owners(x.names):
         raise Opaque

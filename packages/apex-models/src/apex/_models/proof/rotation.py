@@ -23,9 +23,9 @@ class Table(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """The function rotates its first `count` tensors, and returns them in that order."""
+    """The function rotates its first `rotated` tensors, and returns them in that order."""
 
-    count: int
+    rotated: int
     returns: tuple[bool, ...] | None  # For each of a tuple of results, whether it is not None.
     dtype: torch.dtype  # Of the results.
     cos: Table
@@ -115,7 +115,7 @@ def _interpret(returned: Any, blanks: Sequence[Blank]) -> Rotation | None:
     if count not in (1, 2) or count >= len(blanks) or blanks[0].rank not in (3, 4):
         return None
     for place, y in enumerate(results):
-        form = _form(y, place, count, blanks) if isinstance(y, Channels) else None
+        form: Any = _form(y, place, count, blanks) if isinstance(y, Channels) else None
         axes = form and _axes(y, place, form[:2], blanks)
         if not axes or blanks[place] != blanks[0]:
             return None

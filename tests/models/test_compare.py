@@ -1,5 +1,7 @@
 """`apex.compare` measures both ways, and leaves all as it was."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -78,3 +80,69 @@ def test_apex_run_compares_before_it_trains(tmp_path, capsys):
     hooked.train(), plain.train()
     assert_same_run(hooked, plain)
     assert capsys.readouterr().err.count("times as fast") == 1
+
+
+def test_gradients_outside_the_model_stay(tmp_path):
+    class Tempered(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * scale + shift
+
+    scale, shift = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+    shift.grad = torch.full((), 7.0)
+    apex.compare(make_trainer(tmp_path, CPU, Tempered), steps=1)
+    assert scale.grad is None and shift.grad == 7
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "register_post_accumulate_grad_hook"), reason="needs PyTorch 2.1"
+)
+def test_weights_that_backward_updates_are_refused():
+    def update(weight):
+        weight.data.sub_(weight.grad)
+
+    model = build("llama", CPU)
+    model.lm_head.weight.register_post_accumulate_grad_hook(update)
+    with pytest.raises(ValueError, match="update them in backward"):
+        apex.compare(model, real_batch("right", CPU), steps=1)
+
+
+def test_no_batch_is_taken_from_a_stream(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return rows
+
+    trainer = make_trainer(tmp_path, CPU)
+    rows, trainer.train_dataset = iter(trainer.train_dataset), Stream()
+    with pytest.raises(ValueError, match="batch must be given"):
+        apex.compare(trainer, steps=1)
+    assert len(list(rows)) == 16
+
+
+def test_running_figures_stay(tmp_path):
+    @dataclasses.dataclass
+    class Moments:
+        count: int = 0
+
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+            self.register_buffer("mean", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls, self.mean = self.calls + 1, 0.9 * self.mean + 0.1 * x.detach()
+            return x - self.mean
+
+    class Centred(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            loss = super().compute_loss(model, *args, **kwargs)
+            self.moments.count += 1
+            self.total += loss.detach()
+            return self.centre(model.centre(loss))
+
+    trainer = make_trainer(tmp_path, CPU, Centred)
+    trainer.moments, trainer.total = Moments(), torch.zeros(())
+    trainer.centre, trainer.model.centre = centres = Centre(), Centre()
+    apex.compare(trainer, steps=1)
+    found = [trainer.moments.count, trainer.total, *(x for c in centres for x in (c.calls, c.mean))]
+    assert found == [0] * 6

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import apex
+from apex._core.compat.tensors import has_accumulation_hooks
 from apex._fuse import swap
 from apex._fuse.fuse import require_module
 from apex._fuse.report import FuseReport
@@ -56,12 +57,19 @@ def compare(target: Any, batch: Any, steps: int, options: dict[str, Any]) -> Com
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise ValueError("the model has no parameter that requires a gradient")
+    if any(map(has_accumulation_hooks, weights)):
+        raise ValueError(
+            "apex.compare must leave the weights as they are, but they have hooks that may update "
+            "them in backward; compare before those are registered"
+        )
     if batch is None and not is_trainer:
         raise ValueError("batch must be given for a model; only a trainer has batches of its own")
     if is_trainer and not transformers.has_whole_weights(target):
         raise ValueError("apex.compare needs whole weights, but this trainer shards them")
     models = nn.ModuleList([model, trl.reference_of(target) if is_trainer else None])  # type: ignore[list-item]
-    with _left_as_it_was(models), contextlib.ExitStack() as stack:
+    held = [each for each in vars(target).values() if is_trainer and isinstance(each, nn.Module)]
+    involved = nn.ModuleList([model, *held])
+    with _left_as_it_was(models), _figures_kept(involved), contextlib.ExitStack() as stack:
         _switch_dropout_off(models, stack)
         model.train()
         if is_trainer:
@@ -69,10 +77,12 @@ def compare(target: Any, batch: Any, steps: int, options: dict[str, Any]) -> Com
             options = {**options, "optimizer": False}
         else:
             loss_of = lambda: _loss_of(model, batch)  # noqa: E731
+        loss_of = stack.enter_context(_other_gradients_kept(loss_of, weights))
         report = apex.fuse(target, **options)
         # Graphs are recorded after the watched passes, and then have a trial.
         warm = WATCHED_PASSES + 4 if weights[0].is_cuda else 1
-        fused, ours = _run(loss_of, weights, warm, steps)
+        with _figures_kept(involved):
+            fused, ours = _run(loss_of, weights, warm, steps)
         apex.unfuse(target)
         plain, theirs = _run(loss_of, weights, 1 + weights[0].is_cuda, steps)
     error = math.sqrt(sum(float((a.float() - b).norm()) ** 2 for a, b in zip(ours, theirs)))
@@ -121,6 +131,31 @@ def _run(
     return Run(statistics.median(times[warm:]), peak, value), found
 
 
+@contextlib.contextmanager
+def _other_gradients_kept(
+    loss_of: Callable[[], Tensor], weights: list[Any]
+) -> Iterator[Callable[[], Tensor]]:
+    """A loss may train more than the model, such as a temperature. The first one shows what."""
+    known, is_first = set(map(id, weights)), True
+
+    def watched() -> Tensor:
+        nonlocal is_first
+        loss = loss_of()
+        nodes: list[Any] = [loss.grad_fn] if is_first and loss.grad_fn else []
+        seen, is_first = {None, *nodes}, False
+        for node in nodes:
+            if hasattr(node, "variable") and id(node.variable) not in known:
+                stack.callback(setattr, node.variable, "grad", node.variable.grad)
+                node.variable.grad = None
+            new = {source for source, _ in node.next_functions} - seen
+            nodes += new
+            seen |= new
+        return loss
+
+    with contextlib.ExitStack() as stack:
+        yield watched
+
+
 def _switch_dropout_off(model: nn.Module, stack: contextlib.ExitStack) -> None:
     """Rates stand in dropout modules, in other modules' attributes, and in configurations."""
     for module in model.modules():
@@ -137,7 +172,6 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
     """A model that was fused gets the same fusions back, with their report and all they know."""
     modules = [(m, swap.fusion_of(m), type(m), m.training) for m in model.modules()]
     gradients = [(weight, weight.grad) for weight in model.parameters()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     gpus = sorted({weight.get_device() for weight in model.parameters() if weight.is_cuda})
     try:
         with rehearsal.random_state_kept(gpus), torch.enable_grad():
@@ -148,6 +182,24 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
             module.training = training
         for weight, gradient in gradients:
             weight.grad = gradient
+
+
+@contextlib.contextmanager
+def _figures_kept(model: nn.Module) -> Iterator[None]:
+    """A forward may count its calls or keep a running mean, in a buffer or in an attribute."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    places = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if value is None or isinstance(value, (int, float, Tensor))
+    ]
+    try:
+        yield
+    finally:
+        for module, name, value in places:
+            if getattr(module, name, None) is not value:
+                setattr(module, name, value)
         with torch.no_grad():
             for buffer, before in buffers:
                 if buffer.shape == before.shape and not torch.equal(buffer, before):

@@ -26,9 +26,13 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    """Such hooks run once `.grad` is complete, and usually step an optimizer."""
+    return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    later = getattr(tensor, "_post_accumulate_grad_hooks", None)
-    return bool(tensor._backward_hooks or tensor.retains_grad or later)
+    return bool(tensor._backward_hooks or tensor.retains_grad or has_accumulation_hooks(tensor))
 
 
 def indices_of_lookup(node: Any) -> Tensor:

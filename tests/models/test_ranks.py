@@ -56,11 +56,15 @@ def batch_of(rank, step):
     return {**batch, "labels": batch["input_ids"]} if (rank, step) == (1, 3) else batch
 
 
-def run_rank(rank, path, name):
+def join(rank, path):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", DS_ACCELERATOR="cpu")
     dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
     gpu.opened[emulator.CPU_INDEX], modes.on_nvidia_gpu = emulator.GPU, lambda tensor: True
     replaying.Card(pytest.MonkeyPatch(), room=2**40 * rank)
+
+
+def run_rank(rank, path, name):
+    join(rank, path)
     inner = build("llama", "cpu")
     plain = copy.deepcopy(inner)
     inner.gradient_checkpointing_enable({"use_reentrant": name == "zero3"})
@@ -89,3 +93,33 @@ def test_two_ranks(tmp_path, name):
     if name.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
     spawn(run_rank, (str(tmp_path / "store"), name), nprocs=2)
+
+
+def score_on_rank(rank, path):
+    """From the third step on the loss needs the entropy's gradient, and TRL then takes over."""
+    from trl.trainer.utils import add_fused_lm_head
+
+    join(rank, path)
+    plain, fused = twins = [build("llama", "cpu") for _ in range(2)]
+    for model in twins:
+        add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    report = apex.fuse(fused, loss=True)
+    shard(plain), shard(fused)
+    for step in range(5):
+        found = []
+        for model in twins:
+            model.zero_grad()
+            batch = real_batch("right", "cpu", (9 + step, 3 + rank, 5))
+            output = model(**batch, fused_lm_head=True)
+            (output.log_probs.sum() + (output.entropy.sum() if step > 1 else 0)).backward()
+            found.append([weight.grad.full_tensor() for weight in model.parameters()])
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert report.calls("loss without logits").fused == 3, str(report)
+    assert report.calls("unpad").fused >= 4, str(report)
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_trls_scores_under_fsdp2(tmp_path):
+    pytest.importorskip("trl")
+    spawn(score_on_rank, (str(tmp_path / "store"),), nprocs=2)

@@ -24,6 +24,7 @@ from apex._models.head import layer, scores, targets
 from apex._models.head.lazy_logits import FUSED_LOSS, Head
 from apex._models.libraries import transformers, trl
 from apex._models.tower.arguments import parameters_of
+from apex._models.tower.packing import scope
 
 NAME = "loss without logits"
 
@@ -149,6 +150,7 @@ def _under_trl(
             settings = scores.check(model, scorer, habits, own)
         except Unproven as reason:
             swap.count(root, NAME, str(reason))
+            scope.set_apart(trl.SWITCH)
             return scorer(model, *args, **kwargs, **own)
         swap.count(root, NAME)
         weight = own.get(trl.ROUTER_WEIGHT)

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from apex._core import modes
 from apex._core.compat import subclasses
-from apex._core.compat.tensors import version_of
+from apex._core.compat.tensors import is_dtensor, version_of
 from apex._fuse.rule import Unproven, public
 from apex._models.head import targets
 from apex._models.head.lazy_logits import FUSED_LOSS
@@ -38,9 +38,10 @@ def check(model: Any, scorer: Any, habits: Habits, given: dict[str, Any]) -> trl
             raise Unproven(f"TRL is asked for {name}")
     if habits.trains_entropy and torch.is_grad_enabled():
         raise Unproven("the loss needs the entropy's gradient, which only TRL computes")
+    weight = weight.to_local() if is_dtensor(weight) else weight
     is_whole = type(weight) in modes.PLAIN_TYPES and not fsdp.is_partitioned(weight)
     if not is_whole or weight.device.type not in ("cuda", "cpu") or not weight.is_floating_point():
-        raise Unproven("the head's weight is sharded, offloaded or quantized")
+        raise Unproven("the head's weight is partitioned, offloaded or quantized")
     if modes.obstacle([weight]) or cuda.is_capturing():
         raise Unproven("a transform or a CUDA graph is watching")
     return settings
@@ -73,7 +74,9 @@ def score(
     shift, (batch, length), device = int(shift_labels is None), on_host.shape, head.weight.device
     wanted = torch.nn.functional.pad(on_host[:, shift:], (0, shift), value=targets.IGNORED)
     x, target, places = targets.labelled(hidden.flatten(0, 1), wanted.flatten(), targets.IGNORED)
-    weight, bias, cast = head.weight, head.bias, modes.autocast_dtype(head.weight)
+    # FSDP2 has usually gathered them with the last norm. Otherwise TRL too gathers them here.
+    weight, bias = (t.full_tensor() if is_dtensor(t) else t for t in (head.weight, head.bias))
+    cast = modes.autocast_dtype(weight)
     if settings.vocab_size is not None:
         weight, bias = (t if t is None else t[: settings.vocab_size] for t in (weight, bias))
     if settings.cast_lm_head_to_fp32:

@@ -48,6 +48,13 @@ class _Open(threading.local):
 current = _Open()
 
 
+def set_apart(reader: str) -> None:
+    """Other code than usual will read the layers' results, so this call is of another kind."""
+    if current.scope is not None:
+        count, given, *modes = current.scope.kind
+        current.scope.kind = (count, given | {f"read by {reader}"}, *modes)  # type: ignore[assignment]
+
+
 def enclose(inner: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if current.scope is not None:
         return inner(model, *args, **kwargs)

@@ -1,6 +1,7 @@
 """Whatever reads a packed batch's results gets what the plain model gives."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -325,3 +326,17 @@ def test_like_layers_with_adapters_share_one_proof(kernel_device, monkeypatch, n
     )
     pair = Pair(model, kernel_device)
     assert [pair.step(), pair.step()] == [0, 4]
+
+
+def test_a_call_of_a_layers_own_sees_the_padded_batch(kernel_device, monkeypatch):
+    model = build("llama", kernel_device)
+    kind = type(model.model.layers[0])
+    plain = kind.__call__
+
+    @functools.wraps(plain)
+    def smeared(layer, x, *args, **kwargs):
+        return plain(layer, x + x.cumsum(1), *args, **kwargs)
+
+    monkeypatch.setattr(kind, "__call__", smeared)
+    pair = Pair(model, kernel_device)
+    assert pair.step() + pair.step() == 0 and pair.declined("__call__")

@@ -170,7 +170,7 @@ def checkpointing_of(layer: Any) -> Any:
 
 def is_plain_call(function: Any) -> bool:
     """Whether a layer's `__call__` does no more than run its hooks and its checkpointing."""
-    return getattr(function, "__module__", None) in _CALLS
+    return source.home(function) in _CALLS
 
 
 def manner_of(layer: Any) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from apex._core import compat
 from apex._core.compat.modules import hooks_of, tree_map
 from apex._core.ranges import in_range
 from apex._fuse.rule import Unproven
-from apex._fuse.swap import count
+from apex._fuse.swap import base_of, count
 from apex._models.libraries import fsdp, transformers
 from apex._models.proof.snapshot import Snapshot, check_hooks
 from apex._models.tower import cuda
@@ -195,6 +195,8 @@ class Pass:
             raise Unproven(self._spoiler)
         if not all(fsdp.is_hook(h) or transformers.is_recorder(h) for h in hooks_of(layer)):
             raise Unproven("a layer has a hook or is compiled, and would see the packed tokens")
+        if not transformers.is_plain_call(base_of(layer).__call__):
+            raise Unproven("a layer has a __call__ of its own, which would see the packed tokens")
         if mask is None and self._last is None:
             check_hooks(layer)
             raise Unproven(NO_GAIN)

@@ -178,6 +178,10 @@ def test_a_hook_on_any_part_is_called_once(kernel_device, make):
             hook.remove()
 
 
+def test_no_other_rule_takes_the_place_of_an_excluded_one():
+    assert "MLP" not in apex.fuse(Dropping(), exclude=["GELU MLP"]).swapped.get("", "")
+
+
 def test_a_list_that_grows_later(kernel_device):
     original, fused, _ = pair(Listed, kernel_device)
     assert_same(original, fused, kernel_device)

@@ -145,7 +145,7 @@ def _rewrite(definition: Any, namespace: dict[str, Any], kinds: Collection[Any])
 
 def _offer(module: nn.Module) -> Edit | None:
     kinds = dict.fromkeys(names_of(module, is_dense), _DENSE)
-    if not kinds:
+    if not kinds or mlp.is_whole(module):
         return None
     functions = [item for item in vars(module).items() if callable(item[1])]
     for name, part in (*module.named_children(), *functions):

@@ -182,6 +182,12 @@ def is_mlp(module: nn.Module) -> bool:
     return _any_formula(module) is not None
 
 
+def is_whole(module: nn.Module) -> bool:
+    """Whether it is one of these rules' affair, even where the user has excluded that rule."""
+    formula = _any_formula(module)
+    return formula is not None and mlp_of(module, formula) is not None
+
+
 def _offer(name: str, module: nn.Module) -> Replacement | None:
     return Replacement(_forward) if _kind(module) == name else None
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from apex._attention.varlen import plain
+from apex._attention.varlen.sinks import DRAIN, TERMS
 from apex._core.compat import TORCH_VERSION, attention
 from apex.attention import varlen_attention, varlen_attention_is_fused
 from tests.attention.checking import assert_matches, randn
@@ -80,6 +81,23 @@ def check(
     found = varlen_attention(*leaves, bounds_of(lengths, device), max(*lengths, 1), **given)
     assert found.dtype is dtype
     assert_matches(found, by_formula(lengths, keys, **options), leaves + [given["sinks"]] * sinks)
+
+
+@pytest.mark.parametrize("width", [8, 72])
+def test_the_steps_of_a_sink(device, width):
+    """Heads lie apart as in a projection's result, and the last query sees no key."""
+    out, dout = (
+        torch.randn(2, 3, 11, width + 8, device=device).bfloat16()[..., :width].transpose(1, 2)
+    )
+    sums, sinks = 4 * torch.randn(3, 11, device=device), torch.tensor([-90, 0.5, 90], device=device)
+    out[-1], sums[:, -1] = 0, math.inf
+    share = (sums.double() - sinks[:, None]).sigmoid()
+    expected = out * share.T[..., None], torch.logaddexp(sums, sinks[:, None])
+    DRAIN(out, sums, sinks)
+    torch.testing.assert_close(out.double(), expected[0], rtol=2**-8, atol=1e-30)
+    torch.testing.assert_close(sums, expected[1])
+    terms = (share - 1) * (dout.double() * out).sum(2).T
+    torch.testing.assert_close(TERMS(out, sums, sinks, dout), terms.float(), rtol=1e-5, atol=1e-5)
 
 
 def random_case(seed):

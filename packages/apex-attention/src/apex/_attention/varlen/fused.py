@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from apex._attention.varlen.sinks import DRAIN, TERMS
 from apex._core import modes
 from apex._core.compat import attention
 from apex._core.compat.attention import Pattern
@@ -53,11 +54,10 @@ class _WithSinks(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, pattern: Pattern
     ) -> Tensor:
-        alone, sums, state = attention.flash_forward(q, k, v, pattern)
-        z = sinks.float()[:, None]
-        share = (sums - z).sigmoid().t()[..., None]
-        out = torch.mul(alone, share, out=torch.empty_like(alone))
-        ctx.save_for_backward(q, k, v, sinks, out, torch.logaddexp(sums, z), state, *pattern[:2])
+        out, sums, state = attention.flash_forward(q, k, v, pattern)
+        sums = sums.contiguous()
+        DRAIN(out, sums, sinks.float().contiguous())
+        ctx.save_for_backward(q, k, v, sinks, out, sums, state, *pattern[:2])
         ctx.options = pattern[2:]
         return out
 
@@ -70,6 +70,6 @@ class _WithSinks(torch.autograd.Function):
         grads = attention.flash_backward(dout, (q, k, v), (out, sums, state), pattern)
         if not ctx.needs_input_grad[3]:
             return (*grads, None, None)
-        delta = dout.float().mul_(out).sum(-1).t()
-        weights = (sinks.float()[:, None] - sums).exp()
-        return (*grads, -(weights * delta).sum(1).to(sinks.dtype), None)
+        out, dout = fitted(out, out.shape[2]), fitted(dout, out.shape[2])
+        terms = TERMS(out, sums.contiguous(), sinks.float().contiguous(), dout)
+        return (*grads, terms.sum(1).to(sinks.dtype), None)

@@ -40,6 +40,18 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or vars(module).get("_compiled_call_impl") is not None
 
 
+def any_has_own_forward(module: nn.Module) -> bool:
+    """The same for it and all that are inside, several times as fast as through `modules()`."""
+    tables, seen = [vars(module)], set()
+    for own in tables:
+        if "forward" in own or own.get("_compiled_call_impl") is not None:
+            return True
+        if own[CHILDREN] and id(own) not in seen:
+            seen.add(id(own))
+            tables += [child.__dict__ for child in own[CHILDREN].values() if child is not None]
+    return False
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     """All that runs around the module's `forward`, a compiled call included."""
     tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]

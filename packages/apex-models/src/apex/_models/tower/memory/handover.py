@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex._core.compat.modules import has_own_forward
+from apex._core.compat.modules import any_has_own_forward
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit
 from apex._fuse.swap import count, fusion_of
@@ -19,12 +19,11 @@ from apex._models.tower.memory.plan import RULE
 def _objection(layer: nn.Module, args: Any) -> str | None:
     if not (args and isinstance(args[0], Tensor) and args[0].dim() == 3):
         return "a layer's input is not a batch of tokens"
-    parts = list(layer.modules())
     # The plan works inside these, where weights that they fetch or cast would be gone by backward.
-    if any(map(has_own_forward, parts)):
+    if any_has_own_forward(layer):
         return "a layer is compiled, or has a forward of its own, as offloading gives it"
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_distributed and any(map(diffusers.may_talk_to_ranks, parts)):
+    if is_distributed and any(map(diffusers.may_talk_to_ranks, layer.modules())):
         return "its attention may talk to other ranks, which must all recompute alike"
     return None
 

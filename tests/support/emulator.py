@@ -99,6 +99,9 @@ class EmulatedGpu:
             self.kernels[variant] = EmulatedKernel(variant)
         return self.kernels[variant]
 
+    def load_all(self, variants):
+        return list(map(self.load, variants))
+
     def tensor_map(self, address, lines, length, stride, box_lines):
         assert address % 16 == stride % 8 == 0 and lines > 0 and 0 < length <= stride
         return struct.pack("16q", address, lines, length, stride, box_lines, *[0] * 11)

@@ -7,8 +7,9 @@ import ctypes
 import functools
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
-from typing import ContextManager, Iterator
+from typing import ContextManager, Iterator, Sequence
 
 import torch
 
@@ -207,6 +208,14 @@ class Gpu:
         except KernelUnavailable as error:
             self._failures[variant] = str(error)
             raise
+
+    def load_all(self, variants: Sequence[Variant]) -> list[Kernel]:
+        """The same for several, which compile side by side."""
+        due = [variant for variant in variants if variant not in self.kernels]
+        if len(due) > 1:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(self.load, due))
+        return list(map(self.load, variants))
 
     def _load(self, variant: Variant) -> Kernel:
         if self.arch < OLDEST_ARCH:

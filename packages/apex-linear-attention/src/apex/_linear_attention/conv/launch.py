@@ -42,7 +42,10 @@ class Forward(_Launch):
     def __init__(
         self, options: Any, needs: Any, x: Tensor, weight: Tensor, bias: Any, bounds: Any
     ) -> None:
-        super().__init__(plans.forward(*_described(options, x, weight)), x, bounds)
+        described = _described(options, x, weight)
+        plan, later = plans.forward(*described), plans.backward(*described, any(needs[1:]))
+        get_gpu(x.get_device()).load_all([plan.variant, *[later.variant] * any(needs)])
+        super().__init__(plan, x, bounds)
 
     def run(self, x: Tensor, *others: Tensor | None) -> tuple[Tensor]:
         (x, stride), held, y = self.x(x), _dense(*others), x.new_empty(x.shape)
@@ -54,7 +57,7 @@ class Backward(_Launch):
     def __init__(
         self, options: Any, needs: Any, dy: Tensor, x: Tensor, weight: Any, bias: Any, bounds: Any
     ) -> None:
-        plan = plans.backward(*_described(options, x, weight), bool(needs[1] or needs[2]))
+        plan = plans.backward(*_described(options, x, weight), any(needs[1:]))
         super().__init__(plan, x, bounds)
         self.dy, self.needs_dx = Rows(dy, plan.vec), bool(needs[0])
         pairs = zip((weight, bias), needs[1:])

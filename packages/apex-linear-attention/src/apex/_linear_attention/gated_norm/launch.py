@@ -14,11 +14,14 @@ from apex._linear_attention.sums import Sums
 
 
 class _Launch:
-    def __init__(self, direction: str, options: Any, x: Tensor, gate: Tensor, weight: Any) -> None:
+    def __init__(self, directions: Any, options: Any, x: Tensor, gate: Tensor, weight: Any) -> None:
+        """It launches the first of `directions`, and compiles the others meanwhile."""
         types = tuple(map(type_name, (x.dtype, gate.dtype, weight.dtype, options.dtype)))
         tokens, size = x.shape[:-1].numel(), x.shape[-1] // options.groups
-        plan = plans.plan(direction, types, size, options.groups, options.silu, options.gate_first)
-        self.kernel, self.vec = get_gpu(x.get_device()).load(plan.variant), plan.vec
+        form = types, size, options.groups, options.silu, options.gate_first
+        plan, *_ = due = [plans.plan(direction, *form) for direction in directions]
+        self.kernel = get_gpu(x.get_device()).load_all([each.variant for each in due])[0]
+        self.vec = plan.vec
         self.x, self.gate = Rows(x, plan.vec), Rows(gate, plan.vec)
         self.blocks, self.groups = ceil_div(tokens, plan.rows), options.groups
         self.sizes, self.dtype = (tokens, size, options.eps), options.dtype
@@ -26,7 +29,7 @@ class _Launch:
 
 class Forward(_Launch):
     def __init__(self, options: Any, needs: Any, *inputs: Tensor) -> None:
-        super().__init__("forward", options, *inputs)
+        super().__init__(["forward", *["backward"] * any(needs)], options, *inputs)
 
     def run(self, x: Tensor, gate: Tensor, weight: Tensor) -> tuple[Tensor]:
         (x, x_stride), (gate, gate_stride), weight = self.x(x), self.gate(gate), addressable(weight)
@@ -40,7 +43,7 @@ class Forward(_Launch):
 
 class Backward(_Launch):
     def __init__(self, options: Any, needs: Any, dy: Tensor, *inputs: Tensor) -> None:
-        super().__init__("backward", options, *inputs)
+        super().__init__(["backward"], options, *inputs)
         self.needs, self.dy = needs, Rows(dy, self.vec)
         self.blocks = min(self.blocks, max(1, self.kernel.resident_blocks // self.groups))
         self.sums = Sums(self.blocks, inputs[2]) if needs[2] else None

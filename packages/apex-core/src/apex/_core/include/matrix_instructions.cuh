@@ -17,11 +17,6 @@ template <bool TRANSPOSE> INLINE void load_matrices(u32 (&pairs)[4], const void*
 #undef LOAD
 }
 
-INLINE u32 transpose_matrix(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // sums [16, 8] += left [16, 16] @ right [16, 8]
 template <class U> INLINE void multiply_matrices(float* sums, const u32* left, const u32* right) {
 #define MULTIPLY(type)                                                       \

@@ -29,7 +29,7 @@ struct alignas(16) Stage {
 struct Shared {
   Keys keys;
   Stage stages[STAGES];
-  // Each half's share of dG, and of the sums of Q * dQ and K * dK over all heads so far.
+  // Each half's share of dG, rowsum(Q * dQ) and rowsum(K * dK).
   float d_sums[2][CHUNK], along_q[2][CHUNK], along_k[2][CHUNK], d_last[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && WARPS == 2 * BLOCKS, "");
@@ -64,15 +64,22 @@ INLINE Floats<8> piece_of_y(Stage& stage, int warp) {
   return unpack(piece);
 }
 
-// Takes a warp's gradients back through the normalisation, and stores them by way of their tile.
-INLINE void store_gradient(T* first, i64 stride, int count, const Block (&d)[OWN], Tile<CHUNK> tile, const float* factors,
-                           const float (&along)[2][CHUNK], bool normalized, int row, int first_col) {
-  const Block factor = by_row(factors + 16 * row), radial = (by_row(along[0] + 16 * row) + by_row(along[1] + 16 * row)) * -1.0f;
+// Takes one head's gradient back through the normalisation, and adds it to the others'. Those are
+// held in T, since the registers have no room for more.
+INLINE void add_gradient(Left (&sum)[OWN], const Block (&d)[OWN], Tile<CHUNK> tile, const float* factors, const float (&along)[2][CHUNK],
+                         bool normalized, int row, int first_col) {
+  const Block factor = by_row(factors + 16 * row);
+  const Block radial = normalized ? (by_row(along[0] + 16 * row) + by_row(along[1] + 16 * row)) * -1.0f : Block{};
   UNROLL for (int c = 0; c < OWN; ++c) {
-    const Block x = normalized ? (d[c] + widened(tile.left(row, first_col + c)) * radial) * factor : d[c];
-    __syncwarp();
-    tile.write(row, first_col + c, x.rounded());
+    const Block own = (d[c] + widened(tile.left(row, first_col + c)) * radial) * factor;
+    sum[c] = (GROUP > 1 ? widened(sum[c]) + own : own).rounded();
   }
+}
+
+// Stores a warp's blocks by way of their place in a tile, which gives each lane 16 bytes.
+INLINE void store_gradient(T* first, i64 stride, int count, const Left (&d)[OWN], Tile<CHUNK> tile, int row, int first_col) {
+  __syncwarp();
+  UNROLL for (int c = 0; c < OWN; ++c) tile.write(row, first_col + c, d[c]);
   __syncwarp();
   UNROLL for (int i = 0; i < OWN; ++i) {
     const int token = 16 * row + i % 2 * 8 + lane() % 8, place = 2 * first_col + i / 2 * 4 + lane() / 8;
@@ -91,11 +98,10 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
   const Span span = layout.chunk(blockIdx.x / key_heads, is_spare);
   if (span.count < 1) return;
   const i64 key_place = layout.place(span, key_heads, key_head), place = key_place * GROUP;
-  d_q += key_place * WIDTH, d_k += key_place * WIDTH, d_v += place * VALUE_WIDTH, d_g += place, d_beta += place;
   if (is_spare) {
-    clear_rows<8>(d_q, key_heads * WIDTH, span.count, WIDTH), clear_rows<8>(d_k, key_heads * WIDTH, span.count, WIDTH);
-    clear_rows<8>(d_v, heads * VALUE_WIDTH, span.count, GROUP * VALUE_WIDTH);
-    clear_rows<1>(d_g, heads, span.count, GROUP), clear_rows<1>(d_beta, heads, span.count, GROUP);
+    clear_rows<8>(d_q + key_place * WIDTH, key_heads * WIDTH, span.count, WIDTH), clear_rows<8>(d_k + key_place * WIDTH, key_heads * WIDTH, span.count, WIDTH);
+    clear_rows<8>(d_v + place * VALUE_WIDTH, heads * VALUE_WIDTH, span.count, GROUP * VALUE_WIDTH);
+    clear_rows<1>(d_g + place, heads, span.count, GROUP), clear_rows<1>(d_beta + place, heads, span.count, GROUP);
     return;
   }
 
@@ -109,13 +115,15 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
       copy_rows<SLICE, THREADS>(SliceTile{stage.d_o}, d_o + step / SLICES * head_stride + step % SLICES * SLICE, token_stride, span.count, threadIdx.x);
       copy_bytes<sizeof(Gates), THREADS>(&stage.gates, &all_mixing[step / SLICES].gates, threadIdx.x);
     }
-    if (step == STAGES - 2) copy_bytes<sizeof(Keys), THREADS>(&shared.keys, all_keys + blockIdx.x, threadIdx.x);
     commit_copies();
   };
-  _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; ++step) fetch(step);
+  _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; ++step) {
+    if (step == STAGES - 2) copy_bytes<sizeof(Keys), THREADS>(&shared.keys, all_keys + blockIdx.x, threadIdx.x);
+    fetch(step);
+  }
 
   const Tile<CHUNK> q{shared.keys.q}, k{shared.keys.k};
-  Block all_q[OWN] = {}, all_k[OWN] = {};
+  Left all_q[OWN] = {}, all_k[OWN] = {};
   _Pragma("unroll 1") for (int head = 0; head < GROUP; ++head) {
     Block dq[OWN] = {}, k1[OWN] = {}, k2[OWN] = {}, x[2] = {}, z[2] = {};
     float d_last = 0;
@@ -124,13 +132,7 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
       Stage& stage = shared.stages[step % STAGES];
       wait_copies<STAGES - 2>();
       __syncthreads();
-      fetch(step + STAGES - 1);
-      if (const int token = 8 * warp + own_row(); true) {
-        Floats<8> y = piece_of_y(stage, warp);
-        UNROLL for (int i = 0; i < 8; ++i) y[i] *= stage.gates.beta[token];
-        if (token < span.count) store(d_v + (token * heads + head) * VALUE_WIDTH + slice * SLICE + 4 * own_col(), y);
-      }
-      d_last += state_dot(stage);
+      if constexpr (STAGES == 2) fetch(step + 1);
       UNROLL for (int strip = 0; strip < SLICE / 16; ++strip) {
         Strip(&pair)[2] = stage.strips[strip];
         const Tile<16> s{pair[0].state}, ds{pair[1].state}, residuals{pair[0].tokens};
@@ -144,8 +146,16 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
           x[c].add(own_d_o, others), z[c].add(y, others);
         }
       }
+      const int token = 8 * warp + own_row();
+      Floats<8> y = piece_of_y(stage, warp);
+      UNROLL for (int i = 0; i < 8; ++i) y[i] *= stage.gates.beta[token];
+      if (token < span.count) store(d_v + (place + token * heads + head) * VALUE_WIDTH + slice * SLICE + 4 * own_col(), y);
+      d_last += state_dot(stage);
+      if constexpr (STAGES > 2) fetch(step + STAGES - 1);  // Earlier, these copies would delay the products' loads.
     }
 
+    // Asked anew, or the compiler holds all addresses below in registers through the loop above.
+    const int warp = own_warp(), row = warp % BLOCKS, half = warp / BLOCKS;
     Stage& stage = shared.stages[(head * SLICES + SLICES - 1) % STAGES];
     const Gates& gates = stage.gates;
     const Tile<CHUNK> xs{stage.squares[0]}, zs{stage.squares[1]};
@@ -158,7 +168,7 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
       UNROLL for (int i = 0; i < 8; ++i) {
         const int token = 16 * row + Block::row(i), distance = token - 16 * col - Block::col(i);
         const float weight = fast_exp2(to.at[i] - from.at[i]) * rates.at[i];
-        if (i / 2 % 3 == 0 && distance == 0 && token < span.count) d_beta[token * heads + head] = from_float<BETA>(z[c].at[i]);
+        if (i / 2 % 3 == 0 && distance == 0 && token < span.count) d_beta[place + token * heads + head] = from_float<BETA>(z[c].at[i]);
         x[c].at[i] = distance >= 0 ? x[c].at[i] * weight * scale : 0.0f;
         z[c].at[i] = distance > 0 ? z[c].at[i] * weight * -beta.at[i] : 0.0f;
       }
@@ -190,22 +200,24 @@ KERNEL_FOR(1) delta_gradients(const Keys* all_keys, const Mixing* all_mixing, co
       const int token = 16 * row + 8 * i + own_row();
       if (own_col() == 0) {
         shared.d_sums[half][token] = of_q[i] + of_k1[i] - of_k2[i];
-        shared.along_q[half][token] = of_q[i] + (head ? shared.along_q[half][token] : 0.0f);
-        shared.along_k[half][token] = of_k1[i] + of_k2[i] + (head ? shared.along_k[half][token] : 0.0f);
+        shared.along_q[half][token] = of_q[i];
+        shared.along_k[half][token] = of_k1[i] + of_k2[i];
       }
     }
-    UNROLL for (int c = 0; c < OWN; ++c) all_q[c] = all_q[c] + dq[c], all_k[c] = all_k[c] + k1[c] + k2[c];
+    UNROLL for (int c = 0; c < OWN; ++c) k1[c] = k1[c] + k2[c];
     __syncthreads();
+    add_gradient(all_q, dq, q, shared.keys.q_factor, shared.along_q, normalized, row, OWN * half);
+    add_gradient(all_k, k1, k, shared.keys.k_factor, shared.along_k, normalized, row, OWN * half);
 
     if (warp == 0) {
       const int token = CHUNK - 2 - 2 * lane();
       const float later = shared.d_sums[0][token + 1] + shared.d_sums[1][token + 1], own = shared.d_sums[0][token] + shared.d_sums[1][token];
       float sum = running_sum(later + own);
       UNROLL for (int i = 0; i < WARPS; ++i) sum += shared.d_last[i];
-      if (token < span.count) d_g[token * heads + head] = from_float<G>(sum);
-      if (token + 1 < span.count) d_g[(token + 1) * heads + head] = from_float<G>(sum - own);
+      if (token < span.count) d_g[place + token * heads + head] = from_float<G>(sum);
+      if (token + 1 < span.count) d_g[place + (token + 1) * heads + head] = from_float<G>(sum - own);
     }
   }
-  store_gradient(d_q, key_heads * WIDTH, span.count, all_q, q, shared.keys.q_factor, shared.along_q, normalized, row, OWN * half);
-  store_gradient(d_k, key_heads * WIDTH, span.count, all_k, k, shared.keys.k_factor, shared.along_k, normalized, row, OWN * half);
+  store_gradient(d_q + key_place * WIDTH, key_heads * WIDTH, span.count, all_q, q, row, OWN * half);
+  store_gradient(d_k + key_place * WIDTH, key_heads * WIDTH, span.count, all_k, k, row, OWN * half);
 }

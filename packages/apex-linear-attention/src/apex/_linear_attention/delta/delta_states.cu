@@ -6,10 +6,10 @@ constexpr bool BACKWARD = true;
 
 KERNEL_FOR(1) delta_states(const Keys* keys, const Mixing* mixing, const T* v, const T* d_o, const float* initial, const float* d_final,
                            const int* bounds, Strip* strips, float* d_initial, Strides v_strides, Strides d_o_strides, int sequences,
-                           int tokens, int heads, float scale) {
-  const int item = blockIdx.x / PARTS, sequence = item / heads / 2;
+                           int tokens, int heads, float scale, int cols) {
+  const int parts = VALUE_WIDTH / cols, item = blockIdx.x / parts, sequence = item / heads / 2;
   const bool reversed = item / heads % 2 == 0;
-  const Scan scan{{bounds, sequences, tokens}, heads, sequence, item % heads, int(blockIdx.x % PARTS) * COLS, reversed};
+  const Scan scan{{bounds, sequences, tokens}, heads, sequence, item % heads, int(blockIdx.x % parts) * cols, cols, reversed};
   if (threadIdx.x < WORKERS * WARP) {
     scan.work(reversed ? d_final : initial, reversed ? d_initial : nullptr, strips, scale);
   } else {

@@ -28,7 +28,14 @@ def _state(x: Tensor | None) -> Tensor | None:
 
 class _Launch:
     def __init__(
-        self, options: Any, q: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounds: Tensor | None
+        self,
+        options: Any,
+        needs: Any,
+        q: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        bounds: Tensor | None,
     ) -> None:
         self.gpu = gpu = get_gpu(q.get_device())
         (tokens, key_heads, width), (heads, value_width) = q.shape[-3:], v.shape[-2:]
@@ -42,17 +49,15 @@ class _Launch:
         self.plan = plan = plans.plan(
             *types, width, value_width, heads // key_heads, gpu.max_shared_bytes
         )
-        self.prepare = gpu.load(plan.prepare)
+        self.prepare = gpu.load_all(plan[: 4 if any(needs) else 2])[0]
         if bounds is None:
             sequences = q.shape[0] if q.dim() == 4 else 1
             slots = sequences * ceil_div(tokens, plans.CHUNK)
         else:
             sequences = bounds.shape[0] - 1
             slots = tokens // plans.CHUNK + sequences + 1
-        self.items, self.scans = (
-            slots * key_heads,
-            sequences * heads * value_width // (16 * plans.WORKERS),
-        )
+        self.items = slots * key_heads
+        self.scans = sequences * heads
         self.of_keys = (sequences, tokens, key_heads, options.scale)
         self.of_values = (sequences, tokens, heads, options.scale)
         self.eps = options.eps if options.normalize else 0.0
@@ -77,8 +82,9 @@ class _Launch:
 class Forward(_Launch):
     def __init__(self, options: Any, needs: Any, *inputs: Any) -> None:
         q, _, v, g, beta, _, bounds = inputs
-        super().__init__(options, q, v, g, beta, bounds)
+        super().__init__(options, needs, q, v, g, beta, bounds)
         self.outputs, self.return_state = self.gpu.load(self.plan.outputs), options.return_state
+        self.blocks, self.cols = plans.scan_grid(self.scans, v.shape[-1], self.gpu.sm_count)
 
     def run(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         q, k, v, g, beta, initial, bounds = inputs
@@ -88,8 +94,8 @@ class Forward(_Launch):
         work = self.prepared(self.strips_at, q, k, g, beta, pointer(bounds), o.data_ptr())
         keys = work.data_ptr()
         self.outputs.launch(
-            self.scans, keys, keys + self.mixing_at, v.data_ptr(), pointer(initial),
-            pointer(bounds), o.data_ptr(), pointer(final), *v_strides, *self.of_values,
+            self.blocks, keys, keys + self.mixing_at, v.data_ptr(), pointer(initial),
+            pointer(bounds), o.data_ptr(), pointer(final), *v_strides, *self.of_values, self.cols,
         )  # fmt: skip
         return o, final
 
@@ -97,9 +103,10 @@ class Forward(_Launch):
 class Backward(_Launch):
     def __init__(self, options: Any, needs: Any, *tensors: Any) -> None:
         q, _, v, g, beta, _, bounds = tensors[2:]
-        super().__init__(options, q, v, g, beta, bounds)
+        super().__init__(options, needs, q, v, g, beta, bounds)
         self.states, self.gradients = map(self.gpu.load, (self.plan.states, self.plan.gradients))
         self.needs, self.size = needs, self.strips_at + self.items * self.plan.strips_bytes
+        self.blocks, self.cols = plans.scan_grid(2 * self.scans, v.shape[-1], self.gpu.sm_count)
 
     def run(self, *tensors: Any) -> list[Tensor | None]:
         d_o, d_final, q, k, v, g, beta, initial, bounds = tensors
@@ -111,9 +118,9 @@ class Backward(_Launch):
         (v, v_strides), initial, d_final = _in_place(v), _state(initial), _state(d_final)
         d_initial = initial.new_empty(initial.shape) if self.needs[5] else None
         self.states.launch(
-            2 * self.scans, keys, mixing, v.data_ptr(), d_o.data_ptr(), pointer(initial),
+            self.blocks, keys, mixing, v.data_ptr(), d_o.data_ptr(), pointer(initial),
             pointer(d_final), pointer(bounds), strips, pointer(d_initial), *v_strides,
-            *d_o_strides, *self.of_values,
+            *d_o_strides, *self.of_values, self.cols,
         )  # fmt: skip
         found = [x.new_empty(x.shape) for x in (q, k, v, g, beta)]
         self.gradients.launch(

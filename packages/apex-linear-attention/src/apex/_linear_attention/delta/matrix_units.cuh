@@ -1,47 +1,18 @@
 // The matrix instructions of Ampere and newer, on blocks of 16 x 16 that a warp holds together.
 //
 // A block is four matrices of 8 x 8. Of each, a lane has two neighbours: those in `own_row()` from
-// `own_col()` on. The instructions have no portable form, so the tests' emulator has a model of each.
+// `own_col()` on.
 
-#ifdef __CUDA_ARCH__
-// Loads four matrices, or their transposes. Each lane gives the address of one row.
-template <bool TRANSPOSE> INLINE void load_matrices(u32 (&pairs)[4], const void* row) {
-#define LOAD(how)                                                                         \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])           \
-               : "r"(u32(__cvta_generic_to_shared(row))) : "memory")
-  if constexpr (TRANSPOSE) {
-    LOAD(".trans");
-  } else {
-    LOAD("");
-  }
-#undef LOAD
-}
-
-// sums [16, 8] += left [16, 16] @ right [16, 8]
-template <class U> INLINE void multiply_matrices(float* sums, const u32* left, const u32* right) {
-#define MULTIPLY(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"          \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
-  if constexpr (Same<U, bf16>::value) {
-    MULTIPLY("bf16");
-  } else {
-    MULTIPLY("f16");
-  }
-#undef MULTIPLY
-}
-#endif
+#include "matrix_instructions.cuh"
 
 INLINE int lane() { return threadIdx.x % WARP; }
 // The shuffle shows the compiler that a branch on it splits no warp.
-INLINE int own_warp() { return __shfl_sync(ALL_LANES, int(threadIdx.x / WARP), 0); }
+INLINE int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x, 0) % THREADS / WARP; }
 INLINE int own_row() { return lane() / 4; }
 INLINE int own_col() { return lane() % 4 * 2; }
 
-// The factors of a product. A left one has its matrices in the order of a `Block`. A right one has
-// them transposed, and so a `Left` becomes its own transpose by swapping the middle two.
+// The factors of a product. Both have their matrices in the order of a `Block`, but a right one has
+// each of them transposed.
 struct Left { u32 pair[4]; };
 struct Right { u32 pair[4]; };
 

@@ -32,6 +32,13 @@ def serves(width: int, value_width: int, group: int) -> bool:
     return width in WIDTHS and value_width > 0 and value_width % 64 == 0 and group <= LARGEST_GROUP
 
 
+def scan_grid(scans: int, value_width: int, sm_count: int) -> tuple[int, int]:
+    """The blocks, and the columns of each. Half as many columns take a sixth less time."""
+    cols = 16 * WORKERS
+    cols //= 2 if 2 * scans * value_width // cols <= sm_count else 1
+    return scans * value_width // cols, cols
+
+
 @functools.lru_cache(maxsize=None)
 def plan(
     dtype: str, g: str, beta: str, width: int, value_width: int, group: int, shared_bytes: int
@@ -61,8 +68,8 @@ def plan(
 
     stage = 2 * tile + square + 3 * vector + 2 * WORKERS * padded_piece
     stages, threads = min(SCAN_STAGES, shared_bytes // stage), 32 * WORKERS + 128
-    outputs = variant("outputs", "PPPPPPP 3q iii f", threads, stages * stage, STAGES=stages)
-    states = variant("states", "PPPPPPPPP 3q 3q iii f", threads, stages * stage, STAGES=stages)
+    outputs = variant("outputs", "PPPPPPP 3q iii f i", threads, stages * stage, STAGES=stages)
+    states = variant("states", "PPPPPPPPP 3q 3q iii f i", threads, stages * stage, STAGES=stages)
 
     stage, size = 4 * strip + 64 * (CHUNK + 2) + 4 * vector, keys + 6 * vector + 32
     stages = min(GRADIENT_STAGES, (shared_bytes - size) // stage)

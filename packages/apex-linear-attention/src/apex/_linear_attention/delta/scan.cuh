@@ -6,7 +6,7 @@
 
 #include "chunks.cuh"
 
-constexpr int COPIERS = 128, WORKERS = (THREADS - COPIERS) / WARP, COLS = 16 * WORKERS, PARTS = VALUE_WIDTH / COLS;
+constexpr int COPIERS = 128, WORKERS = (THREADS - COPIERS) / WARP, COLS = 16 * WORKERS;
 using ValueTile = Tile<CHUNK, 1>;
 
 struct alignas(16) Stage {
@@ -32,7 +32,7 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
   UNROLL for (int i = 0; i < KEY_BLOCKS; ++i) {
     const Left s = state[i].rounded();
     if constexpr (!BACKWARD) {
-      UNROLL for (int t = 0; t < BLOCKS; ++t) o[t].add(q.left(t, i), transposed(s));
+      UNROLL for (int t = 0; t < BLOCKS; ++t) o[t].add(s, q.right_t(t, i));
     } else {
       Tile<16>{kept->state}.write(0, i, s);
     }
@@ -43,7 +43,7 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
     r[t] = widened(values.left_t(t, worker)) + r[t] * (by_col(stage.e + 16 * t) * -1.0f);
     written[t] = (r[t] * by_col(stage.beta + 16 * t)).rounded();
-    if constexpr (!BACKWARD) o[t] = o[t] * (by_row(stage.e + 16 * t) * scale);
+    if constexpr (!BACKWARD) o[t] = o[t] * (by_col(stage.e + 16 * t) * scale);
   }
   UNROLL for (int j = 0; j < BLOCKS; ++j) {
     UNROLL for (int t = j; t < BLOCKS; ++t) r[t].add(written[j], triangles.right<STRICTLY_UPPER>(j, t));
@@ -53,14 +53,18 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
     const Left decayed = (n * by_col(stage.f + 16 * j)).rounded();
     UNROLL for (int i = 0; i < KEY_BLOCKS; ++i) state[i].add(decayed, k.right(j, i));
     if constexpr (!BACKWARD) {
-      UNROLL for (int t = j; t < BLOCKS; ++t) o[t].add(triangles.left<LOWER>(t, j), transposed(n.rounded()));
+      UNROLL for (int t = j; t < BLOCKS; ++t) o[t].add(n.rounded(), triangles.right_t<LOWER>(t, j));
     } else {
       Tile<16>{kept->tokens}.write(0, j, r[j].rounded());
     }
   }
-  if constexpr (!BACKWARD) {
+  if constexpr (!BACKWARD) {  // O^T turns into O on its way through shared memory.
     __syncwarp();
     UNROLL for (int t = 0; t < BLOCKS; ++t) values.write(t, worker, o[t].rounded());
+    __syncwarp();
+    UNROLL for (int t = 0; t < BLOCKS; ++t) written[t] = values.left_t(t, worker);
+    __syncwarp();
+    UNROLL for (int t = 0; t < BLOCKS; ++t) values.write(t, worker, written[t]);
   }
 }
 
@@ -91,10 +95,10 @@ INLINE void step_backward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, 
   }
 }
 
-// A block's share: COLS columns of one head of one sequence.
+// A block's share: `cols` columns of one head of one sequence. With fewer than COLS, some workers rest.
 struct Scan {
   Layout layout;
-  int heads, sequence, head, first_col;
+  int heads, sequence, head, first_col, cols;
   bool reversed;
   Span span = layout.sequence(sequence);
   int steps = ceil_div(span.count, CHUNK), first_slot = layout.first_slot(sequence);
@@ -115,13 +119,13 @@ struct Scan {
         UNROLL for (int i = 0; i < CHUNK; i += COPIERS / (COLS / 8)) {
           const int row = i + thread / (COLS / 8), place = thread % (COLS / 8);
           const Piece piece = load_packed<8>(ValueTile{stage.values}.piece(row, place));
-          if (row < done.count) store_packed(first + i64(row) * heads * VALUE_WIDTH + 8 * place, piece);
+          if (row < done.count && 8 * place < cols) store_packed(first + i64(row) * heads * VALUE_WIDTH + 8 * place, piece);
         }
       }
       if (next < steps) {
         const i64 item = i64(first_slot + chunk(next)) * heads + head;
         const Keys& keys = all_keys[item / GROUP];
-        copy_rows<COLS, COPIERS>(ValueTile{stage.values}, values + chunk(next) * CHUNK * stride + first_col, stride, span.chunk(chunk(next)).count, thread);
+        if (thread % (COLS / 8) * 8 < cols) copy_rows<COLS, COPIERS>(ValueTile{stage.values}, values + chunk(next) * CHUNK * stride + first_col, stride, span.chunk(chunk(next)).count, thread);
         copy_bytes<sizeof keys.k, COPIERS>(stage.k, keys.k, thread);
         if (!BACKWARD || reversed) copy_bytes<sizeof keys.q, COPIERS>(stage.q, keys.q, thread);
         copy_bytes<sizeof stage.triangles + 3 * sizeof stage.e, COPIERS>(stage.triangles, all_mixing + item, thread);
@@ -134,6 +138,7 @@ struct Scan {
   INLINE void work(const float* before, float* after, Strip* strips, float scale) const {
     Stage* stages = dynamic_shared<Stage>();
     const int worker = threadIdx.x / WARP, col = first_col + 16 * worker;
+    if (16 * worker >= cols) return;
     const i64 corner = (i64(sequence) * heads + head) * WIDTH * VALUE_WIDTH + col + own_col() * VALUE_WIDTH + own_row();
     const auto offset = [](int i) { return (i / 8 * 16 + i % 8 / 4 * 8 + i % 2) * VALUE_WIDTH + i / 2 % 2 * 8; };
     Block state[KEY_BLOCKS] = {};

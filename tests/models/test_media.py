@@ -11,6 +11,7 @@ from tests.models.architectures import assert_alike, outcome
 from tests.models.packed import Pair, needs_packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+slow = pytest.mark.slow
 SHARING = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -41,13 +42,13 @@ class Twins(Pair):
     ("name", "text", "expected"),
     [
         ("qwen3_vl", {}, {"unpad": 3, "attention over images": 2, "features between layers": 2}),
-        ("qwen2_5_vl", {}, {"unpad": 3, "attention over images": 2}),
-        ("gemma3", {}, {"joint projections": 4}),
+        pytest.param("qwen2_5_vl", {}, {"unpad": 3, "attention over images": 2}, marks=slow),
+        pytest.param("gemma3", {}, {"joint projections": 4}, marks=slow),
         ("gemma4", SHARING, {"unpad": 6}),
         ("whisper", {}, {"attention without copies": 6, "joint projections": 4}),
     ],
 )
-@pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=slow)])
 def test_loss_and_gradients(name, text, expected, checkpoints, kernel_device):
     twins = Twins(name, kernel_device, checkpoints, text)
     twins.calls()
@@ -57,7 +58,9 @@ def test_loss_and_gradients(name, text, expected, checkpoints, kernel_device):
 
 
 @needs_packing
-@pytest.mark.parametrize(("name", "text"), [("qwen3_vl", {}), ("gemma4", SHARING)])
+@pytest.mark.parametrize(
+    ("name", "text"), [("qwen3_vl", {}), pytest.param("gemma4", SHARING, marks=slow)]
+)
 def test_padding_that_is_read_later_has_seen_the_images(name, text, kernel_device):
     twins = Twins(name, kernel_device, text=text)
 
@@ -90,6 +93,17 @@ def test_features_that_are_added_to_padding(kernel_device):
         pair.step(run=run, visual_pos_masks=flags, deepstack_visual_embeds=[features])
 
 
+@pytest.mark.no_launch
+@pytest.mark.parametrize("scaling", [0.3, -0.3, 0.0])
+def test_any_scale_of_the_queries(kernel_device, scaling):
+    attention = media.build("whisper", kernel_device).model.encoder.layers[0].self_attn
+    attention.scaling, x = scaling, torch.randn(2, 6, 64, device=kernel_device)
+    twin, report = copy.deepcopy(attention), apex.fuse(attention)
+    with torch.no_grad():
+        torch.testing.assert_close(attention(x)[0], twin(x)[0], rtol=1e-4, atol=1e-4)
+    assert report.calls("attention without copies").fused == 1
+
+
 @pytest.mark.parametrize("edges", [(0, 5, 12), (3, 4, 9, 15), (0, 5, 11)])
 def test_any_bounds_of_images(kernel_device, edges):
     attention = media.build("qwen3_vl", kernel_device).model.visual.blocks[0].attn
@@ -106,6 +120,7 @@ def test_any_bounds_of_images(kernel_device, edges):
     assert report.calls("attention over images").fused == 2
 
 
+@slow
 @needs_packing
 def test_a_layer_that_runs_unpacked_finds_the_shared_keys(kernel_device):
     twins = Twins("gemma4", kernel_device, text=SHARING, unpad=True)
@@ -114,6 +129,7 @@ def test_a_layer_that_runs_unpacked_finds_the_shared_keys(kernel_device):
     assert twins.calls()["unpad"] == 5
 
 
+@slow
 @needs_packing
 def test_shared_keys_that_are_handed_out_are_those_of_the_padded_batch(kernel_device):
     twins = Twins("gemma4", kernel_device, text=SHARING)
@@ -125,6 +141,7 @@ def test_shared_keys_that_are_handed_out_are_those_of_the_padded_batch(kernel_de
     assert [twins.calls(run=keys).get("unpad", 0) for _ in range(2)] == [0, 2]
 
 
+@slow
 @pytest.mark.parametrize("name", ["qwen3_vl", "whisper"])
 def test_eager_attention_and_generation(name, kernel_device):
     twins = Twins(name, kernel_device)

@@ -15,7 +15,7 @@ SINKS, LENGTHS = "attention sinks", "attention over lengths"
 
 
 @needs_packing
-@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("checkpoints", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_every_kind_of_batch_is_packed(kernel_device, checkpoints):
     pair = Pair("gpt_oss", kernel_device, checkpoints)
     for form, lengths in [*((form, (9, 4, 6)) for form in FORMS), ("right", (9, 9))]:

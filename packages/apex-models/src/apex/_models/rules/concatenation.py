@@ -54,7 +54,7 @@ def project_parts(owner: nn.Module, layer: nn.Module, parts: Any) -> Any:
         count(owner, NAME)
         return _product(parts.tensors, widths, dense).view(*first.shape[:-1], -1)
     count(owner, NAME, reason)
-    return layer(torch.cat(parts.tensors, -1))
+    return layer(torch.cat(list(parts.tensors), -1))
 
 
 def _computes_in(dtype: torch.dtype, cast: Any, *tensors: Tensor) -> bool:

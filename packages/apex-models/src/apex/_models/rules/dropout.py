@@ -66,7 +66,8 @@ def drop(layer: Any, x: Any, has_norm: bool) -> Any:
 
 def _ending(definition: Any, is_tuple: bool) -> Any:
     """The only call of a child whose result is all that is returned, or the first of it."""
-    *_, before, last = None, *definition.body
+    body: list[Any] = [None, *definition.body]
+    before, last = body[-2:]
     nodes, name = list(ast.walk(definition)), source.assigned(before)
     found = name and source.match("self.LAYER(X)", before.value)
     if not (name and found and [node for node in nodes if isinstance(node, ast.Return)] == [last]):
@@ -177,13 +178,14 @@ def _sum_in(statement: Any) -> Any:
 
 
 def _join(definition: Any, block: list[Any], place: int, facts: Any) -> bool:
-    node, *terms = _sum_in(block[place]) or (None,)
+    found: Any = _sum_in(block[place]) or (None,)
+    node, *terms = found
     before, has_norm = block[place - 1] if place else None, isinstance(node, ast.Call)
     target = (
         before.targets[0] if isinstance(before, ast.Assign) and not before.targets[1:] else None
     )
     is_tuple = isinstance(target, ast.Tuple)
-    name = target.elts[0] if is_tuple else target  # type: ignore[union-attr]
+    name: Any = target.elts[0] if is_tuple else target  # type: ignore[union-attr]
     for branch, other in (terms, terms[::-1]) if terms else ():
         if not isinstance(other, ast.Name):
             continue

@@ -1,14 +1,13 @@
 """The modulated norms and gated sums of diffusion transformers, each in one launch, or both in one.
 
-`norm(x) * (1 + scale) + shift` and `residual + gate * y` may be spread over two statements, and may
-widen their terms and cast their result. The original statements stay, and run if no kernel fits.
+The original statements stay, and run if no kernel fits.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-from typing import Any, Container, Iterator, NamedTuple
+from typing import Any, Container
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +17,11 @@ from apex._fuse.parts.norm import ADAPTIVE, ADD, Norm, fits_branch, is_fused_nor
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
+from apex._models.proof.modulation import Step, bare, is_view, is_whole, joins, steps_in
 from apex._models.rules.narrowing import MODULATION as NAME
 from apex._models.rules.narrowing import dtype_for
 
 _MISFIT = "its norm has a hook, or its terms' shapes or dtypes are not our kernel's"
-_VIEWS = ("unsqueeze", "squeeze")
 
 # A term is a tensor, and whether the formula takes its `float()`.
 # A sum is (residual, a factor, the other or None, the tensor whose dtype it is cast to or None).
@@ -70,8 +69,8 @@ def _norm(x: Tensor, given: Any, module: Any, scale: Any, shift: Any, like: Any)
     norm = norm_of(module, x if x.dtype is given else x.new_empty((1, x.shape[-1]), dtype=given))
     if norm is None or len(norm.shape) != 1 or norm.shape[0] != x.shape[-1]:
         raise Unproven(_MISFIT)
-    options = {"eps": norm.eps, "centered": norm.centered}
-    options.update(dtype=_dtype((scale, shift), like, norm.dtype))
+    dtype = _dtype((scale, shift), like, norm.dtype)
+    options = {"eps": norm.eps, "centered": norm.centered, "dtype": dtype}
     if scale is None:
         return norm.weight, norm.bias, {**options, "zero_centered_gamma": norm.zero_centered}
     if not fits_branch(x, scale[0], shift and shift[0]):
@@ -112,8 +111,8 @@ def sum_and_norm(
     """The norm and the sum, or None. With `keeps`, the norm is cast to the dtype of the sum."""
     try:
         x, residual, gate, dtype = _sum(*terms)
-        like = x.new_empty(1, dtype=dtype) if keeps else norm[-1]
-        weight, bias, options = _norm(x, torch.float32 if widens else dtype, *norm[:-1], like)
+        norm = (*norm[:-1], x.new_empty(1, dtype=dtype)) if keeps else norm
+        weight, bias, options = _norm(x, torch.float32 if widens else dtype, *norm)
     except Unproven:
         return None
     if not fits_branch(x, gate, weight, bias):
@@ -123,132 +122,19 @@ def sum_and_norm(
     return public(ADAPTIVE)(x, weight, bias, residual, gate=gate, sum_dtype=dtype, **options)
 
 
-class Step(NamedTuple):
-    """Statements that make a sum or a norm. The rest are expressions, or None."""
-
-    statements: list[Any]
-    norm: Any  # The module.
-    terms: list[Any]  # A sum's three, or a norm's input, scale and shift.
-    like: Any
-
-
-def _is_view(node: Any) -> bool:
-    """Whether evaluating it earlier, or twice, changes nothing."""
-    for part in ast.walk(node):
-        if isinstance(part, ast.Call) and getattr(part.func, "attr", None) not in _VIEWS:
-            return False
-        if isinstance(part, (ast.BinOp, ast.NamedExpr, ast.Lambda, ast.comprehension)):
-            return False
-    return not isinstance(node, (ast.Constant, ast.Starred))
-
-
-def _bare(node: Any) -> Any:
-    return (source.match("X.float()", node) or {"X": node})["X"]
-
-
-def _both_ways(node: Any, operator: type) -> list[tuple[Any, Any]]:
-    is_such = isinstance(node, ast.BinOp) and isinstance(node.op, operator)
-    return [(node.left, node.right), (node.right, node.left)] if is_such else []
-
-
-def _scale(node: Any) -> Any:
-    """What `node` adds 1 to, with any index moved inside."""
-    if isinstance(node, ast.Subscript):
-        inner = _scale(node.value)
-        return inner and ast.copy_location(ast.Subscript(inner, node.slice, node.ctx), node)
-    ones = (b for a, b in _both_ways(node, ast.Add) if isinstance(a, ast.Constant) and a.value == 1)
-    return next(ones, None)
-
-
-def _norms(value: Any, like: Any, norms: Container[str]) -> Iterator[tuple[Any, list[Any]]]:
-    shifted = [*_both_ways(value, ast.Add), (value, None)]
-    ways = [
-        (call, _scale(factor), shift)
-        for product, shift in shifted
-        for call, factor in _both_ways(product, ast.Mult)
-        if _scale(factor)
-    ]
-    for call, scale, shift in [*ways, (value, None, None)]:
-        found = source.match("self.NORM(X)", call)
-        if found and found["NORM"] in norms:
-            terms = [found["X"], scale, shift]
-            gains = scale or (like and _bare(terms[0]) is not terms[0])
-            if gains and all(_is_view(_bare(term)) for term in filter(None, terms)):
-                yield call.func, terms
-
-
-def _sums(value: Any) -> Iterator[tuple[None, list[Any]]]:
-    for residual, branch in _both_ways(value, ast.Add):
-        for x, gate in _both_ways(branch, ast.Mult) if _is_view(_bare(residual)) else ():
-            # The branch may be any call, which then runs first. It could write to a widened term.
-            is_plain = _is_view(residual) and _is_view(gate) and isinstance(x, ast.Call)
-            if is_plain or (_is_view(_bare(x)) and _is_view(_bare(gate))):
-                yield None, [residual, x, gate]
-    for terms in _both_ways(value, ast.Add)[:1]:
-        if all(isinstance(term, ast.Name) for term in terms):
-            yield None, [*terms, None]
-
-
-def _step(statements: list[Any], value: Any, norms: Container[str]) -> Step | None:
-    cast = source.match("X.type_as(LIKE)", value) or source.match("X.to(LIKE.dtype)", value)
-    value, like = (cast["X"], cast["LIKE"]) if cast else (value, None)
-    found = next(_norms(value, like, norms), None) or next(_sums(value), None)
-    return Step(statements, *found, like) if found and (not like or _is_view(like)) else None
-
-
-def _is_whole(step: Any) -> bool:
-    """Whether a sum has a gate, or a norm has a scale."""
-    return bool(step and step.terms[2 if step.norm is None else 1])
-
-
-def _steps(definition: Any, block: list[Any], norms: Container[str]) -> list[Step]:
-    steps: list[Step] = []
-    for place, statement in enumerate(block):
-        if not (isinstance(statement, ast.Return) or source.assigned(statement)):
-            continue
-        step = statement.value and _step([statement], statement.value, norms)
-        is_free = place > 0 and not (steps and steps[-1].statements[-1] is block[place - 1])
-        if is_free and not _is_whole(step):
-            value = source.inlined(definition, block, place)
-            longer = value and _step(block[place - 1 : place + 1], value, norms)
-            step = longer if _is_whole(longer) else step
-        steps += [step] if step else []
-    return steps
-
-
-def _joins(block: list[Any], total: Step, norm: Step, after: list[Step]) -> bool:
-    """In autograd the norm no longer follows from the sum, so only a further sum may read that."""
-    name = source.assigned(total.statements[-1])
-    is_next = block.index(norm.statements[0]) == block.index(total.statements[-1]) + 1
-    if not (name and is_next and total.norm is None and norm.norm is not None):
-        return False
-    others = [*norm.terms[1:], None if isinstance(norm.like, ast.Name) else norm.like]
-    if getattr(_bare(norm.terms[0]), "id", None) != name.id:
-        return False
-    if any(source.mentions(node, name) for node in filter(None, others)):
-        return False
-    rest = block[block.index(norm.statements[-1]) + 1 :]
-    reader = next((each for each in rest if source.mentions(each, name)), None)
-    if reader is None or source.match("H = H + Y", reader, H=name) is not None:
-        return reader is not None and source.mentions(reader, name) == 2
-    step = next((step for step in after if step.statements[-1] is reader), None)
-    is_sum = step and step.norm is None and not source.mentions(step.terms[1], name)
-    return bool(is_sum and getattr(source.assigned(reader), "id", None) == name.id)
-
-
 def _tuple(place: Any, *nodes: Any) -> Any:
-    parts = [node if isinstance(node, ast.AST) else ast.Constant(node) for node in nodes]
+    parts: Any = [node if isinstance(node, ast.AST) else ast.Constant(node) for node in nodes]
     return ast.fix_missing_locations(ast.copy_location(ast.Tuple(parts, ast.Load()), place))
 
 
 def _terms(nodes: list[Any]) -> list[Any]:
-    return [node and _tuple(node, _bare(node), _bare(node) is not node) for node in nodes]
+    return [node and _tuple(node, bare(node), bare(node) is not node) for node in nodes]
 
 
 def _hoisted(step: Step) -> list[Any]:
     """Statements that give a name to a branch that is a call, here and in the original."""
     call = step.terms[1]
-    if step.norm is not None or _is_view(_bare(call)):
+    if step.norm is not None or is_view(bare(call)):
         return []
     name = source.fill("NAME", call, NAME=f"_apex_branch_{call.lineno}")
     for statement in step.statements:
@@ -275,7 +161,7 @@ def _alone(step: Step) -> list[Any]:
         norm = _tuple(first, step.norm, *terms[1:], step.like)
         template = f"_apex_modulated(self, {step.statements[-1].lineno}, X, NORM)"
         call = source.fill(template, first, X=terms[0], NORM=norm)
-    elif _is_whole(step):
+    elif is_whole(step):
         call = source.fill(
             "_apex_gated_sum(self, SUM)", first, SUM=_tuple(first, *terms, step.like)
         )
@@ -286,12 +172,12 @@ def _alone(step: Step) -> list[Any]:
 
 def _together(total: Step, norm: Step) -> list[Any]:
     first, x = total.statements[0], norm.terms[0]
-    keeps = getattr(norm.like, "id", None) == _bare(x).id
+    keeps = getattr(norm.like, "id", None) == bare(x).id
     holes = {
         "SUM": _tuple(first, *_terms(total.terms), total.like),
         "NORM": _tuple(first, norm.norm, *_terms(norm.terms[1:]), None if keeps else norm.like),
     }
-    line, widens = norm.statements[-1].lineno, _bare(x) is not x
+    line, widens = norm.statements[-1].lineno, bare(x) is not x
     template = f"_apex_sum_and_norm(self, {line}, SUM, {widens}, NORM, {keeps})"
     fused = [_taking(total, "_apex_fused[1]"), _taking(norm, "_apex_fused[0]")]
     return _guarded(source.fill(template, first, **holes), fused, [*_alone(total), *_alone(norm)])
@@ -299,13 +185,13 @@ def _together(total: Step, norm: Step) -> list[Any]:
 
 def _rewrite(definition: Any, namespace: Any, norms: Container[str], inside: bool) -> bool:
     """`inside` tells whether a child modulates. Elsewhere a product in a sum is seldom a gate."""
-    found = [(block, _steps(definition, block, norms)) for block in source.blocks(definition)]
-    if not (inside or any(step.norm and _is_whole(step) for _, steps in found for step in steps)):
+    found = [(block, steps_in(definition, block, norms)) for block in source.blocks(definition)]
+    if not (inside or any(step.norm and is_whole(step) for _, steps in found for step in steps)):
         return False
     plans, changed = [], False
     for block, steps in found:
         while steps:
-            is_pair = len(steps) > 1 and _joins(block, steps[0], steps[1], steps[2:])
+            is_pair = len(steps) > 1 and joins(block, steps[0], steps[1], steps[2:])
             plans.append((block, steps[: 1 + is_pair]))
             steps = steps[1 + is_pair :]
     for block, steps in plans:

@@ -170,7 +170,7 @@ def _name_self(definition: Any, owner: int) -> bool:
     return True
 
 
-def _edit(facts: tuple[Any, ...], owner: int, definition: Any, namespace: dict[str, Any]) -> bool:
+def _edit(facts: Any, owner: int, definition: Any, namespace: dict[str, Any]) -> bool:
     if not _name_self(definition, owner):
         return False
     layers, split, norms, rotates = facts
@@ -220,7 +220,7 @@ def process(facts: Any, processor: Any, owner: nn.Module, /, *args: Any, **kwarg
     return copy(processor, owner, *args, **kwargs)
 
 
-def _rewrite(definition: ast.FunctionDef, namespace: Any, facts: tuple[Any, ...]) -> bool:
+def _rewrite(definition: ast.FunctionDef, namespace: Any, facts: Any) -> bool:
     changed = False
     for call in [node for node in ast.walk(definition) if isinstance(node, ast.Call)]:
         start = ast.Call(call.func, call.args[:1], [])

@@ -108,7 +108,7 @@ class Backward:
     def __init__(self, options: Any, needs: Needs, *tensors: Any) -> None:
         reference.check_needs(options, needs)
         self.options = options
-        dy, dtotal, h, x, gate, weight, bias, seed = tensors = self._completed(tensors)
+        dy, dtotal, h, x, gate, weight, bias, seed = self._completed(tensors)
         like = dtotal if dy is None else dy
         cols, gpu = like.shape[-1], get_gpu(like.get_device())
         samples = _samples(like, (gate, weight, bias))

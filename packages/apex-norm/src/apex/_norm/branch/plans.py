@@ -6,7 +6,7 @@ Types are the prelude's names, and None marks an absent tensor. `branch.cuh` exp
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from apex._core.errors import KernelUnavailable
 from apex._core.variant import Constant, Variant
@@ -83,6 +83,7 @@ def _variant(
     least = min(-(-cols // (32 * elements)) * 32, MOST_THREADS)
     choices = range(least, min(MOST_THREADS, least * 3 // 2) + 1, 32)
     row_threads = min(choices, key=lambda count: -vectors % count)
+    others: dict[str, Any] = {**constants, **{key: kind or "f32" for key, kind in matrices.items()}}
     return Variant.of(
         KERNELS / f"{name}.cu",
         parameters,
@@ -98,6 +99,5 @@ def _variant(
         CENTERED=form.centered,
         ZERO_CENTERED=form.zero_centered,
         DROPOUT=form.dropout,
-        **{key: kind or "f32" for key, kind in matrices.items()},
-        **constants,
+        **others,
     )

@@ -81,7 +81,7 @@ def backward(options: Any, needs: Needs, dy: Any, dtotal: Any, *saved: Any) -> T
     kept = _dropped(options, dh, seed)
     dx = kept if gate is None else kept * gate.to(dh.dtype)
     found = [dx.to(needs[0]) if needs[0] else None, dh.to(needs[1]) if needs[1] else None]
-    terms = None if x is None else kept * x.to(dh.dtype), dweight, dbias
+    terms: Any = None if x is None else kept * x.to(dh.dtype), dweight, dbias
     for term, parameter, need in zip(terms, (gate, weight, bias), needs[2:]):
         if need and term is None:
             found.append(torch.zeros_like(parameter, dtype=need))

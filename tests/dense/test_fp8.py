@@ -254,6 +254,42 @@ def test_four_bit_codes_are_rounded_as_their_decoded_values(device, nested, tran
     assert torch.equal(*found)
 
 
+@given(data=st.data())
+def test_a_copy_changes_no_bit_and_follows_each_write(device, needs_products, data):
+    needs_products(device, BF16)
+    shape = (1040, 2064) if device.type == "cuda" else (48, 80)
+    weight, transposed = torch.randn(shape).to(device, BF16), data.draw(st.booleans())
+    x = torch.randn(5, shape[not transposed]).to(weight).requires_grad_()
+    kept, places = always(weight), [st.integers(0, size - 1) for size in shape]
+    kept.copy = kept.blank_copy()
+    writes = [
+        lambda w, row, col: None,
+        lambda w, row, col: w[row, col].neg_(),
+        lambda w, row, col: w[row, col].fill_(1000),
+        lambda w, row, col: w[row].copy_(w[row].roll(8 * (col % 4 + 1))),
+        lambda w, row, col: w[row].neg_(),
+        lambda w, row, col: w.zero_(),
+    ]
+    for write in (writes[0], *data.draw(st.lists(st.sampled_from(writes), min_size=2, max_size=3))):
+        write(weight.data, *map(data.draw, places))
+        found = []
+        for each in (kept, always(weight)):
+            y = ours.fused_dense_function(x, each, transposed=transposed)
+            found.append(torch.cat([y, *torch.autograd.grad(y, x, y)], 1))
+        assert torch.equal(*found)
+
+
+def test_a_copy_is_used_and_checked(kernel_device):
+    weight = always(torch.randn(48, 32, device=kernel_device))
+    weight.copy, x = weight.blank_copy(), tensors(kernel_device)["x"]
+    assert ours.fused_dense_function(x, weight).any()
+    weight.copy[: 48 * 32] = 0
+    assert not ours.fused_dense_function(x, weight).any()
+    weight.copy = weight.copy[1:]
+    with pytest.raises(RuntimeError, match="weight.copy must be"):
+        ours.fused_dense_function(x, weight)
+
+
 def test_autocast_and_its_copies_of_fp32_weights(device, needs_products):
     needs_products(device, BF16)
     block, x = ours.FusedSwiGLU(32, 48, fp8="always").to(device), tensors(device)["x"]

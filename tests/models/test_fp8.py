@@ -2,11 +2,13 @@
 
 import copy
 import types
+import weakref
 
 import pytest
 import torch
 
 import apex
+from apex._models.rules.fp8_weights import copies_in
 from tests.models import replaying
 from tests.models.architectures import build, outcome
 from tests.models.packed import needs_packing, real_batch
@@ -127,6 +129,24 @@ def test_a_recomputed_layer_gives_the_same_bits(kernel_device, monkeypatch, lora
     assert report.calls(FP8).fused > 14
 
 
+@pytest.mark.parametrize("room, memory", [(2**40, None), (2**40, "least"), (10**4, None)])
+def test_frozen_weights_get_copies_only_where_there_is_room(
+    kernel_device, monkeypatch, room, memory
+):
+    replaying.Card(monkeypatch, room)
+    model, batch = llama(kernel_device, True), real_batch("right", kernel_device, (4, 4))
+    twin = fused(model)[0]
+    expected = outcome(twin, batch)
+    assert not list(copies_in(twin))  # Without checkpointing, nothing could give way to them.
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    twin = fused(model, memory=memory)[0]
+    assert_same(outcome(twin, batch), expected)
+    copies = list(map(weakref.ref, copies_in(twin)))
+    assert len(copies) == 14 * (room > 10**4 and not memory)
+    apex.unfuse(twin)
+    assert [each for each in copies if each() is not None] == []
+
+
 def merge_adapter(model):
     """The base is then all that there is, and stays so when the adapter applies again."""
     model.merge_adapter()
@@ -161,12 +181,13 @@ def test_replay_sees_a_write_through_data(kernel_device, monkeypatch, write):
     replaying.always(kernel_device, monkeypatch)
     model, batch = llama(kernel_device, True), real_batch("right", kernel_device, (6, 6))
     twin, report = fused(model, graphs=True, unpad=False)
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
     for _ in range(8):
         before = {
             name: value if value is None else value.clone()
             for name, value in outcome(twin, batch).items()
         }
-    assert report.calls(GRAPH).fused
+    assert report.calls(GRAPH).fused and len(list(copies_in(twin))) == 14
     assert_same(before, outcome(fused(model)[0], batch))
     for each in (twin, model):
         write(each)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -15,13 +14,12 @@ from apex._core.compat.state import in_function
 from apex._core.modes import PLAIN_TYPES
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Term, attribute_name, given, match, unknown
-from apex._fuse.rule import public
-from apex._fuse.swap import count, fusion_of, is_bare, part_of
+from apex._fuse.swap import fusion_of, is_bare, part_of
 
 # The rules whose modules say what their calls would do, as a `Dense`.
 LORA, FOUR_BITS = "LoRA", "four bits"
-# The rule that marks a layer for FP8 products.
-FP8, FP8_WEIGHT = "FP8", "apex.fused_dense:Fp8Weight"
+# The rule that marks a layer for FP8 products. Its `part` takes the weight, and gives it that format.
+FP8 = "FP8"
 # Up to here bitsandbytes decodes inside its product, and so moves a ninth of the bytes.
 _FEW_TOKENS = 64
 
@@ -120,25 +118,12 @@ class _Pause(threading.local):
 fp8_pause = _Pause()
 
 
-@functools.lru_cache(maxsize=None)
-def _counted_fp8_weight() -> Any:
-    class Counted(public(FP8_WEIGHT)):  # type: ignore[misc]
-        def suits(self, x: Tensor) -> bool:
-            objection = self.objection(x)
-            count(self.layer, FP8, objection)
-            return objection is None
-
-    return Counted
-
-
 def in_format(module: nn.Module, weight: Any) -> Any:
     """What the dense functions are to get for this layer's weight."""
     fusion = fusion_of(module)
     if fusion is None or FP8 not in fusion.offers or fp8_pause.is_on:
         return weight
-    weight = _counted_fp8_weight()(weight, fusion.options.fp8 == "always")
-    weight.layer = module
-    return weight
+    return fusion.offers[FP8].part(module, weight)
 
 
 def formatted_linear_of(module: Any) -> Linear | None:

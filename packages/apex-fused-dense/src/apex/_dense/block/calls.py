@@ -35,7 +35,11 @@ def call_block(operator: Any, options: op.Options, x: Tensor, *parameters: Any) 
         for start in range(0, len(parameters), each):
             weight = parameters[start]
             if isinstance(weight, Fp8Weight):
-                formats += [weights.FP8] if isinstance(x, Tensor) and weight.suits(x) else []
+                if isinstance(x, Tensor) and weight.suits(x):
+                    # A compiler would not know that a call writes to the copy.
+                    has_copy = weight.copy is not None and not modes.is_traced()
+                    formats.append(weights.FP8_WITH_COPY if has_copy else weights.FP8)
+                    tensors += [weight.copy] if has_copy else []
                 weight = weight.stored
             copy = casts.copy_of(weight, x.dtype) if precast else None
             numbers, stored = weights.flatten(weight, copy)

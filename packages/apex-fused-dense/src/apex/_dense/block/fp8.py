@@ -2,7 +2,8 @@
 
 The tensor cores need both factors to be contiguous along the axis that they sum over, and can apply
 a scale only to the other axis. So a matrix is either `rounded`, with a scale for each row, or
-`turned`, which also transposes it. Nothing rounded outlives its pass. Backward gets the scales.
+`turned`, which also transposes it. Backward gets the scales and rounds again, unless the weight has
+a copy that forward has brought up to date.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from apex._dense.block.weights import Weight, with_term
+from apex._dense.block.weights import FourBit, Weight, with_term
 from apex._dense.fp8 import plain, planned
-from apex._dense.fp8.plans import WIDEST_GATE
+from apex._dense.fp8.plans import WIDEST_GATE, copy_parts
 from apex._dense.steps.planned import Planned
 
 
@@ -33,20 +34,32 @@ class Input:
 class Fp8(Weight):
     needs_cast, is_fp8 = False, True
 
-    def __init__(self, inner: Weight) -> None:
+    def __init__(self, inner: Weight, copy: Any) -> None:
         super().__init__(inner.stored, inner.transposed)
-        self.inner, self.input, self.owns_input = inner, Input(), True
-        self.scales: Any = None  # Those of the stored rows.
+        self.inner, self.copy, self.input, self.owns_input = inner, copy, Input(), True
+        self.scales: Any = (
+            None  # Those of the stored rows, unless forward has left them in the copy.
+        )
         self.dz: Any = None
 
     def check(self, require: Callable[..., Any], shape: Sequence[Any], dtypes: Any) -> None:
         self.inner.check(require, shape, dtypes)
+        if self.copy is not None:
+            require("weight.copy", self.copy, copy_parts(*self.shape())[-1:], (torch.uint8,))
+            if (
+                isinstance(self.inner, FourBit)
+                or self.copy.storage_offset()
+                or self.copy.stride(0) != 1
+            ):
+                raise RuntimeError("an FP8 weight's copy must come from its blank_copy()")
 
     def shape(self) -> Any:
         return self.inner.shape()
 
     def _factor(self, steps: Any, dtype: torch.dtype, turned: bool) -> Any:
         source, narrow = self.inner.source(steps), _narrow(steps)
+        if self.copy is not None and self.scales is None and narrow is not plain:
+            return narrow.kept(self.copy, self.shape())[turned]
         if not turned or self.scales is None:
             rounded = narrow.rounded(source, dtype)
             self.scales = rounded.scales
@@ -57,6 +70,8 @@ class Fp8(Weight):
             self.input.rounded = _narrow(steps).rounded(x, x.dtype)
         if self.stored.due is not None:
             self.input.scales = self.input.rounded.scales
+        if self.copy is not None and _narrow(steps) is not plain:
+            _narrow(steps).refresh(self.copy, self.inner.source(steps), x.dtype)
         self.factor = self._factor(steps, x.dtype, self.transposed)
 
     def forward(self, steps: Any, x: Any, bias: Any = None, term: Any = None) -> Any:
@@ -100,7 +115,7 @@ def kept(layers: Sequence[Any]) -> list[Any]:
     for layer in layers:
         weight = layer.weight
         if weight.is_fp8:
-            found.append(weight.scales if layer.passes_on and not weight.transposed else None)
+            found.append(weight.scales if layer.passes_on else None)
             found.append(weight.input.scales if weight.owns_input else None)
     return found
 

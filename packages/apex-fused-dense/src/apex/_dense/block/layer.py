@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from apex._dense.block.fp8 import Fp8
 from apex._dense.block.lora import Adapter
-from apex._dense.block.weights import FP8, Operand, Weight, read_weight
+from apex._dense.block.weights import FP8, FP8_WITH_COPY, Operand, Weight, read_weight
 
 
 class Linear:
@@ -94,9 +94,10 @@ def read_layers(options: Any, operands: Sequence[Operand]) -> list[Linear]:
     numbers, remaining = list(options.formats), list(operands)
     layers: list[Linear] = []
     while remaining:
-        is_fp8 = numbers[:1] == [FP8] and numbers.pop(0)
+        fp8 = numbers.pop(0) if numbers and numbers[0] in (FP8, FP8_WITH_COPY) else None
+        copy = remaining.pop(0).value if fp8 == FP8_WITH_COPY else None
         weight = read_weight(numbers, remaining, options.transposed)
-        weight = Fp8(weight) if is_fp8 else weight
+        weight = weight if fp8 is None else Fp8(weight, copy)
         bias, adapter = remaining.pop(0), None
         if options.scales:
             a, b, mask = remaining.pop(0), remaining.pop(0), remaining.pop(0)

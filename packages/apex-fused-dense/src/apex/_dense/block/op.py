@@ -12,7 +12,7 @@ from apex._core.declare import Needs, Operator
 from apex._dense.activations import FROM_INPUT, GELU_ERF, GELU_TANH, NONE, RELU, SIGMOID, SILU
 from apex._dense.block import passes
 from apex._dense.block.layer import read_layers
-from apex._dense.block.weights import FOUR_BIT, FP8, Operand
+from apex._dense.block.weights import FOUR_BIT, FP8, FP8_WITH_COPY, Operand
 from apex._dense.checks import CASTABLE, check_input, describe
 from apex._dense.four_bit import FourBitWeight
 from apex._dense.steps import plain
@@ -119,7 +119,8 @@ def _cast(options: Options, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
 
 def _needs_own_backward(options: Options) -> bool:
     """Autograd would keep a hidden tensor or a decoded weight, and would round no gradient."""
-    return options.recompute or FOUR_BIT in options.formats or FP8 in options.formats
+    narrow = [kind for kind in options.formats if kind in (FOUR_BIT, FP8, FP8_WITH_COPY)]
+    return options.recompute or bool(narrow)
 
 
 def reference(options: Options, x: Tensor, *parameters: Any) -> Any:

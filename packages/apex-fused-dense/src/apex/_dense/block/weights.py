@@ -16,7 +16,9 @@ from apex._dense.checks import CASTABLE, describe
 from apex._dense.four_bit import FourBitWeight, NestedScales
 
 PLAIN, FOUR_BIT, PRECAST = range(3)
-FP8 = -1  # It stands before the numbers of another format, none of which is negative.
+# These stand before the numbers of another format, none of which is negative. The second also has a
+# tensor, its copy, before that format's.
+FP8, FP8_WITH_COPY = -1, -2
 
 
 class Operand:

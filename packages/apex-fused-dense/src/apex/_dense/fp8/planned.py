@@ -1,4 +1,7 @@
-"""The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program."""
+"""The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program.
+
+Only kernels use a weight's copy: `refresh` makes it match the weight, and `kept` gives its two forms.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from apex._core.gpu import get_gpu
 from apex._core.tensors import ceil_div, type_name
 from apex._dense.four_bit import FourBitWeight, coded_arguments
 from apex._dense.fp8 import plans
@@ -52,8 +56,31 @@ class Steps:
     def rounded(self, source: Any, dtype: torch.dtype) -> Rounded:
         out, (kind, arrays, shifts) = self._blank(source.shape), _read(source, dtype)
         rows, cols = out.values.rows, out.values.cols
-        self._steps.launch(plans.rows(kind, cols), rows, (*arrays, *out[:2]), *shifts, cols)
+        self._steps.launch(
+            plans.rows(kind, cols), rows, (*arrays, *out[:2], None, None), *shifts, cols
+        )
         return out
+
+    def kept(self, copy: Array, shape: Sequence[int]) -> tuple[Rounded, Rounded]:
+        (rows, cols), starts = shape, plans.copy_parts(*shape)
+        floats, part = copy._replace(dtype=torch.float32), self._steps.part
+        return (
+            Rounded(part(copy, starts[0], (rows, cols)), part(floats, starts[2] // 4, (rows,))),
+            Rounded(part(copy, starts[1], (cols, rows)), part(floats, starts[3] // 4, (cols,))),
+        )
+
+    def refresh(self, copy: Array, source: Array, dtype: torch.dtype) -> None:
+        (rows, cols), (kind, arrays, shifts) = source.shape, _read(source, dtype)
+        rounded, turned = self.kept(copy, source.shape)
+        stale, hashes = (copy.columns(start, 1) for start in plans.copy_parts(rows, cols)[4:6])
+        variant = plans.rows(kind, cols, kept=True)
+        self._steps.launch(variant, rows, (*arrays, *rounded[:2], hashes, stale), *shifts, cols)
+        tiles, strips = plans.turn_grid(rows, cols)
+        blocks = min(tiles, plans.KEPT_BLOCKS_PER_SM * get_gpu(self._steps.device).sm_count)
+        arrays = (*arrays, rounded.scales, *turned[:2], stale)
+        self._steps.launch(
+            plans.turn_kept(kind), blocks, arrays, *shifts, rows, cols, strips, tiles
+        )
 
     def _turned(
         self, source: Any, dtype: Any, own: Array, other: Any = None, *, shares: bool

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ NUMBERS, CODES, E4M3 = range(3)
 MULTIPLE = 16  # The tensor cores take lines of so many bytes.
 WIDEST = 2**16  # A block holds a whole row.
 WIDEST_GATE = 2**15
+KEPT_BLOCKS_PER_SM = 4
 _TURN_THREADS, _TURN_ACROSS = 64, 8  # The fastest of a sweep on an H100, as are the batches.
 
 
@@ -35,9 +38,9 @@ def _by_row(name: str, parameters: str, cols: int, batch: int, **constants: int 
     return Variant.of(KERNELS / f"{name}.cu", parameters, threads=threads, BATCH=batch, **constants)
 
 
-def rows(source: Source, cols: int) -> Variant:
+def rows(source: Source, cols: int, kept: bool = False) -> Variant:
     batch = 8 if source.kind == CODES else 4
-    return _by_row("fp8_rows", "PPPPPP PP ii i", cols, batch, **source.constants())
+    return _by_row("fp8_rows", "PPPPPP PPPP ii i", cols, batch, KEPT=kept, **source.constants())
 
 
 def gate_forward(dtype: str, activation: int, cols: int) -> Variant:
@@ -58,6 +61,20 @@ def turn(source: Source, common: bool, coarse: bool) -> Variant:
         COARSE=coarse,
         **source.constants(),
     )
+
+
+def turn_kept(source: Source) -> Variant:
+    like = turn(source, common=True, coarse=False)
+    return replace(like, source=KERNELS / "fp8_turn_kept.cu", parameters="PPPPPP PPPP ii iiII")
+
+
+def copy_parts(rows: int, cols: int) -> list[int]:
+    """Where the parts of a weight's kept copy start, in bytes, and where the last one ends.
+
+    They are the rounded values and the turned ones, the scales of each, the flags and the hashes.
+    """
+    hashes = rows * -(-cols // (8 * 4 * 32))  # At most so many warps share a row.
+    return [0, *itertools.accumulate((rows * cols,) * 2 + (4 * rows, 4 * cols, 16, 8 * hashes))]
 
 
 def turn_grid(rows: int, cols: int) -> tuple[int, int]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from apex._core import modes
 from apex._core.compat import state
 from apex._core.gpu import get_gpu
+from apex._dense.checks import describe
 from apex._dense.four_bit import FourBitWeight
-from apex._dense.fp8.plans import MULTIPLE, WIDEST
+from apex._dense.fp8.plans import MULTIPLE, WIDEST, copy_parts
 
 # A product saves the time in which memory moves one byte for so many of its multiplications. It
 # pays with these bytes for each element of its input and output, and for its further launches.
@@ -35,10 +36,22 @@ class Fp8Weight:
     `stored` is a tensor or a `FourBitWeight`. It stays as it is and gets its gradient as usual, and
     each pass rounds it anew. With `always`, every product whose widths allow it is rounded, and a
     device without FP8 emulates that.
+
+    `copy` may be a `blank_copy`, in which calls keep the rounded forms of a tensor that seldom
+    changes. Each forward still reads the tensor, and rounds the rows whose hashes differ.
     """
 
-    def __init__(self, stored: Tensor | FourBitWeight, always: bool = False) -> None:
-        self.stored, self.always = stored, always
+    def __init__(
+        self, stored: Tensor | FourBitWeight, always: bool = False, copy: Tensor | None = None
+    ) -> None:
+        self.stored, self.always, self.copy = stored, always, copy
+
+    def blank_copy(self) -> Tensor:
+        """Memory for `copy`: about two bytes for each element. It serves one stream at a time."""
+        stored = self.stored
+        if not isinstance(stored, Tensor) or stored.dim() != 2:
+            raise ValueError(f"only a matrix can have a copy, got {describe(stored)}")
+        return stored.new_zeros(copy_parts(*stored.shape)[-1], dtype=torch.uint8)
 
     @staticmethod
     def lack(x: Tensor) -> str | None:

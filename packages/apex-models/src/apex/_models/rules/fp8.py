@@ -1,11 +1,12 @@
 """Marks the linear layers whose products may run in FP8, and runs those that no other rule joins.
 
 They are the layers inside a list of like layers, which leaves out a model's head, but for routers
-and adapters. Nothing is kept from call to call, so any write to a weight takes effect at once.
+and adapters. Every call reads the weights, so any write to one takes effect at once.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from typing import Any, Iterator
@@ -14,28 +15,31 @@ import torch
 from torch import Tensor, nn
 
 from apex._fuse.options import Options
-from apex._fuse.parts.linear import FP8, FP8_WEIGHT, fp8_pause, parameters_of
+from apex._fuse.parts.linear import FP8, fp8_pause, parameters_of
 from apex._fuse.report import FuseReport
 from apex._fuse.rule import Replacement, Rule, Unproven, Wrapper, is_plain, public
-from apex._fuse.swap import fusion_of
 from apex._models.libraries import bitsandbytes, peft
+from apex._models.rules.fp8_weights import FP8_WEIGHT, Weights
 from apex._models.tower import tower
 
 _KERNEL = "apex.fused_dense:fused_dense_function"
 
 
-def _is_always(options: Options) -> bool:
-    return options.fp8 == "always"
+class _Mark(Wrapper):
+    """Leaves a four-bit layer to its own rule."""
+
+    part: Any
 
 
-def _forward(module: nn.Module, x: Tensor) -> Any:
+def _forward(weights: Weights, module: nn.Module, x: Tensor) -> Any:
     linear = parameters_of(module)
     if linear is None:
         raise Unproven("it is no longer a plain linear layer, or its weight is sharded")
-    weight = public(FP8_WEIGHT)(linear.weight, _is_always(fusion_of(module).options))  # type: ignore[union-attr]
+    weight = public(FP8_WEIGHT)(linear.weight, weights.always)
     objection = "FP8 is paused for a proof" if fp8_pause.is_on else weight.objection(x)
     if objection is not None:
         raise Unproven(objection)
+    weight.copy = weights.copy_for(module, weight, x)
     return public(_KERNEL)(x, weight, linear.bias, transposed=linear.transposed)
 
 
@@ -64,9 +68,10 @@ def _why_not_here(model: nn.Module) -> str | None:
 def rules_for(model: nn.Module, options: Options, report: FuseReport) -> list[Rule]:
     if not options.fp8:
         return []
+    weights = Weights(options)
     layers = [layer for each in tower.find(model) for layer in each]
     try:
-        objection = None if _is_always(options) else _why_not_here(model)
+        objection = None if weights.always else _why_not_here(model)
     except Unproven as reason:
         objection = str(reason)
     objection = objection or ("the model has no list of like layers" * (not layers))
@@ -78,14 +83,17 @@ def rules_for(model: nn.Module, options: Options, report: FuseReport) -> list[Ru
     words = getattr(getattr(model, "config", None), "vocab_size", None)
     modules = (module for layer in layers for module in _candidates(layer))
     inside = {id(module) for module in modules if getattr(module, "out_features", -1) != words}
+    mark = _Mark()
+    mark.part = weights.formatted
 
     def offer(module: nn.Module) -> Replacement | Wrapper | None:
         is_coded = bitsandbytes.is_four_bit(module)
         linear = parameters_of(module) if id(module) in inside and not is_coded else None
         if linear is None:
-            return Wrapper() if is_coded and id(module) in inside else None
-        if public(FP8_WEIGHT)(linear.weight, _is_always(options)).least_tokens() == math.inf:
+            return mark if is_coded and id(module) in inside else None
+        if public(FP8_WEIGHT)(linear.weight, weights.always).least_tokens() == math.inf:
             raise Unproven("it is too narrow to gain from FP8, or a width is no multiple of 16")
-        return Replacement(_forward)
+        weights.add(module, linear.weight)
+        return Replacement(functools.partial(_forward, weights), part=weights.formatted)
 
     return [Rule(FP8, offer, [_KERNEL, FP8_WEIGHT])]

@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from apex._core import compat
 from apex._core.compat.tensors import version_of
 from apex._models.libraries.bitsandbytes import tensors_of_states
+from apex._models.rules.fp8_weights import copies_in
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments
 
@@ -138,7 +139,10 @@ class Kept:
     def sizes(self) -> tuple[int, int]:
         """The bytes that it holds beside weights and arguments: in all, and for attention alone."""
         free = [*self._layer.parameters(), *self._layer.buffers(), *self._given.tensors()]
-        known = {0, *map(_address, (*free, *tensors_of_states(self._layer)))}
+        known = {
+            0,
+            *map(_address, (*free, *tensors_of_states(self._layer), *copies_in(self._layer))),
+        }
         results = [each.result for each in self._attentions.values()]
 
         def total(places: Any) -> int:

@@ -13,6 +13,7 @@ from apex._core.compat.modules import tree_flatten
 from apex._core.compat.training import after_this_backward
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import count
+from apex._models.rules.fp8_weights import Weights
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments
 from apex._models.tower.memory.kept import Kept
@@ -119,6 +120,7 @@ class _Measurement:
             cuda.reset_peak(device)
         self._device, self.extent, self.is_complete = device, extent, False
         self._start = self._peak = cuda.memory(device).allocated
+        self._copies = Weights.made
 
     def _look(self) -> None:
         """More than once, since programs reset the peak too."""
@@ -137,7 +139,7 @@ class _Measurement:
 
     def need(self) -> int:
         self._look()
-        return self._peak - self._start
+        return max(0, self._peak - self._start - (Weights.made - self._copies))
 
 
 class Plan:

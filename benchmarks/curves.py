@@ -106,7 +106,7 @@ def train_once(args: argparse.Namespace, name: str, beta2: float, seed: int) -> 
     passages = passages[torch.randperm(len(passages), generator=torch.manual_seed(seed))]
     model = make_model(args.pretrained).eval()  # Without dropout.
     if name in PRODUCTS:
-        apex.fuse(model, fp8=PRODUCTS[name])
+        apex.fuse(model, memory=False, fp8=PRODUCTS[name])
     optimizer, batch = make_optimizer(model, name, beta2), passages[:ROWS].clone()
     params, causal = list(model.parameters()), batch.new_ones(1, 1, LENGTH, LENGTH).tril().bool()
 

@@ -286,7 +286,7 @@ def test_a_copy_is_used_and_checked(kernel_device):
     weight.copy[: 48 * 32] = 0
     assert not ours.fused_dense_function(x, weight).any()
     weight.copy = weight.copy[1:]
-    with pytest.raises(RuntimeError, match="weight.copy must be"):
+    with pytest.raises(RuntimeError, match="copy must be"):
         ours.fused_dense_function(x, weight)
 
 

@@ -130,8 +130,8 @@ class FusedSwiGLU(nn.Module):
         if _is_bare(gate) and _is_bare(up) and _is_bare(down):
             weights: Any = gate.weight, up.weight, down.weight
             weights = [as_asked(weight, self.fp8) for weight in weights] if self.fp8 else weights
-            biases = gate.bias, up.bias, down.bias
-            return gated_mlp(input, *weights, *biases, recompute=self.recompute)
+            parameters = *weights, gate.bias, up.bias, down.bias
+            return gated_mlp(input, *parameters, recompute=self.recompute)
         y: Tensor = down(silu_gate(gate(input), up(input)))
         return y
 

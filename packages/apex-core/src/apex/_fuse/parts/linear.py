@@ -18,7 +18,7 @@ from apex._fuse.swap import fusion_of, is_bare, part_of
 
 # The rules whose modules say what their calls would do, as a `Dense`.
 LORA, FOUR_BITS = "LoRA", "four bits"
-# The rule that marks a layer for FP8 products. Its `part` takes the weight, and gives it that format.
+# The rule that marks a layer for FP8 products. Its `part` gives a weight that format.
 FP8 = "FP8"
 # Up to here bitsandbytes decodes inside its product, and so moves a ninth of the bytes.
 _FEW_TOKENS = 64

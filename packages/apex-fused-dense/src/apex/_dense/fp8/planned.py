@@ -1,6 +1,6 @@
 """The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program.
 
-Only kernels use a weight's copy: `refresh` makes it match the weight, and `kept` gives its two forms.
+Only kernels use a weight's copy. `refresh` brings it up to date, and `kept` gives its two forms.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from apex._core.variant import Variant
 from apex._dense.steps.plans import FORWARD, Plan
@@ -28,11 +28,11 @@ class Source(NamedTuple):
     scales: str = "f32"  # S
     decoded: str = "f32"  # D
 
-    def constants(self) -> dict[str, int | str]:
+    def constants(self) -> dict[str, Any]:
         return dict(zip(("SOURCE", "T", "N", "S", "D"), self))
 
 
-def _by_row(name: str, parameters: str, cols: int, batch: int, **constants: int | str) -> Variant:
+def _by_row(name: str, parameters: str, cols: int, batch: int, **constants: Any) -> Variant:
     batch = max(batch, -(-cols // (8 * 1024)))
     threads = 32 * -(-cols // (8 * batch * 32))
     return Variant.of(KERNELS / f"{name}.cu", parameters, threads=threads, BATCH=batch, **constants)

@@ -60,7 +60,7 @@ class Fp8Weight:
 
     def least_tokens(self) -> float:
         """From how many rows of input on its products run in FP8. That may be infinite."""
-        shape = getattr(self.stored, "shape", ())
+        shape: Any = getattr(self.stored, "shape", ())
         if len(shape) != 2 or [size for size in shape if size % MULTIPLE or not 0 < size <= WIDEST]:
             return math.inf
         if self.always:

@@ -150,7 +150,7 @@ def coded_linear(
 ) -> Tensor:
     """`linear` on the decoded weight or its transpose, plus `linear(*term)` unless that is None."""
     if term is not None:
-        bias, onto = None, linear(*term, bias, onto=onto)
+        bias, onto = None, linear(term[0], term[1], bias, onto=onto)
     matrix = decode(weight, x.dtype)
     return linear(x, matrix.t() if turned else matrix, bias, onto=onto)
 
@@ -198,7 +198,11 @@ def linear_activation(
 
     If `terms` has a pair (low, b), z also gets their narrow low @ b.T.
     """
-    z = linear(x, weight, onto=linear(*terms[0], bias)) if terms else linear(x, weight, bias)
+    z = (
+        linear(x, weight, onto=linear(terms[0][0], terms[0][1], bias))
+        if terms
+        else linear(x, weight, bias)
+    )
     return activate(z, activation), z if keep else None
 
 

@@ -170,8 +170,8 @@ class Planned:
     ) -> Array:
         chosen = coded.choice(self.device, x, weight, turned)
         narrow = term and (term[0], term[1].t())
-        if term and not (chosen and coded.takes_term(*narrow, turned)):
-            narrow, bias, onto = None, None, self.linear(*term, bias, onto=onto)
+        if term and not (chosen and coded.takes_term(narrow, turned)):
+            narrow, bias, onto = None, None, self.linear(term[0], term[1], bias, onto=onto)
         if chosen is None:
             matrix = self.decode(weight, x.dtype)
             return self.linear(x, matrix.t() if turned else matrix, bias, onto=onto)
@@ -222,7 +222,7 @@ class Planned:
         ):
             return a, z
         if terms:
-            z = self.linear(x, weight, onto=self.linear(*terms[0], bias))
+            z = self.linear(x, weight, onto=self.linear(terms[0][0], terms[0][1], bias))
             return self.activate(z, activation, spare=not keep), z if keep else None
         # The width counts without `keep` too, so that evaluation rounds as training does.
         offered = activation == RELU or (activation == GELU_TANH and not cols % _AUX_MULTIPLE)

@@ -41,8 +41,8 @@ def choice(device: int, left: Array, weight: FourBitWeight, by_rows: bool) -> Ch
     return Choice(kernel, clusters, height) if gains or is_forced else None
 
 
-def takes_term(low: Array, factor: Array, by_rows: bool) -> bool:
-    return joined_low([(low, factor)], by_rows) is not None
+def takes_term(term: tuple[Array, Array], by_rows: bool) -> bool:
+    return joined_low([term], by_rows) is not None
 
 
 def product(
@@ -62,7 +62,9 @@ def product(
     kernel, clusters, height = chosen
     tiles = ceil_div(rows, height) * ceil_div(cols, plans.CLUSTER * plans.CODED_COLS)
     mapped = [left, *(term or ())]
-    forms = [(rows, one.cols, one.strides[0], height // 2) for one in mapped[:2]]
+    forms: list[tuple[int, ...]] = [
+        (rows, one.cols, one.strides[0], height // 2) for one in mapped[:2]
+    ]
     forms += map(right_form, mapped[2:])
     codes, shifts = coded_arguments(weight)
     sizes = (*shifts, rows, cols, depth, term[0].cols if term else 0, height)

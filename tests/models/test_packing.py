@@ -328,7 +328,8 @@ def test_like_layers_with_adapters_share_one_proof(kernel_device, monkeypatch, n
     assert [pair.step(), pair.step()] == [0, 4]
 
 
-def test_a_call_of_a_layers_own_sees_the_padded_batch(kernel_device, monkeypatch):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_call_of_a_layers_own_sees_the_padded_batch(kernel_device, is_late, monkeypatch):
     model = build("llama", kernel_device)
     kind = type(model.model.layers[0])
     plain = kind.__call__
@@ -337,6 +338,7 @@ def test_a_call_of_a_layers_own_sees_the_padded_batch(kernel_device, monkeypatch
     def smeared(layer, x, *args, **kwargs):
         return plain(layer, x + x.cumsum(1), *args, **kwargs)
 
+    early = is_late and Pair(model, kernel_device)
     monkeypatch.setattr(kind, "__call__", smeared)
-    pair = Pair(model, kernel_device)
-    assert pair.step() + pair.step() == 0 and pair.declined("__call__")
+    pair = early or Pair(model, kernel_device)
+    assert pair.step() + pair.step() == 0 and (is_late or pair.declined("__call__"))

@@ -37,13 +37,16 @@ class Fusion:
     One without offers marks a module that the user has excluded, which no neighbour joins.
     """
 
-    __slots__ = ("call", "forward", "name", "offers", "options", "original", "part", "report")
+    __slots__ = (
+        "call", "forward", "name", "offers", "options", "original", "original_call", "part",
+        "report",
+    )  # fmt: skip
 
     def __init__(
         self, base: Any, offers: Mapping[str, Any], name: str, report: FuseReport, options: Any
     ) -> None:
         self.offers, self.name, self.report, self.options = offers, name, report, options
-        self.original, self.part = base.forward, None
+        self.original, self.original_call, self.part = base.forward, base.__call__, None
         self.forward = edited(base.forward, edits_of(offers))[0] or base.forward
         self.call: Any = None
         for rule, offer in offers.items():
@@ -97,10 +100,10 @@ def class_forward(module: nn.Module) -> Any:
     return forward if base is None else base.forward
 
 
-def probe(module: nn.Module, x: Tensor) -> Tensor:
-    """What the original `forward` gives for `x`, unseen by autograd and by dispatch modes."""
+def probe(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """What the original `forward` gives for them, unseen by autograd and by dispatch modes."""
     with torch.no_grad(), dispatch_modes_paused():
-        y: Tensor = class_forward(module)(module, x)
+        y: Tensor = class_forward(module)(module, *inputs)
     torch.clear_autocast_cache()  # It may now hold copies of weights that pass no gradient on.
     return y
 
@@ -213,8 +216,8 @@ def _subclass(base: Any) -> Any:
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         fusion = None if is_compiling() else self.__dict__.get(KEY)
-        is_wrapped = fusion and fusion.call is not None and not modes.is_traced()
-        if is_wrapped and _are_pytorchs(_functions(_FUNCTIONAL)):
+        is_wrapped = fusion and fusion.call is not None and base.__call__ is fusion.original_call
+        if is_wrapped and not modes.is_traced() and _are_pytorchs(_functions(_FUNCTIONAL)):
             return fusion.call(self, *args, **kwargs)  # type: ignore[union-attr]
         return base.__call__(self, *args, **kwargs)
 

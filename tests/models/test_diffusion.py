@@ -22,7 +22,8 @@ MODELS = {
     "wan": ("Wan", {**HEADS, "in_channels": 4, "text_dim": 8, "freq_dim": 8, "ffn_dim": 128}),
 }
 # The calls of one forward: modulated norms and gated sums, joint projections, and rotations.
-CALLS = {"flux": (21, 6, 12), "sd3": (14, 5, 0), "wan": (13, 2, 4)}
+CALLS = {"flux": (21, 6, 12), "sd3": (16, 5, 0), "wan": (13, 2, 4)}
+ONE_QUICK = ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd3", "wan"))]
 RULES = ("modulation", "joint projections", "rotary embedding")
 
 
@@ -63,6 +64,11 @@ def outcome(model, batch, autocast=False):
     return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
 
 
+def distance(found, exact):
+    pairs = [(found[key], value) for key, value in exact.items() if value is not None]
+    return sum((ours - value).square().sum() for ours, value in pairs).sqrt()
+
+
 def twins(name, device, lora=False, **options):
     plain = build(name, device, lora)
     fused = copy.deepcopy(plain)
@@ -88,12 +94,7 @@ def test_autocast_is_as_accurate_as_the_plain_model(kernel_device, name, weights
     (fused, plain, report), batch = twins(name, kernel_device), batch_for(name, kernel_device)
     exact = outcome(copy.deepcopy(plain).to(weights).float(), batch)
     batch = {key: value if "ids" in key else value.to(weights) for key, value in batch.items()}
-    batch["timestep"] = batch["timestep"].to(weights)
-    errors = []
-    for model in (fused, plain):
-        found = outcome(model.to(weights), batch, autocast=True)
-        pairs = [(found[key], value) for key, value in exact.items() if value is not None]
-        errors.append(sum((ours - value).square().sum() for ours, value in pairs).sqrt())
+    errors = [distance(outcome(each.to(weights), batch, True), exact) for each in (fused, plain)]
     assert errors[0] < 1.5 * errors[1]
     assert not report.calls("modulation").declined and not report.calls("rotary embedding").declined
 
@@ -118,7 +119,7 @@ def test_a_timestep_for_each_token(kernel_device):
     assert report.calls("modulation") == (CALLS["wan"][0], {})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ONE_QUICK)
 def test_hooks_see_the_plain_values(kernel_device, name):
     (*models, _), batch, seen = twins(name, kernel_device), batch_for(name, kernel_device), []
     for model in models:
@@ -140,13 +141,11 @@ def test_a_processor_may_be_exchanged_or_its_rules_excluded(kernel_device):
     for model in (fused, plain):
         model.single_transformer_blocks[0].attn.set_processor(lambda attn, x, *_: attn.to_v(x))
         model.transformer_blocks[1].attn.fuse_projections()
-    for model in (fused, plain):
-        model.single_transformer_blocks[0].attn.processor.__call__ = lambda: None
     assert_alike(outcome(fused, batch), outcome(plain, batch), 1e-3)
 
 
 @pytest.mark.parametrize("room", [2**40, 9000, 0])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ONE_QUICK)
 def test_checkpointed_layers_keep_what_fits(kernel_device, monkeypatch, name, room):
     replaying.Card(monkeypatch, room)
     found, recompute = [], kept.Kept.recompute

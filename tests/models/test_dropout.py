@@ -137,6 +137,24 @@ def test_architectures(kernel_device, monkeypatch, name, rate):
     assert_alike(found, outcome(plain, batch))
 
 
+def test_whispers_sums_on_both_sides_of_a_branch(kernel_device, monkeypatch):
+    whisper = pytest.importorskip("transformers.models.whisper.modeling_whisper")
+    sizes = {"d_model": WIDTH, "decoder_attention_heads": 2, "decoder_ffn_dim": WIDTH}
+    config = whisper.WhisperConfig(**sizes, dropout=0.2, attn_implementation="sdpa")
+    plain = whisper.WhisperDecoderLayer(config, 0).to(kernel_device)
+    fused, x = copy.deepcopy(plain), torch.randn(2, 5, WIDTH, device=kernel_device)
+    report = apex.fuse(fused)
+
+    def run(layer, x):
+        y = layer(x, encoder_hidden_states=x.cos())
+        return y[0] if isinstance(y, tuple) else y
+
+    found = step(fused, x, run)
+    assert report.calls("dropout") == (3, {})
+    monkeypatch.setattr(functional, "dropout", our_masks)
+    assert_alike(found, step(plain, x, run))
+
+
 class PreNorm(layers.Block):
     def forward(self, x):
         around = x

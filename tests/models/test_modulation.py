@@ -46,6 +46,26 @@ class Unshifted(Block):
         return self.affine(x) * (1 + scale)[:, :]
 
 
+class Twice(Block):
+    calls = 2
+
+    def forward(self, x, gate, scale, shift):
+        n = self.norm(x)
+        x = n * (1 + scale) + shift
+        y = n * (1 + gate) + scale
+        return x - y
+
+
+class Chained(Block):
+    calls = 1
+
+    def forward(self, x, gate, scale, shift):
+        n = self.norm(x)
+        shift = n * (1 + scale) + shift
+        y = n * (1 + gate) + shift
+        return self.norm(y) * (1 + scale)
+
+
 class Reusing(Block):
     """What the fused steps would skip is read again."""
 

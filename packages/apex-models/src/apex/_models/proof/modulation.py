@@ -6,6 +6,7 @@ Each may be spread over two statements, and may widen its terms and cast its res
 from __future__ import annotations
 
 import ast
+import copy
 from typing import Any, Container, Iterator, NamedTuple
 
 from apex._fuse.proof import source
@@ -108,6 +109,25 @@ def steps_in(definition: Any, block: list[Any], norms: Container[str]) -> list[S
             step = longer if is_whole(longer) else step
         steps += [step] if step else []
     return steps
+
+
+def twins_in(definition: Any, block: list[Any], norms: Container[str]) -> Iterator[list[Step]]:
+    """One norm that the next two statements modulate. Both steps begin with the norm's."""
+    for place, (made, first, second) in enumerate(zip(block, block[1:], block[2:]), 2):
+        name, target = source.assigned(made), source.assigned(first)
+        if not (name and target and source.assigned(second)) or source.mentions(second, target):
+            continue
+        steps: list[Any] = []
+        for statement in (first, second):
+            uses = source.reads(statement, name)
+            value = len(uses) == 1 and copy.deepcopy(statement.value, {id(uses[0]): made.value})
+            steps.append(value and _step([made, statement], value, norms))
+        is_dead = source.is_dead(definition, block, place, name)
+        if is_dead and all(
+            step and step.norm is getattr(made.value, "func", 0) and is_whole(step)
+            for step in steps
+        ):
+            yield steps
 
 
 def joins(block: list[Any], total: Step, norm: Step, after: list[Step]) -> bool:

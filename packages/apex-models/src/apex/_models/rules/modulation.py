@@ -17,7 +17,7 @@ from apex._fuse.parts.norm import ADAPTIVE, ADD, Norm, fits_branch, is_fused_nor
 from apex._fuse.proof import source
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
 from apex._fuse.swap import count
-from apex._models.proof.modulation import Step, bare, is_view, is_whole, joins, steps_in
+from apex._models.proof.modulation import Step, bare, is_view, is_whole, joins, steps_in, twins_in
 from apex._models.rules.narrowing import MODULATION as NAME
 from apex._models.rules.narrowing import dtype_for
 
@@ -155,19 +155,34 @@ def _taking(step: Step, value: str) -> Any:
     return source.fill(template, last, NAME=source.assigned(last))
 
 
-def _alone(step: Step) -> list[Any]:
+def _modulating(step: Step) -> Any:
     first, terms = step.statements[0], _terms(step.terms)
+    template = f"_apex_modulated(self, {step.statements[-1].lineno}, X, NORM)"
+    norm = _tuple(first, step.norm, *terms[1:], step.like)
+    return source.fill(template, first, X=terms[0], NORM=norm)
+
+
+def _alone(step: Step) -> list[Any]:
+    first = step.statements[0]
     if step.norm is not None:
-        norm = _tuple(first, step.norm, *terms[1:], step.like)
-        template = f"_apex_modulated(self, {step.statements[-1].lineno}, X, NORM)"
-        call = source.fill(template, first, X=terms[0], NORM=norm)
+        call = _modulating(step)
     elif is_whole(step):
-        call = source.fill(
-            "_apex_gated_sum(self, SUM)", first, SUM=_tuple(first, *terms, step.like)
-        )
+        terms = _tuple(first, *_terms(step.terms), step.like)
+        call = source.fill("_apex_gated_sum(self, SUM)", first, SUM=terms)
     else:
         return step.statements
     return _guarded(call, [_taking(step, "_apex_fused")], step.statements)
+
+
+def _twice(first: Step, second: Step) -> list[Any]:
+    """Normalizing again costs less than writing the plain norm and reading it twice."""
+    made, fused = (
+        first.statements[0],
+        [_taking(first, "_apex_first"), _taking(second, "_apex_fused")],
+    )
+    call = source.fill("None if _apex_first is None else CALL", made, CALL=_modulating(second))
+    start = source.fill("_apex_first = CALL", made, CALL=_modulating(first))
+    return [start, *_guarded(call, fused, [*first.statements, second.statements[-1]])]
 
 
 def _together(total: Step, norm: Step) -> list[Any]:
@@ -185,18 +200,22 @@ def _together(total: Step, norm: Step) -> list[Any]:
 
 def _rewrite(definition: Any, namespace: Any, norms: Container[str], inside: bool) -> bool:
     """`inside` tells whether a child modulates. Elsewhere a product in a sum is seldom a gate."""
-    found = [(block, steps_in(definition, block, norms)) for block in source.blocks(definition)]
-    if not (inside or any(step.norm and is_whole(step) for _, steps in found for step in steps)):
-        return False
-    plans, changed = [], False
-    for block, steps in found:
+    plans: list[Any] = []
+    for block in source.blocks(definition):
+        steps, twins = steps_in(definition, block, norms), list(twins_in(definition, block, norms))
+        plans += [(block, pair, _twice) for pair in twins]
+        taken = [statement for pair in twins for step in pair for statement in step.statements]
+        steps = [step for step in steps if not any(each in taken for each in step.statements)]
         while steps:
             is_pair = len(steps) > 1 and joins(block, steps[0], steps[1], steps[2:])
-            plans.append((block, steps[: 1 + is_pair]))
+            plans.append((block, steps[: 1 + is_pair], _together if is_pair else _alone))
             steps = steps[1 + is_pair :]
-    for block, steps in plans:
+    if not (inside or any(step.norm and is_whole(step) for plan in plans for step in plan[1])):
+        return False
+    changed = False
+    for block, steps, write in plans:
         start, stop = block.index(steps[0].statements[0]), block.index(steps[-1].statements[-1])
-        new = [*_hoisted(steps[0]), *(_together(*steps) if steps[1:] else _alone(steps[0]))]
+        new = [*_hoisted(steps[0]), *write(*steps)]
         changed |= new != block[start : stop + 1]
         block[start : stop + 1] = new
     return changed

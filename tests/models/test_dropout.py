@@ -70,6 +70,13 @@ class Reusing(Functional):
         return self.norm(h + x) * h
 
 
+class Viewing(Functional):
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        x = x + self.dropout(self.inner(x))
+        return x.transpose(0, 1).view(-1, WIDTH)
+
+
 def step(module, x, run=lambda module, x: module(x)):
     torch.manual_seed(1)
     module.zero_grad()
@@ -79,8 +86,10 @@ def step(module, x, run=lambda module, x: module(x)):
     return {"loss": y, "x": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
 
 
+@pytest.mark.no_launch
 @pytest.mark.parametrize(
-    ("kind", "calls"), [(Functional, 2), (Asking, 1), (AskingDecorated, 0), (Reusing, 0)]
+    ("kind", "calls"),
+    [(Functional, 2), (Asking, 1), (AskingDecorated, 0), (Reusing, 0), (Viewing, 0)],
 )
 def test_spellings(kernel_device, monkeypatch, kind, calls):
     plain, x = kind().to(kernel_device), torch.randn(3, 5, WIDTH, device=kernel_device)
@@ -168,6 +177,12 @@ class Nested(layers.Block):
         return x
 
 
+class Detaching(layers.Block):
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.inner(y).detach()
+
+
 class Showing(layers.Block):
     def forward(self, x):
         y = self.norm(x)
@@ -175,7 +190,9 @@ class Showing(layers.Block):
         return x + self.inner(y)
 
 
-@pytest.mark.parametrize(("kind", "calls"), [(PreNorm, 1), (Nested, 1), (Showing, 0)])
+@pytest.mark.parametrize(
+    ("kind", "calls"), [(PreNorm, 1), (Nested, 1), (Detaching, 1), (Showing, 0)]
+)
 def test_the_gradient_around_a_norm(kernel_device, kind, calls):
     plain, x = kind().to(kernel_device), torch.randn(3, WIDTH, device=kernel_device)
     fused = copy.deepcopy(plain)

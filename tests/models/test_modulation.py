@@ -97,6 +97,52 @@ class ScaledByTheSum(Block):
         return x
 
 
+class Rebinding(Block):
+    calls = 1
+
+    def forward(self, x, gate, scale, shift):
+        self.gate = gate
+        n = self.norm(x) * (1 + scale) + shift
+        return x + self.gate * self.branch(n)
+
+    def branch(self, x):
+        self.gate = 2 * self.gate
+        return x
+
+
+class Overwriting(Block):
+    calls = 0
+
+    def forward(self, x, gate, scale, shift):
+        own = 2 * scale
+        n = self.norm(x) * (1 + own) + shift
+        own += 1
+        return self.norm(n * own) * (1 + gate)
+
+
+class Viewing(Block):
+    calls = 1
+
+    def forward(self, x, gate, scale, shift):
+        y, x = self.inner(x), x.mT.contiguous().mT
+        x = x + gate * y
+        x = x.mT.view(2, -1).view(2, 3, WIDTH)
+        return self.norm(x) * (1 + scale)
+
+
+class Detaching(Block):
+    """The scale, the shift and the norm's parameters get no gradient, not even zeros."""
+
+    calls = 2
+
+    def forward(self, x, gate, scale, shift):
+        x = x + gate * self.inner(x)
+        n = self.affine(x) * (1 + scale) + shift
+        n = n.detach()
+        x = x + n
+        return x
+
+
 def run(module, *inputs):
     module.zero_grad()
     leaves = [x.clone().requires_grad_() for x in inputs]

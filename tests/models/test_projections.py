@@ -102,6 +102,19 @@ class SideBySide(nn.Module):
         return 2 * self.out(both)
 
 
+class Overwriting(SideBySide):
+    def forward(self, a, b, dim):
+        both = torch.cat([a, b], dim=dim)
+        y = self.out(both)
+        a += y
+        return a
+
+
+def test_parts_that_are_written_later_are_concatenated():
+    assert "concatenated input" in apex.fuse(SideBySide()).swapped[""]
+    assert "concatenated input" not in apex.fuse(Overwriting()).swapped.get("", "")
+
+
 @pytest.mark.parametrize(
     ("widths", "dim", "is_hooked", "calls"),
     [((8, 16), -1, 0, 1), ((8, 16), 2, 1, 0), ((4, 20), 2, 0, 0), ((24, 24), 1, 0, 0)],

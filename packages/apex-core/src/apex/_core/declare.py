@@ -35,6 +35,7 @@ class Operator:
     `inputs`        Their names. The last may be `*name`, for any number.
     `results`       Their names.
     `constants`     The inputs that get no gradient, and the results that pass none on.
+    `first_only`    The inputs that reach only the first result, and get no gradient without it.
     `check`         `(options, *inputs) -> options`. Reads metadata only. It raises, or returns the
                     options with defaults and dtypes settled, which is how all below get them.
     `reference`     `(options, *inputs) -> result or results`, in differentiable PyTorch.
@@ -72,6 +73,7 @@ class Operator:
         inputs: str,
         results: str,
         constants: str = "",
+        first_only: str = "",
         check: Callable[..., Any],
         reference: Callable[..., Any],
         extras: Callable[..., Tensors] | None = None,
@@ -90,6 +92,7 @@ class Operator:
         self.types = field_types(Options)
         self.inputs, self.results = tuple(inputs.split()), tuple(results.split())
         self.constants, self.count = tuple(constants.split()), len(self.results)
+        self.first_only = [self.inputs.index(name) for name in first_only.split()]
         self.check, self.reference, self.extras = check, reference, extras
         self.Forward, self.Backward = forward, backward
         self.saves, self.reference_backward = saves, reference_backward

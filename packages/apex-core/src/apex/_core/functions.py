@@ -79,7 +79,11 @@ def eager_function(operator: Any) -> Any:
                     f"a tensor that {operator.name} saved for backward had the shape, dtype and "
                     f"device {expected}, and now has {found}; change it only after backward"
                 )
-        return (None, *operator.backward(made.options, made.needs, tensors, made))
+        gradients = list(operator.backward(made.options, made.needs, tensors, made))
+        # No launch is kept for such a call. Zeros would let an optimizer decay an unused weight.
+        for place in operator.first_only if grads[0] is None else ():
+            gradients[place] = None
+        return (None, *gradients)
 
     name = "Apex" + operator.name.title().replace("_", "")
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

@@ -105,6 +105,26 @@ def may_write(root: ast.AST) -> bool:
     )
 
 
+def _after(definition: ast.FunctionDef, statement: Any) -> list[Any]:
+    steps = (node for node in ast.walk(definition) if isinstance(node, ast.stmt))
+    return [step for step in steps if step.lineno > statement.end_lineno]
+
+
+def may_write_later(definition: ast.FunctionDef, statement: Any, *values: ast.AST) -> bool:
+    """Whether a later statement may write to a name in `values`, which a kernel would save."""
+    names = [n for value in values for n in ast.walk(value) if isinstance(n, ast.Name)]
+    simple = [step for step in _after(definition, statement) if not hasattr(step, "body")]
+    writes = filter(may_write, simple)
+    return any(mentions(step, name) for step in writes for name in names if name.id != "self")
+
+
+def may_need_strides(definition: ast.FunctionDef, statement: Any) -> bool:
+    """Whether later statements reorder and view, which may rest on a result's layout."""
+    later = _after(definition, statement)
+    used = {getattr(node, "attr", None) for step in later for node in ast.walk(step)}
+    return "view" in used and bool(used & {"T", "mT", "movedim", "permute", "t", "transpose"})
+
+
 def assigned(statement: Any) -> ast.Name | None:
     """The one name that a statement assigns to, if it is such a statement."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []

@@ -33,6 +33,25 @@ def is_view(node: Any) -> bool:
     return not isinstance(node, (ast.Constant, ast.Starred))
 
 
+def _is_local(node: Any) -> bool:
+    """Whether it is a view that no call can rebind, as it could an attribute or a list's item."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Attribute) and part.attr not in _VIEWS:
+            return False
+        if isinstance(part, ast.Subscript) and not any(
+            isinstance(each, ast.Slice) for each in ast.walk(part.slice)
+        ):
+            return False
+    return is_view(node)
+
+
+def _is_safe(definition: Any, step: Step) -> bool:
+    """The kernels save the terms themselves, and their results are contiguous."""
+    last, saved = step.statements[-1], step.terms if step.norm else step.terms[1:]
+    is_written = source.may_write_later(definition, last, *filter(None, saved))
+    return not (is_written or source.may_need_strides(definition, last))
+
+
 def bare(node: Any) -> Any:
     return (source.match("X.float()", node) or {"X": node})["X"]
 
@@ -71,8 +90,8 @@ def _norms(value: Any, like: Any, norms: Container[str]) -> Iterator[tuple[Any, 
 def _sums(value: Any) -> Iterator[tuple[None, list[Any]]]:
     for residual, branch in _both_ways(value, ast.Add):
         for x, gate in _both_ways(branch, ast.Mult) if is_view(bare(residual)) else ():
-            # The branch may be any call, which then runs first. It could write to a widened term.
-            is_plain = is_view(residual) and is_view(gate) and isinstance(x, ast.Call)
+            # The branch may be any call, which then runs first.
+            is_plain = _is_local(residual) and _is_local(gate) and isinstance(x, ast.Call)
             if is_plain or (is_view(bare(x)) and is_view(bare(gate))):
                 yield None, [residual, x, gate]
     for terms in _both_ways(value, ast.Add)[:1]:
@@ -107,7 +126,7 @@ def steps_in(definition: Any, block: list[Any], norms: Container[str]) -> list[S
             value = source.inlined(definition, block, place)
             longer = value and _step(block[place - 1 : place + 1], value, norms)
             step = longer if is_whole(longer) else step
-        steps += [step] if step else []
+        steps += [step] if step and _is_safe(definition, step) else []
     return steps
 
 
@@ -122,11 +141,9 @@ def twins_in(definition: Any, block: list[Any], norms: Container[str]) -> Iterat
             uses = source.reads(statement, name)
             value = len(uses) == 1 and copy.deepcopy(statement.value, {id(uses[0]): made.value})
             steps.append(value and _step([made, statement], value, norms))
-        is_dead = source.is_dead(definition, block, place, name)
-        if is_dead and all(
-            step and step.norm is getattr(made.value, "func", 0) and is_whole(step)
-            for step in steps
-        ):
+        norm = getattr(made.value, "func", name)
+        are_such = all(is_whole(s) and s.norm is norm and _is_safe(definition, s) for s in steps)
+        if are_such and source.is_dead(definition, block, place, name):
             yield steps
 
 

@@ -94,7 +94,9 @@ def rewrite(definition: Any, namespace: Any, layers: Container[str]) -> bool:
             reader = name and _reader(definition, block, place, name)
             calls = [n for n in ast.walk(reader) if isinstance(n, ast.Call)] if reader else []
             own = len(calls) == 1 and source.match("self.LAYER(H)", calls[0], H=name)
-            if found and own and own["LAYER"] in layers:
+            if not (found and own and own["LAYER"] in layers):
+                continue
+            if not source.may_write_later(definition, statement, found["A"], found["B"]):
                 template = "_apex_side_by_side(torch.cat, [A, B], DIM)"
                 statement.value = source.fill(template, statement, **found)
                 calls[0].args[:0] = [source.fill("self", calls[0]), calls[0].func]

@@ -186,7 +186,9 @@ def _join(definition: Any, block: list[Any], place: int, facts: Any) -> bool:
     )
     is_tuple = isinstance(target, ast.Tuple)
     name: Any = target.elts[0] if is_tuple else target  # type: ignore[union-attr]
-    for branch, other in (terms, terms[::-1]) if terms else ():
+    if not terms or (not has_norm and source.may_need_strides(definition, block[place])):
+        return False
+    for branch, other in (terms, terms[::-1]):
         if not isinstance(other, ast.Name):
             continue
         is_named = isinstance(name, ast.Name) and source.match("H", branch, H=name)

@@ -77,6 +77,7 @@ branch = Operator(
     inputs="x residual gate weight bias seed",
     results="y total",
     constants="seed",
+    first_only="weight bias",
     check=check,
     reference=reference.forward,
     forward=launch.Forward,

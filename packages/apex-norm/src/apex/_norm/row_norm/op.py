@@ -82,6 +82,7 @@ def _declare(name: str, centered: bool) -> Operator:
         Options,
         inputs="x weight bias residual",
         results="y total statistics",
+        first_only="weight bias",
         check=check,
         reference=reference.forward,
         extras=reference.extras,

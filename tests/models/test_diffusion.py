@@ -161,6 +161,16 @@ def test_checkpointed_layers_keep_what_fits(kernel_device, monkeypatch, name, ro
     assert len(found) == (0 if room > 9000 else layers) and any(found) == (room == 9000)
 
 
+def test_a_recomputed_layer_has_the_adapters_scale_of_its_forward(kernel_device, monkeypatch):
+    replaying.Card(monkeypatch, 0)
+    fused, plain, _ = twins("wan", kernel_device, True)
+    batch = {**batch_for("wan", kernel_device), "attention_kwargs": {"scale": 0.5}}
+    fused.enable_gradient_checkpointing()
+    expected = outcome(plain, batch)
+    for _ in range(2):
+        assert_alike(outcome(fused, batch), expected, 1e-3)
+
+
 def test_other_checkpointing_and_offloading_are_left_alone(kernel_device, monkeypatch):
     replaying.Card(monkeypatch)
     (fused, plain, report), calls = twins("wan", kernel_device), []

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import contextlib
+from typing import Any, Callable, Iterator
 
 from torch import nn
 
@@ -68,3 +69,22 @@ def furnish(twin: Any, wrapper: Any, base: nn.Module, drawn: Callable[..., Any])
         setattr(twin, side, nn.ModuleDict({name: nn.Module() for name in wrapper.lora_A}))
         for layer in getattr(twin, side).values():
             layer.weight = drawn(*shape)
+
+
+def scales_in(layer: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each adapted module's table of scales, and a copy. diffusers changes them for one forward."""
+    tables = (vars(module).get("scaling") for module in layer.modules())
+    return [(table, dict(table)) for table in tables if type(table) is dict]
+
+
+@contextlib.contextmanager
+def scaled(scales: list[tuple[dict[str, Any], dict[str, Any]]]) -> Iterator[None]:
+    """With the scales that `scales_in` has noted."""
+    changed = [(table, noted, dict(table)) for table, noted in scales if table != noted]
+    try:
+        for table, noted, _ in changed:
+            table.update(noted)
+        yield
+    finally:
+        for table, _, present in changed:
+            table.update(present)

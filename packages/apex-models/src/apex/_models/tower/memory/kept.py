@@ -17,6 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from apex._core import compat
 from apex._core.compat.tensors import version_of
+from apex._models.libraries import peft
 from apex._models.libraries.bitsandbytes import tensors_of_states
 from apex._models.rules.fp8_weights import copies_in
 from apex._models.tower import cuda
@@ -120,6 +121,7 @@ class Kept:
             self._slots.append(weakref.ref(slot))
             return slot
 
+        self._scales = peft.scales_in(self._layer)
         with self._running(pack, _Slot.unpack):
             return self._given.call(self._forward, self._layer)
 
@@ -178,8 +180,9 @@ class Kept:
         before, self._cursor = self._generators(), 0
         self._set_generators(self._numbers)
         autocast = torch.autocast(self._device.type, self._cast, self._cast is not None)
+        refilling = self._running(self._refill, lambda saved: saved)
         try:
-            with torch.enable_grad(), autocast, self._running(self._refill, lambda saved: saved):
+            with torch.enable_grad(), autocast, peft.scaled(self._scales), refilling:
                 self._given.call(self._forward, self._layer, leaves)
             raise RuntimeError("a layer took another course when it was recomputed")
         except _Done:

@@ -266,6 +266,22 @@ def test_accumulation_and_outputs_kept_across_steps(gpu):
     assert twins.compare(procedure) == 9
 
 
+def test_a_result_that_is_not_used_gives_no_gradient(gpu, monkeypatch):
+    class TwoStreams(Layer):
+        def forward(self, x, y):
+            return x + self.norm(x + y), y + self.linear(y)
+
+    def forward(model, x):
+        y = x * 2
+        for layer in model.layers:
+            x, y = layer(x, y)
+        return x
+
+    monkeypatch.setattr(Model, "forward", forward)
+    twins = Twins(gpu, TwoStreams)
+    assert twins.step() == 3 and twins.fused.layers[2].linear.weight.grad is None
+
+
 def test_two_forwards_before_one_backward(gpu):
     def procedure(model):
         first, second = model(twins.x()), model(twins.x())

@@ -200,7 +200,7 @@ class Recording:
         for at, each in self.shared.items():
             each.write(given[at])
         for place, tensor in zip(graph.inputs, (*grads, *given)):
-            if place is not None:
+            if place is not None and tensor is not None:
                 place.copy_(tensor)
 
 
@@ -208,7 +208,10 @@ def _gradients(
     results: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor], further: bool
 ) -> list[Any]:
     """One for each leaf: None if it needs none, or has no part in the results."""
-    ys, dys = zip(*[(y, dy) for y, dy in zip(results, grads) if y.requires_grad])
+    used = [(y, dy) for y, dy in zip(results, grads) if y.requires_grad and dy is not None]
+    if not used:
+        return [None] * len(leaves)
+    ys, dys = zip(*used)
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     found = iter(torch.autograd.grad(ys, wanted, dys, create_graph=further, allow_unused=True))
     return [next(found) if leaf.requires_grad else None for leaf in leaves]

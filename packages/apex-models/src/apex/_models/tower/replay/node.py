@@ -76,6 +76,7 @@ class Replayed(torch.autograd.Function):
         """`tensors` are the layer's arguments, and then its trained weights."""
         recording = ticket.recording
         results = _forward(recording, tensors)
+        ctx.set_materialize_grads(False)
         ctx.ticket, ctx.stowed = ticket, None if stow is None else stow(tensors[0])
         ctx.save_for_backward(*tensors[stow is not None :])
         pairs = zip(results, recording.call.result.specs)
@@ -96,6 +97,9 @@ class Replayed(torch.autograd.Function):
         )
         if ticket.is_valid:
             ticket.tickets.void(ticket)
+        # What leads only to a result that nobody has used gets no gradient, and not one of zeros.
+        unused = [spec for spec, dy in zip(call.result.specs, grads) if dy is None]
+        intact = intact and not any(spec.requires_grad for spec in unused)
         if not intact or torch.is_grad_enabled() or not modes.is_plain_eager(grads):
             if not call.holds():
                 raise RuntimeError(

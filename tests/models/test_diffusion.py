@@ -92,6 +92,7 @@ def test_twins(kernel_device, name, lora):
 @pytest.mark.parametrize("name", MODELS)
 def test_autocast_is_as_accurate_as_the_plain_model(kernel_device, name, weights):
     (fused, plain, report), batch = twins(name, kernel_device), batch_for(name, kernel_device)
+    batch["timestep"].fill_(0.125)  # Flux multiplies it by 1000, which bf16 must hold.
     exact = outcome(copy.deepcopy(plain).to(weights).float(), batch)
     batch = {key: value if "ids" in key else value.to(weights) for key, value in batch.items()}
     errors = [distance(outcome(each.to(weights), batch, True), exact) for each in (fused, plain)]

@@ -100,6 +100,15 @@ def test_the_steps_of_a_sink(device, width):
     torch.testing.assert_close(TERMS(out, sums, sinks, dout), terms.float(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("blind", [-math.inf, math.inf])
+def test_a_sink_that_is_switched_off(device, blind):
+    out, sinks = torch.ones(2, 1, 8, device=device).bfloat16(), torch.tensor([-math.inf]).to(device)
+    out[1], sums = 0, torch.tensor([[0.5, blind]], device=device)
+    DRAIN(out, sums, sinks)
+    assert out[:, 0, 0].tolist() == [1, 0] and sums[0, 0] == 0.5
+    assert TERMS(out, sums, sinks, out).tolist() == [[0, 0]]
+
+
 def random_case(seed):
     rng = random.Random(seed)
 

@@ -38,6 +38,13 @@ def test_a_batch_that_stays_padded_keeps_the_values_of_its_padding(kernel_device
     assert pair.step(form, run=logits_and_gradients, rule=SINKS) == 2
 
 
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo().min])
+def test_sinks_that_are_switched_off(kernel_device, value):
+    pair = Pair("gpt_oss", kernel_device, loss=False)
+    pair.each(lambda model: model.model.layers[0].self_attn.sinks.data.fill_(value))
+    assert pair.step(rule=SINKS) == 2
+
+
 @needs_packing
 def test_a_mask_with_other_numbers_is_added_as_it_is(kernel_device):
     pair = Pair("gpt_oss", kernel_device)

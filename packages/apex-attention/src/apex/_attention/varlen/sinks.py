@@ -34,6 +34,7 @@ def _drain(out: Tensor, sums: Tensor, sinks: Tensor) -> None:
 
 
 def _drain_reference(out: Tensor, sums: Tensor, sinks: Tensor) -> None:
+    sinks = sinks.clamp(min=-3e38)
     out.mul_((sums - sinks[:, None]).sigmoid().t()[..., None])
     sums.copy_(torch.logaddexp(sums, sinks[:, None]))
 

@@ -13,7 +13,7 @@ KERNEL sinks_forward(T* out, float* sums, const float* sinks, i64 token_stride, 
   const i64 row = (i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, token = row / heads;
   const int head = row - token * heads, lane = threadIdx.x % LANES;
   const bool is_real = token < tokens;
-  const float sink = sinks[head];
+  const float sink = larger(sinks[head], -3e38f);  // It may be switched off, beside a sum of -inf.
   float sum = is_real && lane == 0 ? sums[head * tokens + token] : 0.0f;
   sum = __shfl_sync(ALL_LANES, sum, threadIdx.x % WARP - lane);
   if (!is_real) return;

@@ -104,7 +104,8 @@ class Sinks(NamedTuple):
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
         dtype, (keys, width) = modes.autocast_dtype(q) or q.dtype, k.shape[2:]
-        exact = self.sinks.float() / self.scale
+        most = torch.finfo(dtype).max / 4  # People switch sinks off with -inf.
+        exact = (self.sinks.float() / self.scale).clamp(-most, most)
         rounded = exact.to(dtype)
         parts = torch.stack((rounded, (exact - rounded).detach().to(dtype)), 1)
         parts = functional.pad(parts, (0, _CHANNELS - 2))[:, None].expand(*q.shape[:3], -1)

@@ -190,17 +190,93 @@ class OneByOne(layers.Attention):
         q = self.q_norm(x)
         q = q.transpose(1, 2)
         q = adjacent_to_halves(q, cos, sin=sin)
-        return q.view(BATCH * HEADS, TOKENS, -1)
+        return q.sin()
 
 
-def test_a_single_tensor_with_its_norm_and_a_later_view(kernel_device):
-    original = OneByOne().to(kernel_device)
-    fused, size = copy.deepcopy(original), layers.WIDTH // layers.HEADS
-    apex.fuse(fused)
-    x = torch.randn(*BY_HEAD[:3], size, device=kernel_device).transpose(1, 2)
-    tables = torch.randn(2, BATCH, TOKENS, size, device=kernel_device)
-    assert_same(original, fused, x, *tables)
-    assert launched(kernel_device, lambda: fused(x, *tables)) == 1
+class Viewing(layers.Attention):
+    def forward(self, x, cos, sin):
+        q = adjacent_to_halves(x.transpose(1, 2), cos, sin)
+        q.view(BATCH * HEADS, TOKENS, -1)[:, 0] = 0
+        return q
+
+
+class ViewingInAMethod(layers.Attention):
+    def forward(self, x, cos, sin):
+        q = adjacent_to_halves(x.transpose(1, 2), cos, sin)
+        return self.rows(q)
+
+    def rows(self, q):
+        return q.view(BATCH * HEADS, -1)
+
+
+class ViewingUnseen(ViewingInAMethod):
+    def forward(self, x, cos, sin):
+        q = halves(x.transpose(1, 2).contiguous(), cos, sin)
+        return (self.rows,)[0](q)
+
+
+class TransposingChannels(layers.Attention):
+    def forward(self, x, cos, sin):
+        q = self.q_norm(x[:, :1, 0] * x[:, 0, 0, :, None]).transpose(1, 2)
+        q = by_token(q, cos[:, 0], sin[:, 0])
+        return q
+
+
+class WritingInBetween(layers.Attention):
+    def forward(self, x, cos, sin):
+        raw = x.detach().clone()
+        q = self.q_norm(raw)
+        self.bump(raw)
+        q = by_token(q, cos, sin)
+        return q.detach() + x
+
+    def bump(self, raw):
+        raw += 1
+
+
+class WritingUnseen(WritingInBetween):
+    def forward(self, x, cos, sin):
+        q = raw = x.clone()
+        q = self.q_norm(q)
+        self.bump(raw)
+        q = by_token(q, cos, sin)
+        return q
+
+
+def fused_with_inputs(kind, device):
+    original, size = kind().to(device), layers.WIDTH // layers.HEADS
+    fused, x = copy.deepcopy(original), torch.randn(*BY_TOKEN[:3], size, device=device)
+    return original, fused, apex.fuse(fused), (x, *torch.randn(2, BATCH, TOKENS, size).to(device))
+
+
+def test_a_single_tensor_with_its_norm(kernel_device):
+    original, fused, _, inputs = fused_with_inputs(OneByOne, kernel_device)
+    assert_same(original, fused, *inputs)
+    assert launched(kernel_device, lambda: fused(*inputs)) == 1
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize(
+    ("kind", "calls"),
+    [
+        (Viewing, 0),
+        (ViewingInAMethod, 0),
+        (ViewingUnseen, 1),
+        (TransposingChannels, 1),
+        (WritingInBetween, 1),
+    ],
+)
+def test_what_the_statements_around_it_rely_on(kernel_device, kind, calls):
+    original, fused, report, inputs = fused_with_inputs(kind, kernel_device)
+    assert_same(original, fused, *inputs)
+    assert report.calls(rotary.NAME).fused == calls
+
+
+@pytest.mark.no_launch
+def test_a_hidden_write_to_a_pending_norms_input_is_refused(kernel_device):
+    _, fused, _, inputs = fused_with_inputs(WritingUnseen, kernel_device)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        fused(*inputs)
 
 
 @needs_packing

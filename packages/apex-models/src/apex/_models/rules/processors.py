@@ -45,7 +45,7 @@ def join(cat: Any, parts: Sequence[Any], dim: Any) -> Any:
 def settle(value: Any) -> Any:
     if type(value) is Joined:
         return torch.cat(list(map(settle, value.parts)), value.dim)
-    return value.module(value.x) if type(value) is rotary.Pending else value
+    return rotary.done(value)
 
 
 def _cut(value: Any, axis: int, start: int, size: int) -> Any:

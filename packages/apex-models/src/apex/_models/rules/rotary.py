@@ -5,17 +5,19 @@ from __future__ import annotations
 import ast
 import functools
 import re
+from types import FunctionType
 from typing import Any, Container, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from apex._core import modes
+from apex._core.compat.tensors import version_of
 from apex._fuse.parts.norm import Norm, is_fused_norm, norm_of
 from apex._fuse.proof import source
 from apex._fuse.proof.symbolic import CONSTANTS
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, public, why_not_plain
-from apex._fuse.swap import count
+from apex._fuse.swap import class_forward, count
 from apex._models.libraries.kernels import unwrapped
 from apex._models.proof.channels import Blank
 from apex._models.proof.rotation import Rotation, Table, can_rotate, rotation_of
@@ -32,20 +34,44 @@ class Pending(NamedTuple):
     module: nn.Module
     norm: Norm
     x: Tensor
+    version: int | None  # That of x, unless it is an inference tensor.
 
-    def transpose(self, *dims: int) -> Pending:
-        return Pending(self.module, self.norm, self.x.transpose(*dims))
+    def transpose(self, *dims: int) -> Any:
+        if {-1, self.x.dim() - 1}.intersection(dims):  # The norm is over that axis.
+            return done(self).transpose(*dims)
+        return Pending(self.module, self.norm, self.x.transpose(*dims), self.version)
+
+    def input(self) -> Tensor:
+        if self.version is not None and self.version != version_of(self.x):
+            raise RuntimeError(
+                "a norm's input was changed in place before the rotary embedding that apex.fuse "
+                f"joins the norm to; fuse with exclude=[{NAME!r}]"
+            )
+        return self.x
 
 
 def put_off(module: nn.Module, x: Any) -> Any:
     norm = norm_of(module, x)
     if norm is None or norm.centered or norm.weight is None or norm.bias is not None:
         return module(x)
-    return Pending(module, norm, x) if x.dim() in (3, 4) and len(norm.shape) == 1 else module(x)
+    if x.dim() not in (3, 4) or len(norm.shape) != 1:
+        return module(x)
+    return Pending(module, norm, x, None if x.is_inference() else version_of(x))
 
 
-def _done(value: Any) -> Any:
-    return value.module(value.x) if type(value) is Pending else value
+def done(value: Any) -> Any:
+    return value.module(value.input()) if type(value) is Pending else value
+
+
+@functools.lru_cache(maxsize=256)
+def _descend(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    steps = [stride for size, stride in zip(shape, strides) if size > 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def _is_in_order(x: Tensor) -> bool:
+    """Whether its axes lie in memory as they stand. PyTorch's results are then contiguous."""
+    return _descend(x.shape, x.stride())
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,7 +146,7 @@ def _launch(rotation: Rotation, tensors: Sequence[Any]) -> Any:
     q, k = tensors[0], tensors[rotated - 1]
     if type(q) is Pending or type(k) is Pending:
         options = {**options, **_norms(tensors[:rotated])}
-        q, k = q.x, k.x
+        q, k = q.input(), k.input()
     cos, sin, has_batch = _entries(of_cos, tensors), _entries(of_sin, tensors), q.dim() == 4
     if not has_batch:
         q, k, axes = q[None], k[None], tuple([at + 1 for at in axes])
@@ -140,6 +166,11 @@ def _launch(rotation: Rotation, tensors: Sequence[Any]) -> Any:
     results = public(KERNEL)(
         q, k if rotated == 2 else None, cos, sin, heads_dim=3 - along, **options
     )
+    if along == 2 and (_is_in_order(q) or _is_in_order(k)):
+        pairs = zip((q, k), results)
+        results = tuple(
+            [y if y is None or not _is_in_order(x) else y.contiguous() for x, y in pairs]
+        )
     if not has_batch:
         results = tuple([y if y is None else y.squeeze(0) for y in results])
     if returns is None or returns == (True, True):
@@ -163,9 +194,18 @@ def rotate(layer: nn.Module, called: Any, /, *args: Any, **kwargs: Any) -> Any:
         count(layer, NAME)
         return results
     if Pending in map(type, args):
-        return rotate(layer, called, *map(_done, args), **kwargs)
+        return rotate(layer, called, *map(done, args), **kwargs)
     count(layer, NAME, why)
     return called(*args, **kwargs)
+
+
+def rotate_viewed(layer: nn.Module, places: Any, called: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`rotate`, where the results in `places` must lie in memory just as the original's would."""
+    given = [value.x if type(value) is Pending else value for value in args]
+    if all(at < len(given) and is_plain(given[at]) and _is_in_order(given[at]) for at in places):
+        return rotate(layer, called, *args, **kwargs)
+    count(layer, NAME, "its results are viewed, and ours might lie otherwise in memory")
+    return called(*map(done, args), **kwargs)
 
 
 def is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
@@ -181,38 +221,75 @@ def is_rotation(call: Any, namespace: dict[str, Any]) -> bool:
     return can_rotate(unwrapped(namespace.get(call.func.id)), arguments, keywords)
 
 
-def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any], norms: Container[str]) -> bool:
+def _rewrite(
+    definition: ast.FunctionDef,
+    namespace: dict[str, Any],
+    norms: Container[str],
+    viewers: Container[str],
+) -> bool:
+    """`viewers` are the names of the module's methods and children that take views."""
     calls: list[Any] = [node for node in ast.walk(definition) if is_rotation(node, namespace)]
+    viewed: dict[Any, tuple[int, ...]] = {}
     for block in source.blocks(definition):
         for place, statement in enumerate(block):
             if isinstance(statement, ast.Assign) and statement.value in calls:
-                _prepare(definition, block[:place], statement, norms)
+                _put_off_norms(block[:place], statement, norms)
+                later = [
+                    node
+                    for node in ast.walk(definition)
+                    if isinstance(node, ast.Call)
+                    and node.lineno > statement.value.lineno
+                    and node not in calls
+                ]
+                viewed[statement.value] = tuple(
+                    at
+                    for at, name in enumerate(_results(statement))
+                    if any(_views(call, name, namespace, viewers) for call in later)
+                )
     for call in calls:
-        call.args = [source.fill("self", call), call.func, *call.args]
-        call.func = source.fill("_apex_rotate", call)
+        places = [source.fill(repr(viewed[call]), call)] if viewed.get(call) else []
+        call.args = [source.fill("self", call), *places, call.func, *call.args]
+        call.func = source.fill("_apex_rotate_viewed" if places else "_apex_rotate", call)
     names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
     if not calls and any(map(_ROTATING.search, names)):
         raise Unproven("its rotary embedding is not a rotation of pairs that we can prove")
     return bool(calls)
 
 
-def _prepare(definition: Any, earlier: list[Any], statement: Any, norms: Container[str]) -> None:
-    """Fit the statements around one that assigns a rotation's results."""
-    target = statement.targets[0]
-    results = [name for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)]
-    for name in results:
-        is_given = any(getattr(node, "id", None) == name.id for node in statement.value.args)
-        if is_given and source.mentions(statement, name) == 2:
+def _results(statement: Any) -> list[Any]:
+    return getattr(statement.targets[0], "elts", statement.targets[:1])
+
+
+def _takes_views(function: Any) -> bool:
+    return "view" in getattr(getattr(function, "__code__", None), "co_names", ())
+
+
+def _views(call: ast.Call, name: Any, namespace: dict[str, Any], viewers: Container[str]) -> bool:
+    if source.match("NAME.view", call.func, NAME=name):
+        return True
+    own = source.match("self.PART", call.func)
+    may_view = (
+        own["PART"] in viewers if own else _takes_views(namespace.get(getattr(call.func, "id", "")))
+    )
+    given = (*call.args, *(keyword.value for keyword in call.keywords))
+    return may_view and any(source.match("NAME", node, NAME=name) for node in given)
+
+
+def _put_off_norms(earlier: list[Any], statement: Any, norms: Container[str]) -> None:
+    given = [node.id for node in statement.value.args if isinstance(node, ast.Name)]
+    for name in _results(statement):
+        if getattr(name, "id", None) in given and source.mentions(statement, name) == 2:
             _put_off_norm(earlier, name, norms)
-        for call in ast.walk(definition):  # Our results may lie otherwise in memory.
-            is_later = isinstance(call, ast.Call) and call.lineno > statement.lineno
-            if is_later and source.match("NAME.view", call.func, NAME=name):  # type: ignore[attr-defined]
-                _reshape_instead(call)
 
 
-def _reshape_instead(view: Any) -> None:
-    if view.args[1:] or any(isinstance(node, (ast.Starred, ast.Tuple)) for node in view.args):
-        view.func.attr = "reshape"
+def _may_change(x: Any, between: list[Any], name: ast.Name) -> bool:
+    """Whether one of these statements writes in place, or hands on a variable that holds `x`."""
+    while isinstance(x, (ast.Attribute, ast.Call, ast.Subscript)):
+        x = x.func if isinstance(x, ast.Call) else x.value
+    calls = [node for step in between for node in ast.walk(step) if isinstance(node, ast.Call)]
+    handed = {node.id for call in calls for node in call.args if isinstance(node, ast.Name)}
+    is_handed = getattr(x, "id", None) in handed - {"self", name.id}
+    return is_handed or any(map(source.may_write, between))
 
 
 def _put_off_norm(earlier: list[Any], name: ast.Name, norms: Container[str]) -> None:
@@ -226,17 +303,23 @@ def _put_off_norm(earlier: list[Any], name: ast.Name, norms: Container[str]) -> 
         transposed = source.match("VALUE.transpose(1, 2)", assigned["VALUE"])
         call = (transposed or assigned)["VALUE"]
         found = source.match("self.NORM(X)", call)
-        if found and found["NORM"] in norms:
+        between = earlier[earlier.index(last) + 1 :]
+        if found and found["NORM"] in norms and not _may_change(found["X"], between, name):
             source.replace(last, call, source.fill("_apex_put_off(self.NORM, X)", call, **found))
 
 
 def _offer(module: nn.Module) -> Edit | None:
-    is_composite = next(module.children(), None) is not None
-    return (
-        Edit(_rewrite, (names_of(module, is_fused_norm),), (put_off, rotate))
-        if is_composite
-        else None
-    )
+    if next(module.children(), None) is None:
+        return None
+    methods = (item for kind in type(module).__mro__ for item in vars(kind).items())
+    viewers = {
+        name
+        for name, method in methods
+        if isinstance(method, FunctionType) and _takes_views(method)
+    }
+    viewers.update(names_of(module, lambda child: _takes_views(class_forward(child))))
+    facts = names_of(module, is_fused_norm), frozenset(viewers)
+    return Edit(_rewrite, facts, (put_off, rotate, rotate_viewed))
 
 
 RULE = Rule(NAME, _offer, [KERNEL])

@@ -581,6 +581,17 @@ def test_a_layer_that_follows_a_like_one_is_still_checked(gpu, change, monkeypat
     assert (pair.step("right", (4, 9, 6), rule="CUDA graph") == 4) == (change == "nothing")
 
 
+@needs_packing
+@pytest.mark.slow
+def test_a_batch_beyond_those_seen_recomputes_some_layers(gpu):
+    pair = Pair(for_flash(architectures.build("llama", gpu)), gpu, True, graphs=True)
+    for lengths in [(42, 40, 38), (9, 4, 6)] * 4:
+        pair.step(lengths=lengths)
+    for lengths, recomputed in [((42, 40, 38), 0), ((46, 44, 42), 1)]:
+        assert pair.step(lengths=lengths, rule="CUDA graph") == 2
+        assert pair.report.calls("memory").declined["it is recomputed"] == recomputed
+
+
 def test_adapters_switched_off_and_on(gpu):
     peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)

@@ -233,13 +233,13 @@ class Tower:
     ) -> None:
         assert self.replay is not None
 
-        def recomputed(tokens: int) -> int:
+        def recomputed(tokens: int, share: float) -> int:
             if not torch.is_grad_enabled():
                 return self.memory.check_forward_graphs(x.device, tokens * x[0, 0].nbytes)
             extent, layers = memory.Extent(tokens, max(tokens, current.padded)), len(self._layers)
-            return self.memory.recomputed_in_graphs(
-                x.device, extent, layers, current.is_ours_to_plan
-            )
+            ours = current.is_ours_to_plan
+            least = round(layers * (1 - share)) * ours
+            return max(least, self.memory.recomputed_in_graphs(x.device, extent, layers, ours))
 
         self.replay.begin(current.place, layer, given, size, recomputed)
         training = self.replays[True]

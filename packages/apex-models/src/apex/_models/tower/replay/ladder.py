@@ -22,6 +22,7 @@ class Ladder:
     def __init__(self) -> None:
         self.rungs: list[Size] = []  # In ascending order.
         self.ceiling = 2**62  # A count of tokens that has kept the GPU busy.
+        self.usual = 0  # The rungs beyond this count of tokens are for batches yet to be seen.
         self._seen: list[Size] = []
         self._misses, self._patience = 0, _MISSES
 
@@ -45,6 +46,7 @@ class Ladder:
         seen = [size for size in self._seen if size.tokens <= self.ceiling]
         counts = [size.tokens for size in seen]
         least, most = min(counts), max(counts)
+        self.usual = bucket(most)
         sequences, longest = (
             max(size.sequences for size in seen),
             max(size.longest for size in seen),

@@ -96,9 +96,12 @@ class Replay:
         layer: nn.Module,
         given: Any,
         size: Size | None,
-        plan: Callable[[int], int],
+        plan: Callable[[int, float], int],
     ) -> None:
-        """`plan(tokens)` tells how many layers such graphs must recompute."""
+        """`plan(tokens, share)` tells how many layers such graphs must recompute.
+
+        Of checkpointed layers they keep at most that share, so that rare batches reserve no more.
+        """
         self._route, trial, self._trial = None, self._trial, None
         self._shared.forget()
         try:
@@ -240,9 +243,15 @@ class Replay:
         if len(self.recordings) + len(sizes) > MOST_RECORDINGS:
             raise Unproven("too many other shapes have been recorded")
         try:
-            recomputed = [plan(tokens if each is None else each.tokens) for each in sizes]
+            recomputed = [
+                plan(tokens, 1.0)
+                if each is None
+                else plan(each.tokens, min(1.0, route.ladder.usual / each.tokens))
+                for each in sizes
+            ]
             for each, layers in reversed(list(zip(sizes, recomputed))):
                 self.recordings[route, each] = self._record(route, each, layers)
+            cuda.make_room()  # Warming up has filled the cache.
             return self.recordings[route, size]
         except Unproven as reason:
             route.refusal = str(reason)

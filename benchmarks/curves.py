@@ -92,6 +92,15 @@ def graphed(function: Callable[[], Tensor], reset: Callable[[], None]) -> Callab
     return replay
 
 
+@torch.no_grad()
+def loss_on(model: Any, passages: Tensor) -> float:
+    losses = [
+        F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1).float(), rows[:, 1:].flatten())
+        for rows in passages.split(ROWS)
+    ]
+    return round(float(torch.stack(losses).mean()), 4)
+
+
 def train_once(args: argparse.Namespace, name: str, beta2: float, seed: int) -> dict[str, Any]:
     import apex
     from apex.contrib.clip_grad import clip_grad_norm_
@@ -125,14 +134,13 @@ def train_once(args: argparse.Namespace, name: str, beta2: float, seed: int) -> 
         batch.copy_(passages[step * ROWS : (step + 1) * ROWS])
         losses[step] = replay()
         optimizer.step()
-    with torch.no_grad():
-        final = [
-            F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1).float(), rows[:, 1:].flatten())
-            for rows in held_out.split(ROWS)
-        ]
     curve = [round(float(some.mean()), 3) for some in losses.cpu().split(WINDOW)]
     run = {"model": args.pretrained or "GPT-2 124M", "beta2": beta2, "format": name, "seed": seed}
-    return {**run, "held_out": round(float(torch.stack(final).mean()), 4), "training": curve}
+    run["held_out"] = loss_on(model, held_out)
+    if PRODUCTS.get(name):
+        apex.unfuse(model)
+        run["held_out_unrounded"] = loss_on(model, held_out)
+    return {**run, "training": curve}
 
 
 def train(args: argparse.Namespace) -> None:

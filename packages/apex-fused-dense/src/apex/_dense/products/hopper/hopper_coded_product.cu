@@ -52,9 +52,14 @@ struct Tiles {
   }
 };
 
+// A decoder's line of a stage. With BY_ROWS two neighbours read one row of codes, and the second takes
+// its halves in the other order, so that their stores meet different banks.
+INLINE int own_line() { return BY_ROWS ? threadIdx.x % GROUP / 2 + threadIdx.x % 2 * 64 : threadIdx.x % GROUP; }
+INLINE int own_swap() { return BY_ROWS ? threadIdx.x % 2 * 4 : 0; }
+
 // The codes of 64 values, and the parts of their one scale.
 struct Line {
-  Packed<float, 8> codes;
+  Packed<float, 4> codes[2];
   S stored;
   float outer;
 };
@@ -68,7 +73,7 @@ INLINE void decode_line(const Line& line, const Floats<16>& table, float scale, 
     bytes[0][i] = pick_bytes(first, second, 0x6420), bytes[1][i] = pick_bytes(first, second, 0x7531);
   }
   UNROLL for (int i = 0; i < 8; ++i) {
-    const u32 word = line.codes.word[i], places = word & 0x77777777, halves = word >> 1 & 0x44444444 | 0x32103210;
+    const u32 word = line.codes[i / 4].word[i % 4], places = word & 0x77777777, halves = word >> 1 & 0x44444444 | 0x32103210;
     UNROLL for (int j = 0; j < 2; ++j) {
       u32 found[2];
       UNROLL for (int k = 0; k < 2; ++k) {
@@ -90,12 +95,12 @@ struct Factors {
 
   // This thread's line at depth k. Outside the weight it is the nearest one, which meets zeros or is not stored.
   INLINE Line load(int col, int k) const {
-    const int thread = threadIdx.x % GROUP;
-    const int row = BY_ROWS ? smaller(k + thread % 64, depth - 1) : smaller(col + thread, cols - 1);
-    const int start = BY_ROWS ? smaller(col + thread / 64 * 64, cols - 64) : smaller(k, depth - 64);
-    const i64 at = DIAG == 1 ? (k / 64 * 128 + thread) * 64 : i64(row) * (BY_ROWS ? cols : depth) + start, block = at >> scales.shift;
+    const int row = BY_ROWS ? smaller(k + own_line() % 64, depth - 1) : smaller(col + own_line(), cols - 1);
+    const int start = BY_ROWS ? smaller(col + own_line() / 64 * 64, cols - 64) : smaller(k, depth - 64);
+    const i64 at = i64(row) * (BY_ROWS ? cols : depth) + start, block = at >> scales.shift;
     const float outer = Same<S, float>::value ? 1.0f : scales.outer[block >> scales.outer_shift];
-    return {load_packed<8>(reinterpret_cast<const float*>(codes + at / 2)), scales.stored[block], outer};
+    const float* words = reinterpret_cast<const float*>(codes + at / 2);
+    return {{load_packed<4>(words + own_swap()), load_packed<4>(words + (4 ^ own_swap()))}, scales.stored[block], outer};
   }
 };
 
@@ -110,7 +115,6 @@ INLINE void begin_stage(Shared& shared, const Turn<STAGES>& turn, const Tiles& t
 }
 
 INLINE void end_stage(Shared& shared, Turn<STAGES>& turn) {
-  if (FENCE == 0) publish_to_products();
   __syncwarp();
   if (threadIdx.x % WARP == 0) arrive(shared_address(&shared.full[turn.stage]));
   turn.advance();
@@ -137,8 +141,7 @@ INLINE void decode_tiles(Shared& shared, Tiles tiles, const Factors& factors) {
         Packed<T, VEC> values[8];
         begin_stage(shared, turn, tiles, factors.left, k + i * DEPTH, 0);
         decode_line(lines[i], table, scales[i], values);
-        if (DIAG != 2 || k == 0)
-        UNROLL for (int j = 0; j < 8; ++j) store_packed(&shared.stages[turn.stage].weight[thread][swizzled(thread, j)], values[j]);
+        UNROLL for (int j = 0; j < 8; ++j) store_packed(&shared.stages[turn.stage].weight[own_line()][swizzled(own_line(), j ^ own_swap())], values[j]);
         end_stage(shared, turn);
       }
     }
@@ -153,16 +156,32 @@ INLINE void decode_tiles(Shared& shared, Tiles tiles, const Factors& factors) {
   }
 }
 
-template <int HEIGHT> INLINE void multiply_stage(float (&sums)[128], int height, u64 weight, u64 left) {
-  if (HEIGHT == TALLEST || height == HEIGHT) {
-    begin_products();
-    UNROLL for (int i = 0; i < DEPTH / 16; ++i) {
-      multiply_turned<T, BY_ROWS, HEIGHT>(sums, weight + (BY_ROWS ? 128 : 2) * i, left + 2 * i);
-    }
-    finish_products(sums);
-  } else if constexpr (HEIGHT < TALLEST) {
-    multiply_stage<HEIGHT + 16>(sums, height, weight, left);
+template <int HEIGHT> INLINE void multiply_tile(Shared& shared, Turn<STAGES>& turn, float (&sums)[128], int height, int steps, int group) {
+  if constexpr (HEIGHT < TALLEST) {
+    if (height > HEIGHT) return multiply_tile<HEIGHT + 16>(shared, turn, sums, height, steps, group);
   }
+  const auto release = [&] {  // The stage before the present one.
+    const int lane = threadIdx.x % WARP;
+    if (lane < CLUSTER) arrive_at(shared_address(&shared.empty[(turn.stage + STAGES - 1) % STAGES]), lane);
+  };
+  _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+    const Stage& stage = shared.stages[turn.stage];
+    const u64 weight = describe_factor(shared_address(stage.weight[64 * group])), left = describe_factor(shared_address(stage.left));
+    wait_signal(shared_address(&shared.full[turn.stage]), turn.parity);
+    publish_to_products();  // In a decoder it would wait for the loads that are under way.
+    begin_products();
+    UNROLL for (int i = 0; i < DEPTH / 16; ++i) multiply_turned<T, BY_ROWS, HEIGHT>(sums, weight + (BY_ROWS ? 128 : 2) * i, left + 2 * i);
+    if (PIPE) {
+      finish_earlier_products();
+      if (step > 0) release();
+      turn.advance();
+    } else {
+      finish_products(sums);
+      turn.advance();
+      release();
+    }
+  }
+  if (PIPE) finish_products(sums), release();
 }
 
 // A warpgroup's sums go through shared memory, PASS rows at a time, to leave in whole lines.
@@ -217,14 +236,7 @@ KERNEL_FOR(1) __cluster_dims__(CLUSTER) hopper_coded_product(
     const int steps = ceil_div(depth, DEPTH) + ceil_div(rank, DEPTH);
     while (tiles.next()) {
       float sums[128] = {};
-      _Pragma("unroll 1") for (int step = 0; step < steps; ++step, turn.advance()) {
-        const Stage& stage = shared.stages[turn.stage];
-        const u64 weight = describe_factor(shared_address(stage.weight[64 * group]));
-        wait_signal(shared_address(&shared.full[turn.stage]), turn.parity);
-        if (FENCE == 1) publish_to_products();
-        multiply_stage<LOWEST>(sums, height, weight, describe_factor(shared_address(stage.left)));
-        if (threadIdx.x % WARP < CLUSTER) arrive_at(shared_address(&shared.empty[turn.stage]), threadIdx.x % WARP);
-      }
+      multiply_tile<LOWEST>(shared, turn, sums, height, steps, group);
       store_tile(shared.results[group], sums, tiles, bias, onto, out, rows, cols, group);
     }
   } else {

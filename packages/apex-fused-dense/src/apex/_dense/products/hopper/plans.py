@@ -41,9 +41,7 @@ def product(
     return replace(variant, only_arch=ARCH)
 
 
-def coded_product(
-    dtype: str, nested: bool, by_rows: bool, diag: int = 0, fence: int = 1
-) -> Variant:
+def coded_product(dtype: str, nested: bool, by_rows: bool, pipe: int = 1) -> Variant:
     variant = Variant.of(
         Path(__file__).with_name("hopper_coded_product.cu"),
         "PPPPPP TTT PPP ii iiiii",
@@ -55,8 +53,7 @@ def coded_product(
         BY_ROWS=by_rows,
         LOWEST=_LOWEST,
         CLUSTER=CLUSTER,
-        DIAG=diag,
-        FENCE=fence,
+        PIPE=pipe,
     )
     return replace(variant, only_arch=ARCH)
 

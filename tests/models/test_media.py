@@ -11,7 +11,7 @@ from tests.models.architectures import assert_alike, outcome
 from tests.models.packed import Pair, needs_packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-slow = pytest.mark.slow
+slow, MASK = pytest.mark.slow, "mask without a wait"
 SHARING = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -42,10 +42,10 @@ class Twins(Pair):
     ("name", "text", "expected"),
     [
         ("qwen3_vl", {}, {"unpad": 3, "attention over images": 2, "features between layers": 2}),
-        pytest.param("qwen2_5_vl", {}, {"unpad": 3, "attention over images": 2}, marks=slow),
+        pytest.param("qwen2_5_vl", {}, {"unpad": 3, "attention without copies": 2}, marks=slow),
         pytest.param("gemma3", {}, {"joint projections": 4}, marks=slow),
         ("gemma4", SHARING, {"unpad": 6}),
-        ("whisper", {}, {"attention without copies": 6, "joint projections": 4}),
+        ("whisper", {}, {"attention without copies": 6, "joint projections": 4, MASK: 1}),
     ],
 )
 @pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=slow)])
@@ -102,6 +102,26 @@ def test_any_scale_of_the_queries(kernel_device, scaling):
     with torch.no_grad():
         torch.testing.assert_close(attention(x)[0], twin(x)[0], rtol=1e-4, atol=1e-4)
     assert report.calls("attention without copies").fused == 1
+
+
+@needs_packing
+@pytest.mark.no_launch
+def test_cudnn_plans_only_the_first_shapes(kernel_device):
+    from torch.overrides import TorchFunctionMode
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.scaled_dot_product_attention:
+                allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return func(*args, **kwargs or {})
+
+    attention, allowed = media.build("whisper", kernel_device).model.encoder.layers[0].self_attn, []
+    apex.fuse(attention)
+    with torch.no_grad(), Watcher():
+        for length in (5, 6, 5, 7, 8, 6, 8):
+            attention(torch.randn(2, length, 64, device=kernel_device))
+    assert allowed == [True, True, True, True, False, True, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("edges", [(0, 5, 12), (3, 4, 9, 15), (0, 5, 11)])

@@ -7,6 +7,7 @@ attention's result.
 from __future__ import annotations
 
 import ast
+import functools
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from apex._fuse.rule import Edit, Rule, Unproven
 from apex._fuse.swap import count
 from apex._models.libraries import transformers
 from apex._models.rules import sinks
+from apex._models.rules.attention_plans import without_new_plans
 from apex._models.tower.memory import kept
 from apex._models.tower.packing.batch import Batch, sdpa_arguments
 
@@ -75,7 +77,10 @@ def attend(
         raise Unproven('its attention is not PyTorch\'s; use attn_implementation="sdpa"')
     if not is_sdpa:
         return interface(module, q, k, v, mask, **options)
-    return kept.attention(lambda: interface(module, q, k, v, mask, **options), q, k, v)
+    call = functools.partial(interface, module, q, k, v, mask, **options)
+    if mask is None:
+        call = functools.partial(without_new_plans, call, module, q, k)
+    return kept.attention(call, q, k, v)
 
 
 def _rewrite(definition: ast.FunctionDef, namespace: Any, name: str) -> bool:

@@ -52,7 +52,7 @@ def _fold_scale(definition: ast.FunctionDef, call: ast.Call, found: source.Holes
         units[0].value = source.fill("self.SCALE if _apex_folds else 1.0", call, **product)
 
 
-def _rewrite(definition: ast.FunctionDef, namespace: Any) -> bool:
+def _spare_copies(definition: ast.FunctionDef) -> bool:
     nodes, copies = list(ast.walk(definition)), []
     calls = [n for n in nodes if isinstance(n, ast.Call) and transformers.calls_attention(n)]
     if len(calls) != 1 or len(calls[0].args) < 4 or len(definition.args.args) < 2:
@@ -74,13 +74,30 @@ def _rewrite(definition: ast.FunctionDef, namespace: Any) -> bool:
     return bool(copies)
 
 
+def apart(module: nn.Module, heads: Any) -> Any:
+    """The same views, whose gradients backward then stacks in the layout of `heads`."""
+    is_usual = is_plain(heads) and heads.dim() == 4
+    count(module, _NAME, None if is_usual else "its heads are not a plain tensor on an NVIDIA GPU")
+    return heads.unbind(1) if is_usual else heads.permute(1, 0, 2, 3).unbind(0)
+
+
+def _rewrite(definition: ast.FunctionDef, namespace: Any) -> bool:
+    changed = _spare_copies(definition)
+    for node in list(ast.walk(definition)):
+        found = source.match("X.permute(1, 0, 2, 3).unbind(0)", node)
+        if found:
+            source.replace(definition, node, source.fill("_apex_apart(self, X)", node, **found))
+            changed = True
+    return changed
+
+
 def laid_out(lean: bool, heads: Any) -> Any:
     return heads if lean else heads.contiguous()
 
 
 def _offer(module: nn.Module) -> Edit | None:
     is_composite = next(module.children(), None) is not None
-    return Edit(_rewrite, (), (is_lean, laid_out)) if is_composite else None
+    return Edit(_rewrite, (), (is_lean, laid_out, apart)) if is_composite else None
 
 
 RULE = Rule(_NAME, _offer)

@@ -22,9 +22,10 @@ from apex._models.libraries import transformers
 
 _NAME = "mask without a wait"
 _SIZES_ONLY = ("inputs_embeds", "input_embeds")  # The builder reads no value of these.
-_COUNTING = "position_ids = torch.arange(LENGTH, device=DEVICE) + past_seen_tokens"
+_COUNTING = "position_ids = torch.arange(LENGTH, device=DEVICE) + PAST"
 _FINISHINGS = (
     "position_ids = position_ids.unsqueeze(0)",
+    "position_ids = position_ids.unsqueeze(0).repeat(BATCH, 1)",
     "position_ids = position_ids.view(1, 1, -1).expand(AXES, BATCH, -1)",
 )
 _MOST_MASKS = 256
@@ -51,6 +52,10 @@ def memory_of(mask: Tensor) -> dict[Any, Any] | None:
     """A place for what is known of all masks like this one, if it is marked and unwritten."""
     mark = getattr(mask, "_apex_memory", None)
     return mark[0] if mark and mark[1:] == (id(mask), version_of(mask)) else None
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Tensor) and value.dim() == 0)
 
 
 def without_positions(model: nn.Module, builder: Any, counted: Any) -> Any:
@@ -82,9 +87,11 @@ def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any]) -> bool:
 
     builders = list(filter(is_builder, ast.walk(definition)))
     for block in source.blocks(definition) if builders else ():
-        counts = len(block) > 1 and source.match(_COUNTING, block[-2]) is not None
+        found = (len(block) > 1 and source.match(_COUNTING, block[-2])) or {}
+        counts = isinstance(found.get("PAST"), ast.Name) and found["PAST"].id != "position_ids"
         if counts and any(source.match(each, block[-1]) is not None for each in _FINISHINGS):
-            block.append(source.fill("_apex_counted = position_ids", block[-1]))
+            template = "_apex_counted = position_ids if _apex_is_number(PAST) else None"
+            block.append(source.fill(template, block[-1], **found))
             definition.body.insert(0, source.fill("_apex_counted = None", definition))
             for name in builders:
                 template = "_apex_without_positions(self, BUILDER, _apex_counted)"
@@ -95,7 +102,7 @@ def _rewrite(definition: ast.FunctionDef, namespace: dict[str, Any]) -> bool:
 
 def _offer(module: nn.Module) -> Edit | None:
     has_layers = any(isinstance(child, nn.ModuleList) for child in module.children())
-    return Edit(_rewrite, (), (without_positions,)) if has_layers else None
+    return Edit(_rewrite, (), (is_number, without_positions)) if has_layers else None
 
 
 RULE = Rule(_NAME, _offer)

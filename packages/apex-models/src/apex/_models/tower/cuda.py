@@ -16,6 +16,7 @@ from apex._core import compat
 from apex._models.proof.conduct import without_collections
 
 Function = Callable[[Sequence[Tensor]], Sequence[Any]]
+LONG = 4096  # From here on, cuDNN's attention on whole rows gains more than its planning costs.
 HAS_MEMORY_PLANS = compat.TORCH_VERSION >= (2, 5)
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -27,8 +27,6 @@ from apex._models.tower.packing.passes import NO_GAIN, UNPAD, WINDOW, Kind, Pass
 from apex._models.tower.packing.proofs import Proofs
 from apex._models.tower.packing.sequences import Sequences
 
-_LONG = 4096  # From here on, cuDNN's attention on whole rows gains more than its planning costs.
-
 
 class Packing:
     """That of one tower."""
@@ -79,7 +77,7 @@ class Packing:
         kind.shapes.append(shape)
         may_share = self.shares and may_hide and outer is not None
         sharing = kind.prompts.find(found, outer.ids) if may_share else None  # type: ignore[union-attr]
-        recurs = 2 * kind.shapes.count(shape) > len(kind.shapes) or shape[1] >= _LONG
+        recurs = 2 * kind.shapes.count(shape) > len(kind.shapes) or shape[1] >= cuda.LONG
         is_usual = found.are_rows and recurs and (sharing is None or kind.prompts.objection)
         if is_usual or not (may_hide or found.drops):
             if mask is None and not self.windows:

@@ -33,7 +33,7 @@ def hopper(card, force):
     def epilogues():
         found = set()
         for variant, kernel in card.kernels.items():
-            if variant.only_arch and kernel.launches > counts.get(variant, 0):
+            if variant.name == "hopper_product" and kernel.launches > counts.get(variant, 0):
                 found.add(dict(variant.constants)["EPILOGUE"])
             counts[variant] = kernel.launches
         return found

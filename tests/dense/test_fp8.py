@@ -369,7 +369,8 @@ def test_second_derivatives_pass_through_the_rounding(device):
 
 
 @pytest.mark.skipif(not compat.HAS_CUSTOM_OP, reason="needs PyTorch 2.4")
-@pytest.mark.parametrize("name", ["dense", pytest.param("swiglu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "swiglu"])
 def test_a_compiled_module_rounds_alike(real_device, name):
     module = MODULES[name](fp8="always").to(real_device)
     x, found = tensors(real_device)["x"].requires_grad_(), []

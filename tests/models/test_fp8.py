@@ -118,7 +118,7 @@ def test_packing_and_a_read_of_the_padding(kernel_device):
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("memory", [False, "least"])
+@pytest.mark.parametrize("memory", [pytest.param(False, marks=pytest.mark.slow), "least"])
 def test_a_recomputed_layer_gives_the_same_bits(kernel_device, monkeypatch, lora, memory):
     replaying.Card(monkeypatch)
     model, batch = llama(kernel_device, lora), real_batch("right", kernel_device)
@@ -129,6 +129,7 @@ def test_a_recomputed_layer_gives_the_same_bits(kernel_device, monkeypatch, lora
     assert report.calls(FP8).fused > 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room, memory", [(2**40, None), (2**40, "least"), (10**4, None)])
 def test_frozen_weights_get_copies_only_where_there_is_room(
     kernel_device, monkeypatch, room, memory
@@ -196,6 +197,7 @@ def test_replay_sees_a_write_through_data(kernel_device, monkeypatch, write):
     assert distance(found, before) > 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_four_bit_bases(kernel_device):
     from tests.models.test_four_bit import qlora

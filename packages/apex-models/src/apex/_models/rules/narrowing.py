@@ -80,7 +80,7 @@ def _reader_narrows(module: Any, function: Any, reader: Reader, cast: Any, depth
     if passes_module:  # A processor.
         call = type(called).__call__
         return inspect.isfunction(call) and _function_narrows(module, call, 1, shifted, cast, depth)
-    if not (isinstance(called, nn.Module) and _is_called_plainly(called)):
+    if not (isinstance(called, nn.Module) and (cast is None or _is_called_plainly(called))):
         return False
     formula = formula_of(called) if slot == 0 else None
     mlp = formula and mlp_of(called, formula)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import apex
-from apex._core.compat.tensors import has_accumulation_hooks
+from apex._core.compat.tensors import has_accumulation_hooks, leaves_behind
 from apex._fuse import swap
 from apex._fuse.fuse import require_module
 from apex._fuse.report import FuseReport
@@ -141,15 +141,11 @@ def _other_gradients_kept(
     def watched() -> Tensor:
         nonlocal is_first
         loss = loss_of()
-        nodes: list[Any] = [loss.grad_fn] if is_first and loss.grad_fn else []
-        seen, is_first = {None, *nodes}, False
-        for node in nodes:
-            if hasattr(node, "variable") and id(node.variable) not in known:
-                stack.callback(setattr, node.variable, "grad", node.variable.grad)
-                node.variable.grad = None
-            new = {source for source, _ in node.next_functions} - seen
-            nodes += new
-            seen |= new
+        for leaf in leaves_behind(loss) if is_first else ():
+            if id(leaf) not in known:
+                stack.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+        is_first = False
         return loss
 
     with contextlib.ExitStack() as stack:

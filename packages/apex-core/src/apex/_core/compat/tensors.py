@@ -31,6 +31,19 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
 
 
+def leaves_behind(result: Tensor) -> list[Tensor]:
+    """The tensors into whose `.grad` a backward from `result` would add."""
+    if result.grad_fn is None:
+        return [result] * result.requires_grad
+    nodes: list[Any] = [result.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        new = {source for source, _ in node.next_functions} - seen
+        nodes += new
+        seen |= new
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor.retains_grad or has_accumulation_hooks(tensor))
 

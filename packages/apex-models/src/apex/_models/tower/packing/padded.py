@@ -18,7 +18,7 @@ from torch.nn import functional
 from apex._core import compat
 from apex._core.compat import state, subclasses
 from apex._core.compat.modules import tree_flatten, tree_map
-from apex._core.compat.tensors import has_gradient_hooks, version_of
+from apex._core.compat.tensors import has_gradient_hooks, leaves_behind, version_of
 from apex._models.tower import cuda
 
 _METADATA = frozenset(
@@ -323,14 +323,7 @@ def _is_watched(result: Tensor) -> bool:
     """Whether anyone could tell a second backward from `result` from a part of the first."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return True
-    nodes, seen = [result.grad_fn], {None, result.grad_fn}
-    for node in filter(None, nodes):
-        if hasattr(node, "variable") and has_gradient_hooks(node.variable):
-            return True
-        new = {source for source, _ in node.next_functions} - seen
-        nodes += new
-        seen |= new
-    return False
+    return any(map(has_gradient_hooks, leaves_behind(result)))
 
 
 @functools.lru_cache(maxsize=8)

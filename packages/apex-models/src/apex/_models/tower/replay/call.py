@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from apex._core.compat.tensors import leaves_behind
 from apex._fuse.rule import Unproven, is_plain
 from apex._models.libraries.bitsandbytes import is_packed
 from apex._models.proof.conduct import Conduct
@@ -165,6 +166,9 @@ class Recording:
         if self.recomputes:
             self._run(tensors[len(grads) :])
         results, leaves = vars(self).pop("_unfinished")
+        places = {id(leaf): at for at, leaf in enumerate(leaves)}
+        # For each result, the places of the leaves that lead to it.
+        self._behind = [{places.get(id(leaf)) for leaf in leaves_behind(y)} for y in results]
         with torch.autocast(grads[0].device.type, enabled=False):
             return _gradients(results, leaves, grads, False)
 
@@ -200,8 +204,15 @@ class Recording:
         for at, each in self.shared.items():
             each.write(given[at])
         for place, tensor in zip(graph.inputs, (*grads, *given)):
-            if place is not None and tensor is not None:
-                place.copy_(tensor)
+            if place is not None:
+                place.zero_() if tensor is None else place.copy_(tensor)
+
+    def gradients(self, grads: Sequence[Any]) -> Sequence[Any]:
+        """Those of the last backward. What leads only to unused results gets none, and no zeros."""
+        if all(dy is not None for dy in grads):
+            return self.backward.outputs
+        used = set().union(*(each for each, dy in zip(self._behind, grads) if dy is not None))
+        return [grad if at in used else None for at, grad in enumerate(self.backward.outputs)]
 
 
 def _gradients(

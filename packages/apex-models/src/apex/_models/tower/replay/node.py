@@ -97,9 +97,6 @@ class Replayed(torch.autograd.Function):
         )
         if ticket.is_valid:
             ticket.tickets.void(ticket)
-        # What leads only to a result that nobody has used gets no gradient, and not one of zeros.
-        unused = [spec for spec, dy in zip(call.result.specs, grads) if dy is None]
-        intact = intact and not any(spec.requires_grad for spec in unused)
         if not intact or torch.is_grad_enabled() or not modes.is_plain_eager(grads):
             if not call.holds():
                 raise RuntimeError(
@@ -114,7 +111,7 @@ class Replayed(torch.autograd.Function):
                 recording.backward.replay()
         else:
             recording.backward.replay()
-        found, count = recording.backward.outputs, len(arguments)
+        found, count = recording.gradients(grads), len(arguments)
         of_arguments = [None if grad is None else grad.clone() for grad in found[:count]]
         return (None, None, *of_arguments, *_copied_together(found[count:]))
 

@@ -176,7 +176,9 @@ class Replay:
             found = self._replay(recording, tensors, stow)
         if trial is not None and place == route.key[0]:
             trial.time(found, replayed=recording is not None)
-        return found, recording and Replayed(self, form, _layout(tensors[0]), tensors[1:], stow)
+        if recording is None:
+            return found, None
+        return found, Replayed(self, form, _layout(tensors[0]), tensors[1:], stow)
 
     def again(
         self, place: int, layer: nn.Module, x: Any, like: Replayed, held: Snapshot

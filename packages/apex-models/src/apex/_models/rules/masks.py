@@ -62,7 +62,7 @@ def without_positions(model: nn.Module, builder: Any, counted: Any) -> Any:
     """`builder`, but blind to the positions `counted`, if the model has made any."""
 
     def build(*args: Any, **kwargs: Any) -> Any:
-        given = kwargs.get("position_ids")
+        given: Any = kwargs.get("position_ids")
         # Of positions with several axes, it gets the first.
         is_first = counted.dim() == 3 and is_plain(given) and given.is_set_to(counted[0])
         if given is counted or is_first:

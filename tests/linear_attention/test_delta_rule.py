@@ -135,6 +135,17 @@ def test_one_key_again_and_again(device, rate):
     compare([k + 0.3 * q, k, v, g / 50, torch.full_like(beta, rate)], slack=8)
 
 
+def test_one_token_again_and_again(device):
+    """The residuals are small differences. So is dg, which alone keeps few digits in bf16."""
+    q, k, v, g, beta = inputs(device, BF16, 1, 130, 1, 2, 128)
+    tensors = [x[:, :1].repeat(1, 130, 1, 1) for x in (q, k, v)]
+    tensors[0] = tensors[0] + tensors[1]
+    found, exact = both([*tensors, g / 5, torch.full_like(beta, 0.9)])
+    for name, value in found.items():
+        share = 0.5 if name == "dg" else 0.03
+        assert (value.double() - exact[name]).norm() < share * exact[name].norm(), name
+
+
 def test_keys_of_zeros(device):
     tensors = inputs(device, BF16, 1, 20, 1, 2, 128)
     tensors[0][:, 3] = tensors[1][:, 7] = 0

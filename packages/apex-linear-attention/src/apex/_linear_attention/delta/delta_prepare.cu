@@ -14,12 +14,6 @@ constexpr int PIECES = WIDTH / 8, ROWS_AT_ONCE = THREADS / PIECES;
 constexpr float STRONGEST_DECAY = -64.0f;
 using KeyTile = Tile<CHUNK, 1>;
 
-// A block as the sum of two in T.
-struct Split {
-  Left high, low;
-  INLINE explicit Split(const Block& x) : high(x.rounded()), low((x + widened(high) * -1.0f).rounded()) {}
-};
-
 // The right factors of the substitution: -beta A^T, but -beta M^T in the blocks on the diagonal.
 struct System {
   alignas(16) T high[CHUNK * CHUNK], low[CHUNK * CHUNK];
@@ -27,8 +21,7 @@ struct System {
   INLINE void write(int row, int col, const Split& x) { Tile<CHUNK>{high}.write(row, col, x.high), Tile<CHUNK>{low}.write(row, col, x.low); }
 
   INLINE void add_product(Block& sum, const Split& x, int row, int col) {
-    const Right larger_part = Tile<CHUNK>{high}.right(row, col);
-    sum.add(x.low, larger_part), sum.add(x.high, Tile<CHUNK>{low}.right(row, col)), sum.add(x.high, larger_part);
+    sum.add(x.high, Tile<CHUNK>{low}.right(row, col)), x.add_product_to(sum, Tile<CHUNK>{high}.right(row, col));
   }
 };
 

@@ -49,7 +49,8 @@ class _Launch:
         self.plan = plan = plans.plan(
             *types, width, value_width, heads // key_heads, gpu.max_shared_bytes
         )
-        self.prepare = gpu.load_all(plan[: 4 if any(needs) else 2])[0]
+        later = (plan.states, plan.gradients) if any(needs) else ()
+        self.prepare = gpu.load_all((plan.prepare, plan.outputs, *later))[0]
         if bounds is None:
             sequences = q.shape[0] if q.dim() == 4 else 1
             slots = sequences * ceil_div(tokens, plans.CHUNK)
@@ -116,7 +117,7 @@ class Backward(_Launch):
         mixing, strips = keys + self.mixing_at, keys + self.strips_at
         d_o, d_o_strides = _in_place(v.new_zeros(v.shape) if d_o is None else d_o)
         (v, v_strides), initial, d_final = _in_place(v), _state(initial), _state(d_final)
-        d_initial = initial.new_empty(initial.shape) if self.needs[5] else None
+        d_initial = v.new_empty(self.state_shape, dtype=torch.float32) if self.needs[5] else None
         self.states.launch(
             self.blocks, keys, mixing, v.data_ptr(), d_o.data_ptr(), pointer(initial),
             pointer(d_final), pointer(bounds), strips, pointer(d_initial), *v_strides,

@@ -61,6 +61,13 @@ INLINE Block widened(const Left& x) {
   return block;
 }
 
+// A block as the sum of two in T.
+struct Split {
+  Left high, low;
+  INLINE explicit Split(const Block& x) : high(x.rounded()), low((x + widened(high) * -1.0f).rounded()) {}
+  INLINE void add_product_to(Block& sum, const Right& right) const { sum.add(low, right), sum.add(high, right); }
+};
+
 // A block with one of 16 values in each column, or in each row.
 INLINE Block by_col(const float* values) {
   const Floats<2> low = load<2>(values + own_col()), high = load<2>(values + own_col() + 8);

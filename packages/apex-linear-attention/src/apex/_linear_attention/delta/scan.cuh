@@ -3,6 +3,9 @@
 // The columns of v never meet. So a *worker*, one warp, keeps 16 of them in registers as S^T, where
 // each product's result is the next one's left factor, and it waits for no other worker. The
 // block's last four warps only copy, STAGES - 1 chunks ahead. All meet once for each chunk.
+//
+// Where tokens repeat, E and M beta E nearly cancel, as do U and M^T beta U. So those left factors
+// are split, and lose no digits.
 
 #include "chunks.cuh"
 
@@ -39,14 +42,13 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
     UNROLL for (int t = 0; t < BLOCKS; ++t) r[t].add(s, k.right_t(t, i));
     state[i] = state[i] * stage.e[CHUNK - 1];
   }
-  Left written[BLOCKS];
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
     r[t] = widened(values.left_t(t, worker)) + r[t] * (by_col(stage.e + 16 * t) * -1.0f);
-    written[t] = (r[t] * by_col(stage.beta + 16 * t)).rounded();
     if constexpr (!BACKWARD) o[t] = o[t] * (by_col(stage.e + 16 * t) * scale);
   }
-  UNROLL for (int j = 0; j < BLOCKS; ++j) {
-    UNROLL for (int t = j; t < BLOCKS; ++t) r[t].add(written[j], triangles.right<STRICTLY_UPPER>(j, t));
+  UNROLL for (int j = BLOCKS - 1; j >= 0; --j) {
+    const Split written(r[j] * by_col(stage.beta + 16 * j));
+    UNROLL for (int t = j; t < BLOCKS; ++t) written.add_product_to(r[t], triangles.right<STRICTLY_UPPER>(j, t));
   }
   UNROLL for (int j = 0; j < BLOCKS; ++j) {
     const Block n = r[j] * by_col(stage.beta + 16 * j);
@@ -62,9 +64,10 @@ INLINE void step_forward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, f
     __syncwarp();
     UNROLL for (int t = 0; t < BLOCKS; ++t) values.write(t, worker, o[t].rounded());
     __syncwarp();
-    UNROLL for (int t = 0; t < BLOCKS; ++t) written[t] = values.left_t(t, worker);
+    Left turned[BLOCKS];
+    UNROLL for (int t = 0; t < BLOCKS; ++t) turned[t] = values.left_t(t, worker);
     __syncwarp();
-    UNROLL for (int t = 0; t < BLOCKS; ++t) values.write(t, worker, written[t]);
+    UNROLL for (int t = 0; t < BLOCKS; ++t) values.write(t, worker, turned[t]);
   }
 }
 
@@ -85,8 +88,8 @@ INLINE void step_backward(Block (&state)[KEY_BLOCKS], Stage& stage, int worker, 
     UNROLL for (int j = 0; j <= t; ++j) y[j].add(d_o, triangles.right<LOWER>(t, j));
   }
   UNROLL for (int t = 0; t < BLOCKS; ++t) {
-    const Left u = (y[t] * by_col(stage.beta + 16 * t)).rounded();
-    UNROLL for (int j = 0; j <= t; ++j) y[j].add(u, triangles.right_t<STRICTLY_UPPER>(j, t));
+    const Split u(y[t] * by_col(stage.beta + 16 * t));
+    UNROLL for (int j = 0; j <= t; ++j) u.add_product_to(y[j], triangles.right_t<STRICTLY_UPPER>(j, t));
   }
   UNROLL for (int t = BLOCKS - 1; t >= 0; --t) {
     Tile<16>{kept->tokens}.write(0, t, y[t].rounded());

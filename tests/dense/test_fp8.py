@@ -1,6 +1,7 @@
 """FP8 products: their rounding, and every function and module that takes them."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -277,6 +278,23 @@ def test_a_copy_changes_no_bit_and_follows_each_write(device, needs_products, da
             y = ours.fused_dense_function(x, each, transposed=transposed)
             found.append(torch.cat([y, *torch.autograd.grad(y, x, y)], 1))
         assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_backward_notices_that_another_call_has_changed_the_copy(kernel_device, transposed):
+    weight = always(torch.randn(48, 48, device=kernel_device))
+    x = tensors(kernel_device)["down"].requires_grad_()
+    call = functools.partial(ours.fused_dense_function, x, weight, transposed=transposed)
+    expected = torch.autograd.grad(call(), x, x)[0]
+    weight.copy = weight.blank_copy()
+    first = call()
+    weight.stored.data.mul_(-4)
+    second = call()
+    weight.stored.data.div_(-4)
+    assert torch.equal(torch.autograd.grad(first, x, x)[0], expected)
+    weight.stored.data.mul_(-4)
+    for y in (second, None):
+        assert torch.equal(torch.autograd.grad(call() if y is None else y, x, x)[0], -4 * expected)
 
 
 def test_a_copy_is_used_and_checked(kernel_device):

@@ -88,6 +88,38 @@ def test_heads_routers_and_adapters_stay_as_they_are():
     assert marked(report) == {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
+@pytest.mark.parametrize("kind", [torch.nn.ModuleDict, None])
+def test_routers_that_count_the_experts_themselves_or_have_them_by_name(kind):
+    layers = torch.nn.ModuleList([Mixture(), Mixture()])
+    for layer in layers:
+        layer.router = torch.nn.Sequential(layer.router)
+        if kind is None:
+            layer.router.num_experts, layer.experts = 16, layer.experts[0]
+        else:
+            layer.experts = kind(layer.experts.named_children())
+    swapped = apex.fuse(layers, fp8="always").swapped
+    assert swapped and not [name for name in swapped if "router" in name]
+
+
+def test_an_earlier_choice_stays_but_does_not_spread():
+    both = torch.nn.ModuleDict({"teacher": llama("cpu"), "student": llama("cpu")})
+    apex.fuse(both.teacher, fp8="always")
+    assert marked(apex.fuse(both.teacher))
+    with pytest.raises(ValueError, match="only a part of this model has been fused with FP8"):
+        apex.fuse(both)
+    assert type(both.student.model.norm) is type(llama("cpu").model.norm)
+    assert marked(apex.fuse(both, exclude=["student"]))
+    assert not marked(apex.fuse(both, fp8=False)) and not marked(apex.fuse(both))
+
+
+def test_a_reference_that_was_scored_beforehand_is_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    arguments.precompute_ref_log_probs = True
+    with pytest.raises(ValueError, match="precompute_ref_log_probs"):
+        apex.fuse(transformers.Trainer(llama("cpu"), arguments), fp8="always")
+
+
 def test_narrow_layers_stay_and_the_report_says_so(kernel_device):
     model, batch = llama(kernel_device), real_batch("right", kernel_device)
     twin, report = fused(model, fp8=True)

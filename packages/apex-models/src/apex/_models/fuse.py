@@ -99,7 +99,7 @@ def fuse(target: Any, options: Options, report: FuseReport) -> None:
         model, [*RULE_NAMES, optimizer.NAME, window.NAME], options.exclude or ()
     )
     earlier = engine.earlier_options(model)
-    options = options.after(earlier)
+    options = fp8.settled(target, model, options.after(earlier), options.fp8)
     if options.memory != earlier.memory:
         cuda.lift_caps()
     _fuse_model(model, options, is_trainer, report)

@@ -37,9 +37,8 @@ class Fp8(Weight):
     def __init__(self, inner: Weight, copy: Any) -> None:
         super().__init__(inner.stored, inner.transposed)
         self.inner, self.copy, self.input, self.owns_input = inner, copy, Input(), True
-        self.scales: Any = (
-            None  # Those of the stored rows, unless forward has left them in the copy.
-        )
+        self.scales: Any = None  # Those of the stored rows.
+        self.seen: Any = None  # In their place, what forward has left in the copy.
         self.dz: Any = None
 
     def check(self, require: Callable[..., Any], shape: Sequence[Any], dtypes: Any) -> None:
@@ -58,8 +57,8 @@ class Fp8(Weight):
 
     def _factor(self, steps: Any, dtype: torch.dtype, turned: bool) -> Any:
         source, narrow = self.inner.source(steps), _narrow(steps)
-        if self.copy is not None and self.scales is None and narrow is not plain:
-            return narrow.kept(self.copy, self.shape())[turned]
+        if turned and self.seen is not None and narrow is not plain:
+            return narrow.turned_again(self.copy, source, dtype, self.seen)
         if not turned or self.scales is None:
             rounded = narrow.rounded(source, dtype)
             self.scales = rounded.scales
@@ -70,9 +69,12 @@ class Fp8(Weight):
             self.input.rounded = _narrow(steps).rounded(x, x.dtype)
         if self.stored.due is not None:
             self.input.scales = self.input.rounded.scales
-        if self.copy is not None and _narrow(steps) is not plain:
-            _narrow(steps).refresh(self.copy, self.inner.source(steps), x.dtype)
-        self.factor = self._factor(steps, x.dtype, self.transposed)
+        if self.copy is None or _narrow(steps) is plain:
+            self.factor = self._factor(steps, x.dtype, self.transposed)
+        else:
+            source = self.inner.source(steps)
+            *forms, self.seen = _narrow(steps).refreshed(self.copy, source, x.dtype)
+            self.factor = forms[self.transposed]
 
     def forward(self, steps: Any, x: Any, bias: Any = None, term: Any = None) -> Any:
         bias, onto = with_term(steps, term, bias, None)
@@ -115,7 +117,8 @@ def kept(layers: Sequence[Any]) -> list[Any]:
     for layer in layers:
         weight = layer.weight
         if weight.is_fp8:
-            found.append(weight.scales if layer.passes_on else None)
+            own = weight.scales if weight.seen is None else weight.seen
+            found.append(own if layer.passes_on else None)
             found.append(weight.input.scales if weight.owns_input else None)
     return found
 
@@ -124,7 +127,11 @@ def restore(layers: Sequence[Any], extras: Sequence[Any]) -> int:
     """Take what was `kept` from the front of the extras, and tell how many those were."""
     weights = [layer.weight for layer in layers if layer.weight.is_fp8]
     for index, weight in enumerate(weights):
-        weight.scales = extras[2 * index]
+        own = extras[2 * index]
+        if own is not None and own.shape[0] == weight.shape()[0]:
+            weight.scales = own
+        else:
+            weight.seen = own
         if weight.owns_input:
             weight.input.scales = extras[2 * index + 1]
     return 2 * len(weights)

@@ -1,6 +1,6 @@
 """The steps of `plain.py` on kernels. They take `Array`s, and add their launches to a program.
 
-Only kernels use a weight's copy. `refresh` brings it up to date, and `kept` gives its two forms.
+Only kernels use a weight's copy, so `refreshed` and `turned_again` have no plain form.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Steps:
         )
         return out
 
-    def kept(self, copy: Array, shape: Sequence[int]) -> tuple[Rounded, Rounded]:
+    def _kept(self, copy: Array, shape: Sequence[int]) -> tuple[Rounded, Rounded]:
         (rows, cols), starts = shape, plans.copy_parts(*shape)
         floats, part = copy._replace(dtype=torch.float32), self._steps.part
         return (
@@ -69,18 +69,33 @@ class Steps:
             Rounded(part(copy, starts[1], (cols, rows)), part(floats, starts[3] // 4, (cols,))),
         )
 
-    def refresh(self, copy: Array, source: Array, dtype: torch.dtype) -> None:
+    def refreshed(
+        self, copy: Array, source: Array, dtype: torch.dtype
+    ) -> tuple[Rounded, Rounded, Array]:
+        """The weight rounded and turned, and the two numbers that `turned_again` needs."""
         (rows, cols), (kind, arrays, shifts) = source.shape, _read(source, dtype)
-        rounded, turned = self.kept(copy, source.shape)
-        stale, hashes = (copy.columns(start, 1) for start in plans.copy_parts(rows, cols)[4:6])
+        rounded, seen = self._kept(copy, source.shape)[0], self._new((2,), torch.float32)
+        state, hashes = (copy.columns(start, 1) for start in plans.copy_parts(rows, cols)[4:6])
         variant = plans.rows(kind, cols, kept=True)
-        self._steps.launch(variant, rows, (*arrays, *rounded[:2], hashes, stale), *shifts, cols)
-        tiles, strips = plans.turn_grid(rows, cols)
-        blocks = min(tiles, plans.KEPT_BLOCKS_PER_SM * get_gpu(self._steps.device).sm_count)
-        arrays = (*arrays, rounded.scales, *turned[:2], stale)
-        self._steps.launch(
-            plans.turn_kept(kind), blocks, arrays, *shifts, rows, cols, strips, tiles
+        self._steps.launch(variant, rows, (*arrays, *rounded[:2], hashes, state), *shifts, cols)
+        return rounded, self.turned_again(copy, source, dtype, seen, backward=False), seen
+
+    def turned_again(
+        self, copy: Array, source: Array, dtype: torch.dtype, seen: Array, backward: bool = True
+    ) -> Rounded:
+        (rows, cols), (kind, arrays, shifts) = source.shape, _read(source, dtype)
+        (rounded, turned), (tiles, strips) = (
+            self._kept(copy, source.shape),
+            plans.turn_grid(rows, cols),
         )
+        blocks = min(tiles, plans.KEPT_BLOCKS_PER_SM * get_gpu(self._steps.device).sm_count)
+        state = copy.columns(plans.copy_parts(rows, cols)[4], 1)
+        arrays, sizes = (
+            (*arrays, rounded.scales, *turned[:2], state, seen),
+            (rows, cols, strips, tiles),
+        )
+        self._steps.launch(plans.turn_kept(kind, backward), blocks, arrays, *shifts, *sizes)
+        return turned
 
     def _turned(
         self, source: Any, dtype: Any, own: Array, other: Any = None, *, shares: bool

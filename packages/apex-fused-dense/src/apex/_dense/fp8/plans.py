@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,15 +62,16 @@ def turn(source: Source, common: bool, coarse: bool) -> Variant:
     )
 
 
-def turn_kept(source: Source) -> Variant:
-    like = turn(source, common=True, coarse=False)
-    return replace(like, source=KERNELS / "fp8_turn_kept.cu", parameters="PPPPPP PPPP ii iiII")
+def turn_kept(source: Source, backward: bool) -> Variant:
+    constants = dict(turn(source, common=True, coarse=False).constants, BACKWARD=backward)
+    path, parameters = KERNELS / "fp8_turn_kept.cu", "PPPPPP PPPPP ii iiII"
+    return Variant.of(path, parameters, threads=_TURN_THREADS, shared_bytes=0, **constants)
 
 
 def copy_parts(rows: int, cols: int) -> list[int]:
     """Where the parts of a weight's kept copy start, in bytes, and where the last one ends.
 
-    They are the rounded values and the turned ones, the scales of each, the flags and the hashes.
+    They are the rounded values and the turned ones, the scales of each, a state and the hashes.
     """
     hashes = rows * -(-cols // (8 * 4 * 32))  # At most so many warps share a row.
     return [0, *itertools.accumulate((rows * cols,) * 2 + (4 * rows, 4 * cols, 16, 8 * hashes))]

@@ -133,7 +133,7 @@ def rotate_back(q, k, cos, sin):
     return rotate(q, k, cos, -sin)
 
 
-def rotate_and_swap(q, k, cos, sin):
+def apply_rope_and_swap(q, k, cos, sin):
     return rotate(k, q, cos, sin)
 
 
@@ -187,5 +187,5 @@ class HubAttention(Attention):
 class SwappingAttention(Attention):
     def forward(self, x, cos, sin):
         q = k = x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
-        q, k = rotate_and_swap(q, k, cos, sin)
+        q, k = apply_rope_and_swap(q, k, cos, sin)
         return q @ k.transpose(2, 3)

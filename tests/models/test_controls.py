@@ -12,6 +12,7 @@ import apex
 from apex._models.fuse import RULE_NAMES
 from apex._models.libraries import transformers as known
 from tests.models.architectures import assert_alike, batch_for, build, outcome
+from tests.models.layers import SwappingAttention
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.no_launch
@@ -103,8 +104,7 @@ def test_the_report_counts_only_what_ran():
 
 
 def test_the_report_names_what_is_left_alone():
-    reasons = " ".join(apex.fuse(build("glm4", "cpu")).left_alone.values())
-    assert "rotary embedding" in reasons
+    assert "rotary embedding" in apex.fuse(SwappingAttention()).left_alone[""]
     reasons = " ".join(apex.fuse(build("t5", "cpu")).left_alone.values())
     assert "projections stay apart" in reasons
 

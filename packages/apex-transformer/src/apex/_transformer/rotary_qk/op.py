@@ -56,8 +56,9 @@ def _check_tables(options: Options, q: Tensor, cos: Tensor, sin: Tensor) -> None
 def check(options: Options, q: Tensor, k: Any, *others: Any) -> Options:
     cos, sin, q_weight, k_weight = others
     _check_options(options)
-    dim = int(options.heads_dim)
-    options = Options(*options[:3], int(options.sections), options.per_pair, options.last, dim)
+    eps, zero_centered, pairs, sections, per_pair, last, dim, _, _ = options
+    dim = int(dim)
+    given = eps, zero_centered, pairs, int(sections), per_pair, last, dim
     middle = ("heads", "positions") if dim == 1 else ("positions", "heads")
     check_floating("q", q, "batch", *middle, "channels")
     batch, positions, channels = q.shape[0], q.shape[3 - dim], q.shape[3]
@@ -69,7 +70,7 @@ def check(options: Options, q: Tensor, k: Any, *others: Any) -> Options:
             shape = f"heads, {positions}" if dim == 1 else f"{positions}, heads"
             wanted = f"{q.dtype} of shape [{batch}, {shape}, {channels}] on {q.device} to match q"
             refuse("k", wanted, k)
-    _check_tables(options, q, cos, sin)
+    _check_tables(Options(*given), q, cos, sin)
     if k is None and k_weight is not None:
         raise RuntimeError("k_weight is given without k; pass both or neither")
     if k is not None and (q_weight is None) != (k_weight is None):
@@ -80,7 +81,7 @@ def check(options: Options, q: Tensor, k: Any, *others: Any) -> Options:
         check_like("k_weight", k_weight, (channels,), q)
         if k_weight.dtype != q_weight.dtype:
             refuse("k_weight", f"{q_weight.dtype} to match q_weight", k_weight)
-    return Options(*options[:7], q.shape[dim], None if k is None else k.shape[dim])
+    return Options(*given, q.shape[dim], None if k is None else k.shape[dim])
 
 
 def _parted(x: Tensor, gap: int) -> tuple[Tensor, Tensor]:

@@ -34,17 +34,14 @@ MARK = "<!-- Written by python -m tests.models.test_architectures -->\n"
 TABLE_RELEASES = ("5.17.", "5.27.")
 # Their code differs between those two.
 CHANGED_SINCE = ("gemma2", "llama4_text", "vaultgemma", "gptj", "codegen")
-# These need adapters, other dtypes, checkpointing or many steps, and have tests of their own.
+# These need adapters, images, dropout, other dtypes, large sizes, checkpointing or many steps, and
+# have tests of their own.
 ELSEWHERE = {
-    "LoRA on experts",
-    "LoRA",
-    "four bits",
-    "patch embedding",
-    "memory",
-    "CUDA graph",
-    "shared prompt",
+    *("LoRA", "LoRA on experts", "four bits", "FP8", "narrow norm", "dropout"),
+    *("memory", "CUDA graph", "shared prompt", "attention without copies", "concatenated input"),
+    *("patch embedding", "attention over images", "features between layers"),
+    *("modulation", "attention processor"),
 }
-ELSEWHERE |= {"attention over images", "attention without copies", "features between layers"}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 

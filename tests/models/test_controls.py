@@ -105,7 +105,7 @@ def test_the_report_counts_only_what_ran():
 
 def test_the_report_names_what_is_left_alone():
     assert "rotary embedding" in apex.fuse(SwappingAttention()).left_alone[""]
-    reasons = " ".join(apex.fuse(build("t5", "cpu")).left_alone.values())
+    reasons = " ".join(apex.fuse(build("deepseek_v3", "cpu")).left_alone.values())
     assert "projections stay apart" in reasons
 
 

@@ -22,6 +22,7 @@ from apex._core import compat, modes
 from apex._fuse.proof.recognizer import Recognizer
 from apex._fuse.proof.terms import Symbol, Term, attribute_name, given, match, unknown
 from apex._fuse.rule import Edit, Rule, Unproven, is_plain, names_of, why_not_plain
+from apex._fuse.swap import fusion_of
 from apex._models.libraries import transformers
 from apex._models.rules.attention_weights import are_dropped, rewrite, without_weights
 from apex._models.tower.packing.batch import Batch
@@ -127,7 +128,10 @@ class Sinks(NamedTuple):
 
 
 def sinks_of(interface: Any, module: Any, q: Any, k: Any, options: dict[str, Any]) -> Sinks | None:
-    """None unless `interface` is such a function."""
+    """None unless `interface` is such a function, and the user has not excluded this rule."""
+    fusion = fusion_of(module)
+    if fusion is not None and NAME in fusion.options.exclude:
+        return None
     is_own = inspect.isfunction(interface) and _reads_two_options(interface)
     formula = _formula(module, interface) if is_own else None
     scale, dropout = options.get("scaling"), options.get("dropout")

@@ -73,7 +73,7 @@ _RECOGNIZERS = {rank: _recognizer(rank) for rank in _RANKS}
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     original = class_forward(module)
-    named = [kwargs.get(name) for name in parameters_of(original)[len(args) : 2]]
+    named: Any = [kwargs.get(name) for name in parameters_of(original)[len(args) : 2]]
     if len(args) + len(kwargs) != 2 or len(args) + len(named) != 2:
         raise Unproven("it is called with other arguments than its input and a gate")
     x, gate = [*args, *named][:2]

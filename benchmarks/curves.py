@@ -159,7 +159,7 @@ def report(args: argparse.Namespace) -> None:
     for setting, formats in settings.items():
         for name, runs in formats.items():
             each = [run["held_out"] for run in sorted(runs, key=lambda run: run["seed"])]
-            print(f"{setting:<40}{name:<14}{statistics.mean(each):.4f}  by seed {each}")
+            print(f"{setting:<50}{name:<14}{statistics.mean(each):.4f}  by seed {each}")
     if args.plot:
         plot(settings, args.plot)
 
@@ -182,7 +182,7 @@ def plot(settings: dict[str, dict[str, list[Any]]], path: Path) -> None:
                 ]
                 above.plot(steps, runs[0]["training"], f"C{color}", label=name, linewidth=1)
                 below.plot(steps, np.mean(gaps, 0), f"C{color}", linewidth=1)
-        above.set(title=setting.split("/")[-1], ylabel="training loss")
+        above.set(title=setting.split("/")[-1].replace(", ", "\n"), ylabel="training loss")
         below.set(xlabel="step", ylabel=f"minus {widest}'s loss")
         above.legend()
     figure.tight_layout()

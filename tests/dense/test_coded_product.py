@@ -89,6 +89,15 @@ def test_each_height_of_a_tile(kernel_device, launches, monkeypatch, rows):
     assert launches() == 2
 
 
+def test_it_is_chosen_where_an_h100_gains():
+    def gains(cols):
+        return [
+            rows for rows in (128, 448, 832, 1088, 4096) if plans.coded_height(rows, cols, 66)[1]
+        ]
+
+    assert gains(4096) == [448, 832] and gains(14336) == [128, 448, 832]
+
+
 def test_a_gated_mlp_adds_up_its_gradient(kernel_device, launches):
     def block(weights, x, *factors):
         layers = [(w, None, *factors[2 * i : 2 * i + 2], 0.5) for i, w in enumerate(weights)]

@@ -10,7 +10,7 @@ struct Product { void (*run)(float*, unsigned long long, unsigned long long, boo
 
 static pthread_mutex_t signal_lock = PTHREAD_MUTEX_INITIALIZER;
 static thread_local Barrier of_some[16];
-static thread_local struct { Product waiting[8]; int count, earlier; } products[512];
+static thread_local struct { Product waiting[8]; int count; } products[512];
 
 template <class T> T* in_block(int rank, unsigned address) { return reinterpret_cast<T*>(shared_of_rank[rank] + address); }
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
@@ -112,13 +112,5 @@ template <class T, bool BY_ROWS, int HEIGHT> void multiply_turned(float* sums, u
 inline void finish_products(float*) {
   auto& own = emulator::products[threadIdx.x];
   for (auto* product = own.waiting; own.count > 0; ++product, --own.count) product->run(product->sums, product->left, product->right, product->add);
-  own.earlier = 0;
   __syncwarp();
-}
-inline void finish_earlier_products() {
-  auto& own = emulator::products[threadIdx.x];
-  const auto before = own;
-  own.count = own.earlier, finish_products(nullptr);
-  for (int i = before.earlier; i < before.count; ++i) own.waiting[own.count++] = before.waiting[i];
-  own.earlier = own.count;
 }

@@ -40,7 +40,7 @@ def own_product(device: int, setting: Choice, depth: int, cols: int) -> float | 
 
 def coded_product(device: int, setting: Choice) -> bool | None:
     """None if our product may not decode four-bit weights, and else whether it is forced to."""
-    if get_gpu(device).arch != ARCH or setting() != "hopper":
+    if get_gpu(device).arch != ARCH or setting() not in ("auto", "hopper"):
         return None
     return setting() == "hopper"
 

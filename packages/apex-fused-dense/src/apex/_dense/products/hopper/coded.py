@@ -30,14 +30,14 @@ def choice(device: int, left: Array, weight: FourBitWeight, by_rows: bool) -> Ch
     is_whole = not (weight.block_size % plans.BOX or weight.shape[1] % plans.BOX or cols % 8)
     if is_forced is None or not (is_16_bit and is_whole and fits(left) and 0 < cols < 2**24):
         return None
-    if not (is_forced or cols >= plans.CODED_NARROWEST):
+    if not (is_forced or cols * left.cols >= plans.CODED_SMALLEST):
         return None
     # For many rows too, so that no later batch waits for the compiler.
     kernel = loaded(gpu, plans.coded_product(type_name(left.dtype), bool(weight.nested), by_rows))
     clusters = kernel.resident_clusters(plans.CLUSTER) if kernel else 0
     if not clusters:
         return None
-    height, gains = plans.coded_height(left.rows, cols, left.cols, clusters)
+    height, gains = plans.coded_height(left.rows, cols, clusters)
     return Choice(kernel, clusters, height) if gains or is_forced else None
 
 

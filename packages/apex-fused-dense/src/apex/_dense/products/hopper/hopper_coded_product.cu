@@ -160,28 +160,17 @@ template <int HEIGHT> INLINE void multiply_tile(Shared& shared, Turn<STAGES>& tu
   if constexpr (HEIGHT < TALLEST) {
     if (height > HEIGHT) return multiply_tile<HEIGHT + 16>(shared, turn, sums, height, steps, group);
   }
-  const auto release = [&] {  // The stage before the present one.
-    const int lane = threadIdx.x % WARP;
-    if (lane < CLUSTER) arrive_at(shared_address(&shared.empty[(turn.stage + STAGES - 1) % STAGES]), lane);
-  };
-  _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+  _Pragma("unroll 1") for (int step = 0; step < steps; ++step, turn.advance()) {
     const Stage& stage = shared.stages[turn.stage];
     const u64 weight = describe_factor(shared_address(stage.weight[64 * group])), left = describe_factor(shared_address(stage.left));
     wait_signal(shared_address(&shared.full[turn.stage]), turn.parity);
     publish_to_products();  // In a decoder it would wait for the loads that are under way.
     begin_products();
     UNROLL for (int i = 0; i < DEPTH / 16; ++i) multiply_turned<T, BY_ROWS, HEIGHT>(sums, weight + (BY_ROWS ? 128 : 2) * i, left + 2 * i);
-    if (PIPE) {
-      finish_earlier_products();
-      if (step > 0) release();
-      turn.advance();
-    } else {
-      finish_products(sums);
-      turn.advance();
-      release();
-    }
+    // The other warpgroup fills this wait. Leaving a step under way takes 2% longer.
+    finish_products(sums);
+    if (threadIdx.x % WARP < CLUSTER) arrive_at(shared_address(&shared.empty[turn.stage]), threadIdx.x % WARP);
   }
-  if (PIPE) finish_products(sums), release();
 }
 
 // A warpgroup's sums go through shared memory, PASS rows at a time, to leave in whole lines.

@@ -78,9 +78,6 @@ INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Waits for all products but those that were started since the last wait.
-INLINE void finish_earlier_products() { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
-
 // Waits for the products that were started, after which `sums` may be read.
 INLINE void finish_products(float (&sums)[128]) {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");

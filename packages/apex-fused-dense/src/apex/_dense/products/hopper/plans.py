@@ -14,7 +14,7 @@ BOX = 64  # The elements of a swizzled line, and the lines of a box of the right
 # Three stages, the padded results, two tiles' column sums, the signals, and room to align.
 _SHARED_BYTES = 2 * (3 * (ROWS + COLS) * BOX + ROWS * (COLS + 8)) + 8 * 7 * COLS + 80 + 1024
 CODED_COLS, _LOWEST, _TALLEST = 128, 128, 256
-CODED_NARROWEST = 1024  # Narrower results leave most of the GPU idle.
+CODED_SMALLEST = 2**23  # Decoding a smaller weight apart takes only a few microseconds.
 # Four stages, the results, the nested table, the signals, and room to align.
 _CODED_SHARED_BYTES = 2 * (4 * (_TALLEST + CODED_COLS) + 256) * BOX + 1024 + 64 + 1024
 
@@ -41,7 +41,7 @@ def product(
     return replace(variant, only_arch=ARCH)
 
 
-def coded_product(dtype: str, nested: bool, by_rows: bool, pipe: int = 1) -> Variant:
+def coded_product(dtype: str, nested: bool, by_rows: bool) -> Variant:
     variant = Variant.of(
         Path(__file__).with_name("hopper_coded_product.cu"),
         "PPPPPP TTT PPP ii iiiii",
@@ -53,18 +53,20 @@ def coded_product(dtype: str, nested: bool, by_rows: bool, pipe: int = 1) -> Var
         BY_ROWS=by_rows,
         LOWEST=_LOWEST,
         CLUSTER=CLUSTER,
-        PIPE=pipe,
     )
     return replace(variant, only_arch=ARCH)
 
 
-def coded_height(rows: int, cols: int, depth: int, clusters: int) -> tuple[int, bool]:
-    """The best height of a tile, and whether it beats decoding and a product apart."""
+def coded_height(rows: int, cols: int, clusters: int) -> tuple[int, bool]:
+    """The best height of a tile, and whether it beats decoding and a product apart.
+
+    Costs count in the rows that cuBLAS multiplies in that time, and were fitted on an H100.
+    """
     across = -(-cols // (CLUSTER * CODED_COLS))
 
     def cost(height: int) -> float:
         rounds = -(-across * -(-rows // height) // clusters)
-        return rounds * max(height, 176)
+        return (0.36 if rounds < 3 else 0.41) * rounds * (height + 460) * clusters / across
 
     height = min(range(_LOWEST, _TALLEST + 1, 16), key=cost)
-    return height, cost(height) * clusters / across < rows + 250
+    return height, rows <= 2048 and cost(height) < max(rows, 300) + 480

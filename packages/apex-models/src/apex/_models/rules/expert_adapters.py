@@ -23,8 +23,8 @@ from apex._models.proof.twins import objection_to
 
 NAME = "LoRA on experts"
 _ARGUMENTS = {"gate_up_proj": "gate_up_lora", "up_proj": "gate_up_lora", "down_proj": "down_lora"}
-# Without a grouped product, an adapter costs six launches for each expert. Merging is faster unless
-# an expert's down weight has so many elements.
+# Without a grouped product, an adapter costs six launches for each expert. By the bytes that it
+# moves, merging should be faster unless an expert's down weight has so many elements.
 LEAST_WITHOUT_GROUPS = 2**22
 
 

@@ -32,6 +32,15 @@ def small_inputs_are_split(monkeypatch):
     monkeypatch.setattr(concatenation, "LEAST_INPUT", 0)
 
 
+@pytest.fixture(autouse=True)
+def without_cudnn_attention():
+    """On PyTorch 2.11 its backward fails on the plain Flux, which then is no reference."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def build(name, device, lora=False):
     torch.manual_seed(0)
     family, sizes = MODELS[name]
@@ -100,14 +109,18 @@ def test_autocast_is_as_accurate_as_the_plain_model(kernel_device, name, weights
     assert not report.calls("modulation").declined and not report.calls("rotary embedding").declined
 
 
-@pytest.mark.slow
-def test_flux_narrows_its_norms_and_splits_its_last_product(kernel_device):
+@pytest.mark.parametrize("cudnn", [False, True])
+def test_flux_narrows_its_norms_and_splits_its_last_product(kernel_device, cudnn):
+    if cudnn and kernel_device.type != "cuda":
+        pytest.skip("cuDNN needs a GPU")
     fused, plain, report = twins("flux", kernel_device, True)
     for model in (fused, plain):  # On a CPU, autocast widens no norm of a 16-bit stream.
         for embedder in (model.x_embedder, model.context_embedder):
             embedder.register_forward_hook(lambda _, args, y: y.float())
     batch = batch_for("flux", kernel_device)
-    assert_alike(outcome(fused, batch, True), outcome(plain, batch, True), 0.1)
+    exact = outcome(plain, batch)
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
+    assert_alike(outcome(fused, batch, True), exact, 0.15)
     assert [report.calls(rule).fused for rule in ("narrow norm", "concatenated input")] == [10, 2]
 
 

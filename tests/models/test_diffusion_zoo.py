@@ -9,7 +9,7 @@ import apex
 from apex._models.rules import concatenation
 from tests.models import replaying
 from tests.models.architectures import assert_alike
-from tests.models.test_diffusion import HEADS, diffusers, distance, outcome
+from tests.models.test_diffusion import HEADS, diffusers, distance, outcome, without_cudnn_attention  # noqa: F401
 
 pytestmark = pytest.mark.slow
 FOUR, ROPE = {**HEADS, "in_channels": 4}, (8, 12, 12)

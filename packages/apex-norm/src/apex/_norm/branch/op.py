@@ -55,7 +55,8 @@ def check(options: Options, x: Tensor, residual: Any, *others: Any) -> Options:
         if not given.is_floating_point:
             raise RuntimeError(f"a dtype must be a floating-point torch.dtype, got {given!r}")
     trains_gate = gate is not None and options.trains_gate
-    return Options(options.norm, options.dropout, sum_dtype, trains_gate, *options[4:7], dtype)
+    of_norm = options.eps, options.centered, options.zero_centered, dtype
+    return Options(options.norm, options.dropout, sum_dtype, trains_gate, *of_norm)
 
 
 def saves(options: Options, inputs: Tensors, outputs: Tensors) -> Tensors:

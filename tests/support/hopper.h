@@ -1,11 +1,11 @@
-// A model of the instructions in the dense family's instructions.cuh, for emulator.h.
+// A model of the instructions in core's hopper.cuh and the dense family's instructions.cuh, for emulator.h.
 //
 // A product runs only when it is waited for, so a stage that is released too early shows as a
 // wrong result. Copies run at once.
 
 namespace emulator {
 
-struct Signal { int bytes; short pending; unsigned char count, phase; };
+struct Signal { int bytes; short pending; unsigned short count : 15, phase : 1; };
 struct Product { void (*run)(float*, unsigned long long, unsigned long long, bool); float* sums; unsigned long long left, right; bool add; };
 
 static pthread_mutex_t signal_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -68,13 +68,13 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned choices) {
 }
 
 inline void create_signal(unsigned at, int count) {
-  *emulator::in_block<emulator::Signal>(emulator::rank, at) = {0, short(count), (unsigned char)count, 0};
+  *emulator::in_block<emulator::Signal>(emulator::rank, at) = {0, short(count), (unsigned short)count, 0};
 }
 inline void arrive(unsigned signal) { emulator::update(emulator::rank, signal, 1, 0); }
 inline void arrive_and_expect(unsigned signal, int bytes) { emulator::update(emulator::rank, signal, 1, bytes); }
 inline void arrive_at(unsigned signal, int rank) { emulator::update(rank, signal, 1, 0); }
 inline void wait_signal(unsigned at, unsigned parity) {
-  while (__atomic_load_n(&emulator::in_block<emulator::Signal>(emulator::rank, at)->phase, __ATOMIC_ACQUIRE) == parity) {
+  while (emulator::in_block<volatile emulator::Signal>(emulator::rank, at)->phase == parity) {
     emulator::waits_for_peer = true, emulator::yield();
   }
   emulator::progressed = true;

@@ -1,43 +1,18 @@
-// Hopper's asynchronous instructions. Shared memory is addressed by 32-bit numbers here.
-//
-// They have no portable form, so the tests' emulator has a model of each.
+// The instructions that the products need beside those of hopper.cuh. The tests' emulator has a model of each.
+
+#include "hopper.cuh"
 
 #ifdef __CUDA_ARCH__
-INLINE u32 shared_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
-
-template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-// A barrier for this many of the block's threads.
-INLINE void sync_threads(int count, int barrier = 1) { asm volatile("bar.sync %1, %0;" ::"r"(count), "r"(barrier) : "memory"); }
-
 // __byte_perm, without the step that clears the top bit of each choice.
 INLINE u32 pick_bytes(u32 low, u32 high, u32 choices) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(choices));
   return low;
 }
 
-// A signal is an mbarrier. Its phase ends when `count` threads and all expected bytes have arrived.
-INLINE void create_signal(u32 signal, int count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(signal), "r"(count) : "memory");
-}
-
-INLINE void arrive(u32 signal) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(signal) : "memory"); }
-
-INLINE void arrive_and_expect(u32 signal, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(signal), "r"(bytes) : "memory");
-}
-
 // Arrives at the same signal in the cluster's block `rank`.
 INLINE void arrive_at(u32 signal, int rank) {
   asm volatile("{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
                ::"r"(signal), "r"(rank) : "memory");
-}
-
-// Waits for the end of the phase of this parity. On a new signal, parity 1 counts as ended.
-INLINE void wait_signal(u32 signal, u32 parity) {
-  asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
-               ::"r"(signal), "r"(parity) : "memory");
 }
 
 // Copies the map's box at (x, y), where x is the contiguous coordinate. Zeros stand for what lies outside.
@@ -58,25 +33,6 @@ template <class T> INLINE void store_streaming(T* target, const Packed<T, 8>& va
   const u32* word = values.word;
   asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
 }
-
-// Stores four 8 x 8 matrices of a warp, or their transposes. Each lane gives the address of one row, and a
-// pair of each matrix.
-#define STORE(how)                                                                         \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               ::"r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory")
-template <bool TRANSPOSED = false> INLINE void store_matrices(u32 row, const u32 (&pairs)[4]) {
-  if constexpr (TRANSPOSED) {
-    STORE(".trans");
-  } else {
-    STORE("");
-  }
-}
-#undef STORE
-
-// Must lie between an ordinary store to shared memory and a product that reads it.
-INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Waits for the products that were started, after which `sums` may be read.
 INLINE void finish_products(float (&sums)[128]) {
@@ -136,18 +92,3 @@ template <class T, bool BY_ROWS, int HEIGHT> INLINE void multiply_turned(float* 
 #undef FOUR
 #undef TEN
 #endif
-
-// Describes a factor whose lines of 128 bytes are swizzled as a tensor map leaves them, and lie in
-// boxes of 64. Adding n moves it by 16 n bytes.
-INLINE u64 describe_factor(u32 address) {
-  constexpr u64 BOX_BYTES = 64 * 128, EIGHT_LINES = 8 * 128, SWIZZLE_128 = 1;
-  return (address & 0x3ffff) / 16 | BOX_BYTES / 16 << 16 | EIGHT_LINES / 16 << 32 | SWIZZLE_128 << 62;
-}
-
-// The stage that a warpgroup uses next, and the parity of that use.
-template <int STAGES> struct Turn {
-  u32 stage = 0, parity = 0;
-  INLINE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from apex._attention.varlen.hopper import plans as attention
 from apex._core import archs
 from apex._core.nvrtc import Target, find_nvrtc
 from apex._dense.activations import GELU_ERF, GELU_TANH, SILU
@@ -44,6 +45,17 @@ def test_the_hopper_product_compiles_without_spills_or_waits(dtype):
     for variant in variants:
         compiled = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
         # The assembler says so if it ignores a register count, or waits for each product.
+        assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log, variant
+
+
+@pytest.mark.parametrize("width", attention.WIDTHS)
+@pytest.mark.parametrize(("dtype", "capped"), [("bf16", False), ("f16", True)])
+def test_attention_compiles_without_spills_or_waits(dtype, capped, width):
+    nvrtc = find_nvrtc()
+    if nvrtc.version < (12, 0):
+        pytest.skip("needs NVRTC 12")
+    for variant in attention.variants(dtype, width, capped):
+        compiled = nvrtc.compile(variant, Target(attention.ARCH, specific=True))
         assert compiled.local_bytes == 0 and "Performance Loss" not in compiled.log, variant
 
 

@@ -35,6 +35,7 @@ def load(entry: Entry, scratch: Path, unsloth: Path | None, empty_caches: bool) 
             os.environ[name] = tempfile.mkdtemp(dir=scratch)
     if entry.contender == NO_HOPPER:
         os.environ.update(APEX_DENSE_FORWARD="plain", APEX_DENSE_BACKWARD="plain")
+        os.environ.update(APEX_ATTENTION="pytorch")
     if entry.library != OURS:
         warnings.simplefilter("ignore")
 

@@ -1,4 +1,4 @@
-"""FusedAdamSWA, and the attention adapters forward plus backward in bf16, beside PyTorch."""
+"""FusedAdamSWA, and attention and its adapters forward plus backward in bf16, beside PyTorch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fmhalib
+from apex.attention import varlen_attention, varlen_attention_is_own
 from apex.contrib.fmha import FMHAFun
 from apex.contrib.multihead_attn import SelfMultiheadAttn
 from apex.contrib.openfold_triton import AttnTri, LayerNormSmallShapeOptImpl
@@ -18,10 +19,27 @@ from benchmarks.harness import OURS, Bench
 from benchmarks.suites.transducer import steps
 from benchmarks.suites.vision import Pair
 
+RAGGED = (1290, 905, 742, 610, 520, 455, 398, 341, 296, 250, 204, 160, 110, 60)
+# The lengths, the heads, the key heads, the width, how many earlier keys a query sees, and how
+# many times as fast as PyTorch we mean to be.
+CAUSAL = {
+    "ragged, width 64": (RAGGED, 32, 8, 64, None, 1.9),
+    "ragged, width 128": (RAGGED, 32, 8, 128, None, 1.9),
+    "ragged, width 256": (RAGGED, 4, 1, 256, None, 1.6),
+    "ragged, width 256, window": (RAGGED, 4, 1, 256, 511, 1.6),
+    "4 x 2048": ((2048,) * 4, 32, 8, 128, None, 1.05),
+    "1 x 16384": ((16384,), 32, 8, 128, None, 1.05),
+}
+
 
 def run(bench: Bench) -> None:
     if bench.wants("FusedAdamSWA"):
         adam_swa(bench)
+    for name, shape in CAUSAL.items():
+        case = f"varlen_attention {name}"
+        is_own = varlen_attention_is_own("cuda", torch.bfloat16, shape[3])
+        if is_own and bench.has_peer("pytorch") and bench.wants(case):
+            causal(bench, case, *shape)
     for adapter in (triangle, layer_norm, multihead, padded_multihead, packed):
         case = f"adapter {adapter.__name__}"
         if bench.has_peer("pytorch") and bench.wants(case):
@@ -56,6 +74,39 @@ def adam_swa(bench: Bench) -> None:
 
 def leaf(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+
+def causal(
+    bench: Bench,
+    case: str,
+    lengths: tuple[int, ...],
+    heads: int,
+    key_heads: int,
+    width: int,
+    left: int | None,
+    speedup: float,
+) -> None:
+    """PyTorch runs rows of one length on cuDNN's kernels, and others on its flash attention."""
+    leaves = [leaf(sum(lengths), count, width) for count in (heads, key_heads, key_heads)]
+    (q, k, v), longest = leaves, max(lengths)
+    bounds = torch.tensor([0, *lengths]).cumsum(0).int().cuda()
+    window = {} if left is None else {"window_size_left": left, "window_size_right": 0}
+
+    def ours() -> Tensor:
+        return varlen_attention(q, k, v, bounds, longest, window=(left, 0), check_bounds=False)
+
+    def flash() -> Tensor:
+        arguments = q, k, v, bounds, bounds, longest, longest, 0.0, True, False
+        return torch.ops.aten._flash_attention_forward(*arguments, **window)[0]  # type: ignore[no-any-return]
+
+    def rows() -> Tensor:
+        q, k, v = (x.unflatten(0, (-1, longest)).transpose(1, 2) for x in leaves)
+        y = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return y.transpose(1, 2).flatten(0, 1)
+
+    plain = rows if min(lengths) == longest else flash
+    calls = steps({OURS: ours, "pytorch": plain}, leaves, torch.randn_like(q))
+    bench.compare(case, calls, versus="pytorch", target=1 / speedup)
 
 
 def triangle() -> Pair:

@@ -62,6 +62,7 @@ def flash(monkeypatch):
     if TORCH_VERSION < (2, 8):
         pytest.skip("needs PyTorch 2.8")
     calls = []
+    monkeypatch.setenv("APEX_ATTENTION", "pytorch")
 
     def forward(*args, **options):
         calls.append(options)

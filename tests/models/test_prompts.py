@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from apex._core.dispatch import CALLS
 from apex._models.tower.packing import prompts, sequences
 from apex._models.tower.packing.shared_keys import Gathered
 from apex._models.tower.replay import replay
+from apex.attention import varlen_attention_is_own
 from tests.models import replaying
 from tests.models.architectures import VOCABULARY, build, outcome
 from tests.models.packed import Pair, for_flash, needs_packing, real_batch
@@ -141,6 +143,19 @@ def test_shared_and_reference_passes_are_replayed(kernel_device, monkeypatch):
         assert found == 2 and pair.fused_calls(RULE) == 2 * (replay.WATCHED_PASSES + 2), str(
             pair.report
         )
+
+
+def test_shared_prompts_run_on_our_attention_in_graphs(cuda, monkeypatch):
+    if not varlen_attention_is_own(cuda, torch.float16, 128):
+        pytest.skip("needs compute capability 9.0")
+    replaying.always(cuda, monkeypatch)
+    model = build("llama", cuda, head_dim=128, max_position_embeddings=512).half()
+    pair, before = Pair(model, cuda, graphs=True), CALLS["varlen_attention"].kernel
+    for extra in range(replay.WATCHED_PASSES + 3):
+        batch = answers(cuda, lengths=(300 + extra % 4, 170, 215), prompt=150)
+        found = pair.step(rule="CUDA graph", **batch)
+    assert found == 2 and pair.fused_calls(RULE), str(pair.report)
+    assert CALLS["varlen_attention"].kernel > before
 
 
 def test_a_hook_before_the_layers_sees_each_rows_gradient(kernel_device):

@@ -39,6 +39,7 @@ def available():
 
 def build(variant):
     headers = [HEADER, HEADER.with_name("hopper.h")][: 1 + bool(variant.only_arch)]
+    headers += [HEADER.with_name("hopper_attention.h")] * ("load_rows(u32" in variant.text())
     headers += [HEADER.with_name("ampere.h")] * ("mma.sync" in variant.text())
     headers += [HEADER.with_name("refusal.h")] * ("emulator::refuse" in variant.text())
     text = "".join(header.read_text() for header in headers) + variant.text() + ENTRY % variant.name
@@ -105,6 +106,10 @@ class EmulatedGpu:
     def tensor_map(self, address, lines, length, stride, box_lines):
         assert address % 16 == stride % 8 == 0 and lines > 0 and 0 < length <= stride
         return struct.pack("16q", address, lines, length, stride, box_lines, *[0] * 11)
+
+    def heads_map(self, address, form, strides):
+        assert address % 16 == strides[0] % 8 == strides[1] % 8 == 0 and strides[2] == 1
+        return struct.pack("16q", address, *form, *strides[:2], *[0] * 11)
 
     def stream(self):
         return 0

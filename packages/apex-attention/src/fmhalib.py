@@ -1,8 +1,12 @@
 """Apex's low-level calls for packed attention, in their forms from before and after March 2022.
 
-`fwd` returns a tensor S, which `bwd` needs and leaves as it is. Under flash attention it holds the
-bytes of the result, of its log-sum-exp and of the dropout's state. Elsewhere it holds the dropout's
-seed, and `bwd` computes the result again. Without dropout, the state or the seed is left out.
+`fwd` returns a tensor S, which `bwd` needs and leaves as it is. Its dtype tells the route:
+
+fp32   Our own kernels. It holds the bytes of the result and of their notes.
+int32  Flash attention. It holds those of the result, of its log-sum-exp and of the dropout's state.
+int64  Any other. It holds the dropout's seed, and `bwd` computes the result again.
+
+Without dropout, the state or the seed is left out.
 """
 
 from __future__ import annotations
@@ -15,7 +19,9 @@ from torch import Tensor
 
 from apex._attention import packed
 from apex._attention.varlen import fused, op
-from apex._core.checks import check_like
+from apex._attention.varlen.hopper import route as hopper
+from apex._attention.varlen.hopper.launch import Call, Kernels
+from apex._core.checks import check_like, refuse
 from apex._core.compat import attention
 
 
@@ -27,6 +33,12 @@ def fwd(
     if len(rest) not in (1, 3):
         raise TypeError(f"fwd takes 6 or 8 arguments, got {5 + len(rest)}")
     generator, p = rest[-1], p if is_training else 0.0
+    kernels = None if p else _our_kernels(qkv, cu_seqlens)
+    if kernels is not None:
+        (q, k, v), pattern = _for_flash(qkv, cu_seqlens, p, max_s)
+        out, notes = Call(kernels, q, k, pattern, None).forward(q, k, v, None, *pattern[:2])
+        saved = torch.cat([out.view(-1).view(torch.int32), notes]).view(torch.float32)
+        return [packed.without_tail(out, pattern.bounds), saved]
     is_flash = _takes_flash(qkv, cu_seqlens, p)
     if is_flash:
         heads, pattern = _for_flash(qkv, cu_seqlens, p, max_s)
@@ -64,6 +76,16 @@ def bwd(
             return [*torch.autograd.grad(out, qkv, dout), S]
     total, heads, _ = dout.shape
     words = dout.numel() // 2
+    if S.dtype is torch.float32:
+        inputs, pattern = _for_flash(qkv, cu_seqlens, 0.0, max_s)
+        kernels = hopper.kernels_for(qkv, qkv.shape[3], False)
+        if kernels is None:
+            refuse("S", "what fwd returned for this qkv", S)
+        call = Call(kernels, inputs[0], inputs[1], pattern, None)
+        check_like("S", S, (words + call.notes_size,), qkv)
+        out, dqkv = S[:words].view(qkv.dtype).view(dout.shape), qkv.new_empty(qkv.shape)
+        call.backward(dout.resolve_neg(), (*inputs, out, S[words:]), dqkv.unbind(1))
+        return [packed.without_tail(dqkv, pattern.bounds), S]
     out, state, sums = S.split([words, len(S) - words - heads * total, heads * total])
     p, state = (p, state.clone()) if len(state) else (0.0, S.new_zeros(4))
     out, sums = out.view(qkv.dtype).view(dout.shape), sums.view(torch.float32).view(heads, total)
@@ -79,6 +101,13 @@ def bwd_nl(*arguments: Any) -> list[Tensor]:
     """`bwd`, with a third result that is empty. Apex returns a work buffer there."""
     dqkv, saved = bwd(*arguments)
     return [dqkv, saved, dqkv.new_empty(0)]
+
+
+def _our_kernels(qkv: Tensor, bounds: Tensor) -> Kernels | None:
+    if not op.is_launchable(qkv, bounds) or qkv.dim() != 4:
+        return None
+    q = qkv[:, 0]
+    return hopper.find(q, q, q, None, False)
 
 
 def _takes_flash(qkv: Tensor, bounds: Tensor, p: float) -> bool:

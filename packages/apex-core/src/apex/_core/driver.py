@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
-from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
-from typing import Any
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import Any, Sequence
 
 from apex._core.errors import DriverError, KernelUnavailable
 
@@ -19,6 +20,7 @@ MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 # CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion
 _UINT16, _SWIZZLE_128B, _L2_PROMOTION_256B = 1, 3, 3
+_UNIT_STEPS = struct.pack("5I", 1, 1, 1, 1, 1)
 # Statuses by which the driver refuses an image, where another image may do: invalid image, no
 # binary for this GPU, invalid PTX, no PTX compiler, PTX too new, PTX compiler off, invalid source.
 IMAGE_REFUSED = frozenset({200, 209, 218, 221, 222, 223, 300})
@@ -54,13 +56,31 @@ def tensor_map(address: int, lines: int, length: int, stride: int, box_lines: in
 
     It copies boxes of 64 values by `box_lines`, swizzled, with zeros for what lies outside.
     """
-    room = ctypes.create_string_buffer(128 + 64)
+    return _encode(address, (length, lines), (2 * stride,), (64, box_lines))
+
+
+@functools.lru_cache(maxsize=4096)
+def heads_map(address: int, form: tuple[int, int], strides: tuple[int, ...]) -> bytes:
+    """The same for [rows, heads, width], in boxes of 64 rows. Each copy says where the rows end.
+
+    The axes are the channel, `2**30 + row - end`, the head, `end`, and one that is always at 2**30.
+    So a row from `end` on lies outside the second. The last takes that axis's 2**30 rows off the
+    address again, which wraps around at 2**64.
+    """
+    (heads, width), row, head = form, 2 * strides[0], 2 * strides[1]
+    sizes = (width, 2**30, heads, 2**30, 2**30 + 1)
+    return _encode(address, sizes, (row, head, row, 2**35 - row), (64, 64, 1, 1, 1))
+
+
+def _encode(
+    address: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
+) -> bytes:
+    room, axes = ctypes.create_string_buffer(128 + 64), len(sizes)
     result = ctypes.addressof(room) + 63 & ~63
-    sizes, strides = (c_uint64 * 2)(length, lines), (c_uint64 * 1)(2 * stride)
-    box, steps = (c_uint32 * 2)(64, box_lines), (c_uint32 * 2)(1, 1)
     call(
-        "cuTensorMapEncodeTiled", c_void_p(result), _UINT16, 2, c_void_p(address), sizes, strides,
-        box, steps, 0, _SWIZZLE_128B, _L2_PROMOTION_256B, 0,
+        "cuTensorMapEncodeTiled", c_void_p(result), _UINT16, axes, c_void_p(address),
+        struct.pack(f"{axes}Q", *sizes), struct.pack(f"{axes - 1}Q", *strides),
+        struct.pack(f"{axes}I", *box), _UNIT_STEPS, 0, _SWIZZLE_128B, _L2_PROMOTION_256B, 0,
     )  # fmt: skip
     return ctypes.string_at(result, 128)
 

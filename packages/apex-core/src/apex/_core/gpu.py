@@ -165,6 +165,14 @@ class Gpu:
             with self.current():
                 return driver.tensor_map(address, *form)
 
+    def heads_map(self, address: int, form: tuple[int, int], strides: tuple[int, ...]) -> bytes:
+        """The same for `driver.heads_map`."""
+        try:
+            return driver.heads_map(address, form, strides)
+        except DriverError:
+            with self.current():
+                return driver.heads_map(address, form, strides)
+
     def stream(self) -> int:
         """The handle of PyTorch's current stream on this GPU."""
         return compat.current_stream(self.index)

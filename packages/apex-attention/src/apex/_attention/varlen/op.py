@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any, Callable, Sequence
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from apex._attention.varlen import fused, plain
-from apex._core import compat, modes
+from apex._attention.varlen.hopper import route as hopper
+from apex._attention.varlen.hopper.launch import Call
+from apex._core import compat, launches, modes
 from apex._core.checks import check_floating, check_like, refuse
 from apex._core.compat import attention
 from apex._core.compat.attention import Pattern
@@ -52,8 +55,8 @@ def varlen_attention(
     `check_bounds`  Bad bounds are an error, which a GPU reports without making the host wait.
                   False saves those launches, and lets bad bounds corrupt memory.
 
-    `varlen_attention_is_fused` tells whether a call runs as one kernel. If not, it reads the bounds
-    on the host. Second derivatives raise where PyTorch's fused attention has none.
+    `varlen_attention_is_fused` tells whether a call is fused. If not, it reads the bounds on the
+    host. Second derivatives raise where PyTorch's fused attention has none.
     """
     return compat.outside_compiler(_attend)(  # type: ignore[no-any-return]
         q, k, v, bounds, longest, key_bounds, longest_key, causal, window, sinks, dropout, scale,
@@ -80,6 +83,12 @@ def _attend(
     cast = modes.autocast_dtype(q)
     if cast is not None and not q.dtype is k.dtype is v.dtype is cast:
         q, k, v = [x.to(cast) if _is_autocast(x) else x for x in (q, k, v)]
+    given = q, k, v, sinks, bounds, key_bounds
+    options = longest, longest_key, causal, window, dropout, scale, softcap, check_bounds
+    known = launches.find(hopper, options, given)
+    if known is not None and hopper.is_allowed():
+        return known.run(*given)  # type: ignore[no-any-return]
+
     tokens, keys, width, value_width = _check_heads(q, k, v, sinks)
     check_dropout(dropout)
     for name, number in (("scale", scale), ("softcap", softcap)):
@@ -102,20 +111,50 @@ def _attend(
             refuse("key_bounds", f"of shape {tuple(bounds.shape)}, as bounds is", key_bounds)
     left, right = (None, None) if window is None else _sides(window, longest, longest_key)
     right = 0 if causal else right
+    scale = width**-0.5 if scale is None else scale
+    pattern = Pattern(bounds, key_bounds, longest, longest_key, left, right, dropout, scale)
+    is_filled = longest and longest_key and is_launchable(q, bounds)
+    kernels = hopper.find(*given[:4], softcap is not None) if is_filled and not dropout else None
+    if kernels is not None:
+        run = functools.partial(_run_own, Call(kernels, q, k, pattern, softcap), check_bounds)
+        launches.add(hopper, options, given, launches.Launch(options, (), run))
+        return run(*given)
+
     if check_bounds:
         bounds = checked_values("bounds", bounds, longest, tokens, tokens)
         if is_separate:
             key_bounds = checked_values("key_bounds", key_bounds, longest_key, keys, keys)
-
-    scale = width**-0.5 if scale is None else scale
-    pattern = Pattern(bounds, key_bounds, longest, longest_key, left, right, dropout, scale)
+        pattern = Pattern(bounds, key_bounds, *pattern[2:])
     route = _route(
         q.device, q.dtype, max(width, value_width), dropout, left is not None or bool(right),
         sinks is not None, softcap is not None, is_separate,
     )  # fmt: skip
-    if route is not None and longest and longest_key and is_launchable(q, bounds):
+    if route is not None and is_filled:
         return route(q, k, v, sinks, pattern)
     return plain.attend(q, k, v, sinks, pattern, softcap)
+
+
+def _run_own(
+    call: Call,
+    check_bounds: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    bounds: Tensor,
+    key_bounds: Tensor | None,
+) -> Tensor:
+    """A call like an earlier one comes straight here, without the checks of its shapes."""
+    bounds, key_bounds = (
+        bounds.contiguous(),
+        None if key_bounds is None else key_bounds.contiguous(),
+    )
+    if check_bounds:
+        (longest, longest_key), tokens, keys = call.options[:2], q.shape[0], k.shape[0]
+        bounds = checked_values("bounds", bounds, longest, tokens, tokens)
+        if key_bounds is not None:
+            key_bounds = checked_values("key_bounds", key_bounds, longest_key, keys, keys)
+    return hopper.attend(call, q, k, v, sinks, bounds, bounds if key_bounds is None else key_bounds)
 
 
 def varlen_attention_is_fused(
@@ -129,14 +168,22 @@ def varlen_attention_is_fused(
     softcap: bool = False,
     key_bounds: bool = False,
 ) -> bool:
-    """Whether `varlen_attention` now runs such a call as one kernel, without waiting for the GPU.
+    """Whether `varlen_attention` now fuses such a call, which then never waits for the GPU.
 
     A CUDA graph can then hold it, and its bounds may take new values between replays. `dtype` is
     that after autocast, `width` the larger of q's and v's, and the flags say what the call is
-    given. A call with no tokens, or with more than 65,535 sequences, is never fused.
+    given. A call with no tokens, or with more than 65,535 sequences, is never fused, and
+    nor is one with a soft cap if the two widths differ.
     """
-    options = dropout, window, sinks, softcap, key_bounds
-    return _route(torch.device(device), dtype, width, *options) is not None
+    device, options = torch.device(device), (dropout, window, sinks, softcap, key_bounds)
+    if _route(device, dtype, width, *options) is not None:
+        return True
+    return not dropout and hopper.serves(device, dtype, width, softcap)
+
+
+def varlen_attention_is_own(device: torch.device | str, dtype: torch.dtype, width: int) -> bool:
+    """Whether `varlen_attention` now runs our own kernels for such heads, if it has no dropout."""
+    return hopper.serves(torch.device(device), dtype, width, False)
 
 
 def _route(

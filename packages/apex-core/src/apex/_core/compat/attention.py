@@ -59,6 +59,13 @@ def has_flash(
     return width <= 192 or not dropout or capability == (8, 0) or capability[0] in (9, 10)
 
 
+def allows_another_flash() -> bool:
+    """Whether the user has neither switched flash attention off, nor chosen one."""
+    if not _FORWARD.expected or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    return TORCH_VERSION < (2, 10) or _replacement() is None
+
+
 def flash_width(width: int) -> int:
     """The next width that flash attention takes on every card."""
     return 256 if width > 192 else -(-width // 8) * 8

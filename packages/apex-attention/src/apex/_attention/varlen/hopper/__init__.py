@@ -1,0 +1,1 @@
+"""Our own attention kernels, for compute capability 9.0."""

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import apex
-from apex._models.rules import concatenation
+from apex._core.dispatch import CALLS as CALLS_OF
+from apex._models.rules import concatenation, whole_rows
 from apex._models.tower.memory import kept
 from apex._models.tower.replay import replay
+from apex.attention import varlen_attention_is_own
 from tests.models import replaying
 from tests.models.architectures import assert_alike
 
@@ -122,6 +124,24 @@ def test_flux_narrows_its_norms_and_splits_its_last_product(kernel_device, cudnn
     torch.backends.cuda.enable_cudnn_sdp(cudnn)
     assert_alike(outcome(fused, batch, True), exact, 0.15)
     assert [report.calls(rule).fused for rule in ("narrow norm", "concatenated input")] == [10, 2]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_large_attention_runs_on_our_kernels(kernel_device, monkeypatch, name):
+    """Those of Flux and Wan go through the library's dispatch, and Wan's keys are others."""
+    monkeypatch.setattr(whole_rows, "LEAST_SCORES", 0)
+    monkeypatch.setattr(torch.backends.cuda, "cudnn_sdp_enabled", lambda: False)
+    if not varlen_attention_is_own(kernel_device, torch.bfloat16, 32):
+        pytest.skip("needs compute capability 9.0")
+    (fused, plain, _), batch = twins(name, kernel_device), batch_for(name, kernel_device)
+    before = CALLS_OF["varlen_attention"].kernel
+    exact, theirs, ours = outcome(plain, batch), *(outcome(m, batch, True) for m in (plain, fused))
+    assert CALLS_OF["varlen_attention"].kernel == before + {"flux": 4, "sd3": 3, "wan": 4}[name]
+
+    def error(found):
+        return sum((found[key] - x).square().sum() for key, x in exact.items() if x is not None)
+
+    assert error(ours) <= 4 * error(theirs)
 
 
 def test_a_timestep_for_each_token(kernel_device):

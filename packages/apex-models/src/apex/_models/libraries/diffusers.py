@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from typing import Any, Iterator
 
 from torch import nn
@@ -14,6 +15,7 @@ from apex._fuse.swap import base_of
 _HELPERS, _MODELS = "diffusers.hooks._helpers", "diffusers.models.modeling_utils"
 CHECKPOINTING = "_gradient_checkpointing_func"  # A model calls it with each of its layers.
 ATTENTION, _ATTENTIONS = "dispatch_attention_fn", "diffusers.models.attention_dispatch"
+DISPATCH_OPTIONS = ("attention_kwargs", "backend", "parallel_config")
 PROCESSOR = "processor"  # The attribute of an attention module that does its work.
 
 
@@ -41,6 +43,15 @@ def is_attention(function: Any, options: dict[str, Any]) -> bool:
     if source.is_from(function, _ATTENTIONS):
         return not (options.get("attention_kwargs") or options.get("parallel_config"))
     return inspect.isbuiltin(function)
+
+
+def dispatches_to_pytorch(function: Any) -> bool:
+    """Whether, given no backend, it transposes its heads and calls PyTorch's attention."""
+    if not source.is_from(function, _ATTENTIONS) or function.__name__ != ATTENTION:
+        return False
+    backend = sys.modules[_ATTENTIONS]._AttentionBackendRegistry.get_active_backend()[1]
+    is_native = source.is_from(backend, _ATTENTIONS) and backend.__name__ == "_native_attention"
+    return is_native and inspect.isbuiltin(nn.functional.scaled_dot_product_attention)
 
 
 def may_talk_to_ranks(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from apex._fuse.rule import Edit, Rule, Unproven, names_of
 from apex._fuse.swap import count, fusion_of
 from apex._models.libraries import diffusers
 from apex._models.proof.rotation import rotation_of
-from apex._models.rules import concatenation, projections, rotary
+from apex._models.rules import concatenation, projections, rotary, whole_rows
 from apex._models.tower.memory import kept
 
 NAME = "attention processor"
@@ -91,7 +91,7 @@ def attend(function: Any, q: Any, k: Any, v: Any, /, **options: Any) -> Any:
     """A layer that is recomputed can keep the result."""
     if not diffusers.is_attention(function, options):
         return function(q, k, v, **options)
-    return kept.attention(lambda: (function(q, k, v, **options), None), q, k, v)[0]
+    return kept.attention(lambda: (whole_rows.attend(function, q, k, v, options), None), q, k, v)[0]
 
 
 def _statements(block: list[Any]) -> list[Any]:

@@ -138,6 +138,7 @@ def test_what_keeps_pytorchs_kernels(kernel_device, monkeypatch):
         return CALLS["varlen_attention"].kernel > before
 
     assert is_ours()
+    assert not is_ours(softcap=1e6)
     assert not is_ours(dropout=0.1) and not is_ours(v=q[..., :32])
     assert not is_ours(q.float(), q.float()) and not is_ours(q[..., :60], q[..., :60])
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):

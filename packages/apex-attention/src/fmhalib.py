@@ -107,7 +107,7 @@ def _our_kernels(qkv: Tensor, bounds: Tensor) -> Kernels | None:
     if not op.is_launchable(qkv, bounds) or qkv.dim() != 4:
         return None
     q = qkv[:, 0]
-    return hopper.find(q, q, q, None, False)
+    return hopper.find(q, q, q, None, None)
 
 
 def _takes_flash(qkv: Tensor, bounds: Tensor, p: float) -> bool:

@@ -114,7 +114,7 @@ def _attend(
     scale = width**-0.5 if scale is None else scale
     pattern = Pattern(bounds, key_bounds, longest, longest_key, left, right, dropout, scale)
     is_filled = longest and longest_key and is_launchable(q, bounds)
-    kernels = hopper.find(*given[:4], softcap is not None) if is_filled and not dropout else None
+    kernels = hopper.find(*given[:4], softcap) if is_filled and not dropout else None
     if kernels is not None:
         run = functools.partial(_run_own, Call(kernels, q, k, pattern, softcap), check_bounds)
         launches.add(hopper, options, given, launches.Launch(options, (), run))
@@ -173,7 +173,7 @@ def varlen_attention_is_fused(
     A CUDA graph can then hold it, and its bounds may take new values between replays. `dtype` is
     that after autocast, `width` the larger of q's and v's, and the flags say what the call is
     given. A call with no tokens, or with more than 65,535 sequences, is never fused, and
-    nor is one with a soft cap if the two widths differ.
+    nor is one with a soft cap if that is above 1,000 or the two widths differ.
     """
     device, options = torch.device(device), (dropout, window, sinks, softcap, key_bounds)
     if _route(device, dtype, width, *options) is not None:

@@ -21,6 +21,7 @@ from apex._core.tensors import type_name
 
 _HALVES = (torch.bfloat16, torch.float16)
 _MOST_ROWS = 2**29  # Sums of three places must fit an int.
+_LARGEST_CAP = 1000  # The kernels' tanh is off by about 1e-7, which the cap multiplies.
 _calls = CALLS["varlen_attention"]
 
 
@@ -54,13 +55,17 @@ def serves(device: torch.device, dtype: torch.dtype, width: int, capped: bool) -
     return kernels_for(torch.empty(0, dtype=dtype, device=device), width, capped) is not None
 
 
-def find(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, capped: bool) -> Kernels | None:
+def find(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, softcap: float | None
+) -> Kernels | None:
     """The kernels for a valid call without dropout, whose tensors are not empty."""
     (tokens, heads, width), (keys, _, value_width), given = q.shape, v.shape, (q, k, v, sinks)
     if not modes.is_plain_eager(given) or any(map(modes.hides_values, given)) or not is_allowed():
         return None
     fits = width == value_width and max(tokens, keys) * heads < _MOST_ROWS
-    return kernels_for(q, width, capped) if fits else None
+    if not fits or (softcap or 0) > _LARGEST_CAP:
+        return None
+    return kernels_for(q, width, softcap is not None)
 
 
 def attend(

@@ -12,6 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from apex import fused_dense as ours
 from apex._core import casts, compat
+from apex._core.nvrtc import Target
+from apex._dense.activations import SILU
+from apex._dense.adapters import plans as adapters
+from apex._dense.fp8 import plans
+from apex._dense.products.hopper import plans as hopper
 from apex.fused_dense import Fp8Weight
 from apex.mlp import MLP
 from tests.dense.test_compile import compiled
@@ -396,3 +401,31 @@ def test_a_compiled_module_rounds_alike(real_device, name):
         y = call(x)
         found.append([y, *torch.autograd.grad(y, [x, *module.parameters()], y)])
     assert all(map(torch.equal, *found))
+
+
+@pytest.mark.slow
+def test_the_kernels_that_no_wheel_holds_compile_without_spills(nvrtc):
+    if nvrtc.version < (12, 1):
+        pytest.skip("needs NVRTC 12.1")
+    numbers, codes = (
+        plans.Source(plans.NUMBERS, "bf16", "bf16"),
+        plans.Source(plans.CODES, "bf16", "f32", "u8", "bf16"),
+    )
+    variants = [
+        plans.rows(numbers, 4096, kept=True),
+        plans.rows(codes, 14336),
+        plans.turn(plans.Source(plans.E4M3), common=True, coarse=True),
+        *(plans.turn_kept(numbers, backward) for backward in (False, True)),
+        plans.common_scale(),
+        plans.gate_forward("bf16", SILU, 14336),
+        plans.gate_backward("bf16", SILU, 14336),
+        plans.apply_scales("f32", "f16").variant,
+        adapters.products("bf16", 16),
+        adapters.sums("bf16", "f32", 16),
+    ]
+    for variant in variants:
+        assert nvrtc.compile(variant, Target(89)).local_bytes == 0, variant
+    for by_rows in (False, True):
+        variant = hopper.coded_product("bf16", True, by_rows)
+        built = nvrtc.compile(variant, Target(hopper.ARCH, specific=True))
+        assert built.local_bytes == 0 and "Performance Loss" not in built.log

@@ -27,7 +27,8 @@ def through_b(
     gpu, (dzs, bs, lows), count = get_gpu(device), zip(*parts), len(parts)
     rows, rank, name = dzs[0].rows, bs[0].cols, type_name(dzs[0].dtype)
     is_alike = len({(b.cols, b.strides, low.strides) for b, low in zip(bs, lows)}) == 1
-    is_served = gpu.arch >= plans.OLDEST_ARCH and name != "f32" and rank <= plans.MOST_RANK
+    most_rank = plans.MOST_RANK if count > 1 else plans.MOST_RANK_ALONE
+    is_served = gpu.arch >= plans.OLDEST_ARCH and name != "f32" and rank <= most_rank
     if not (is_served and is_alike and count <= plans.SLOTS and all(map(_fits, dzs + bs + lows))):
         return None
     try:  # Wheels do not hold them.

@@ -8,7 +8,8 @@ from apex._core.variant import Variant
 
 KERNELS = Path(__file__).parent
 OLDEST_ARCH, SLOTS, STEP, STRIP = 80, 3, 64, 256
-MOST_RANK = 32  # Beyond it the partial sums take more bytes than a second pass would.
+# Beyond these the partial sums cost more than a second pass. One adapter spares fewer launches.
+MOST_RANK, MOST_RANK_ALONE = 32, 16
 SUM_THREADS, SUM_LANES = 128, 4
 BLOCKS_PER_SM, LEAST_STEPS = 2, 2
 

@@ -36,6 +36,15 @@ def recomputed(monkeypatch):
     return found
 
 
+def test_an_optimizers_state_is_not_needed_twice(kernel_device, monkeypatch):
+    card, pair = replaying.Card(monkeypatch), Pair("llama", kernel_device, checkpoints=True)
+    pair.step()
+    assert card.need == 1000  # Then the update allocates 4,000 bytes for good, and 300 for a while.
+    monkeypatch.setattr(cuda, "memory", lambda device: cuda.State(4000, 4300, 0, 2**40, 0, 2**60))
+    pair.step()
+    assert memory_of(pair)._need[0] == 1000
+
+
 @pytest.mark.parametrize("room", ROOMS)
 def test_the_room_decides_what_is_recomputed(kernel_device, monkeypatch, recomputed, room):
     card, sizes, measure = replaying.Card(monkeypatch, 0), [], kept.Kept.sizes

@@ -53,11 +53,12 @@ def test_a_plain_batch_needs_no_mask(kernel_device, widths, name):
     model, fused, _ = twins(name, kernel_device)
     for length in (9, 13):
         compare(model, fused, batch_for(name, kernel_device, length))
-    assert widths == [4] * 4
+    calls = 2 if name == "gemma3_text" else 4  # Its second layer has no window.
+    assert widths == [4] * calls
     model.config.sliding_window = fused.config.sliding_window = 6
     for _ in range(2):
         compare(model, fused, batch_for(name, kernel_device, 9))
-    assert widths[4:] == [6] * 2
+    assert widths[calls:] == [6] * (calls // 2)
 
 
 def test_what_is_no_plain_window_keeps_its_mask(kernel_device, widths):

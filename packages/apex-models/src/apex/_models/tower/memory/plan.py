@@ -120,7 +120,7 @@ class _Measurement:
             cuda.reset_peak(device)
         self._device, self.extent, self.is_complete = device, extent, False
         self._start = self._peak = cuda.memory(device).allocated
-        self._copies = Weights.made
+        self._copies, self._of_backward = Weights.made, 0
 
     def _look(self) -> None:
         """More than once, since programs reset the peak too."""
@@ -131,15 +131,17 @@ class _Measurement:
 
         def end() -> None:
             self._look()
-            self.is_complete = True
+            self.is_complete, self._of_backward = True, self._peak - self._start
 
         for y in tree_flatten(found)[0]:
             if isinstance(y, Tensor) and y.requires_grad:
                 y.register_hook(lambda _: after_this_backward(end))
 
     def need(self) -> int:
+        """What the update has allocated for good, as an optimizer's state, is not needed again."""
         self._look()
-        return max(0, self._peak - self._start - (Weights.made - self._copies))
+        of_update = self._peak - max(self._start, cuda.memory(self._device).allocated)
+        return max(0, self._of_backward - (Weights.made - self._copies), of_update)
 
 
 class Plan:

@@ -8,6 +8,7 @@ from torch import nn
 
 import apex
 from apex._fuse.proof import recognizer
+from tests.models.architectures import build
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -248,3 +249,15 @@ def test_fsdp2(kernel_device, tmp_path, inner, expected):
                 )
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_mlp_without_a_gate_rounds_alike_with_its_adapters_off(kernel_device):
+    model = build("gpt2", kernel_device).bfloat16()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    apex.fuse(model)
+    mlp = model.get_base_model().transformer.h[0].mlp
+    x = 4 * torch.randn(2, 9, model.config.hidden_size, device=kernel_device).bfloat16()
+    with torch.no_grad(), model.disable_adapter():
+        reference = mlp(x)
+    assert (mlp(x) != reference).float().mean() < 0.1

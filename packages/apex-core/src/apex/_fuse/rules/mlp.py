@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from apex._core import modes
 from apex._fuse.parts.activation import IN_PYTORCH
 from apex._fuse.parts.linear import (
+    LORA,
     Dense,
     dense_of,
     fit_one_node,
     has_few_tokens,
+    has_rule,
     in_dtype,
     is_dense,
     is_linear,
@@ -94,6 +96,10 @@ def _plain(x: Tensor, mlp: Mlp, rest: Sequence[Any]) -> tuple[Any, Any]:
     """The result of as many layers as one node can take, and the layers that are left."""
     cast, few = modes.autocast_dtype(x), has_few_tokens(x)
     first = _dense_of(mlp.first, x.dtype, cast, few)
+    is_adapted = isinstance(mlp.first, nn.Module) and has_rule(mlp.first, LORA)
+    if first is None and is_adapted and mlp.activation == "gelu_tanh":
+        # A reference pass switches the adapters off, and must round once, as the model does.
+        return IN_PYTORCH[mlp.activation](mlp.first(x)), rest
     if first is None:
         raise Unproven("its first layer is not a linear one that we read, or has a hook")
     layers, second = [first], _dense_of(rest[0], first.result, cast, few) if rest else None

@@ -116,7 +116,8 @@ def headline(rows: Sequence[Row]) -> Iterator[list[str]]:
             else "1 row"
         )
         cells = time_and_memory(figures["ours"]), fastest(figures, ""), fastest(figures, TUNED)
-        yield [job.title, f"{batch}, {tokens}", *cells]
+        if any(cells[1:]):  # A headline stands beside a peer.
+            yield [job.title, f"{batch}, {tokens}", *cells]
 
 
 def finetune_table(rows: Sequence[Row], names: dict[str, str]) -> Iterator[list[str]]:

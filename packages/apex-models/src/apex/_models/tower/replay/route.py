@@ -19,9 +19,39 @@ from apex._models.tower.arguments import flatten
 from apex._models.tower.packing.batch import Size
 from apex._models.tower.replay.call import Call, describe, describe_result
 from apex._models.tower.replay.ladder import Ladder
+from apex._models.tower.replay.trial import trained_result
 
 BUSY = "the GPU does not wait for the host, so graphs would gain nothing"
 _CHANGES = "a layer changes its own attributes, or records something, from call to call"
+
+
+class _Waits:
+    """The GPU waits if it has done all that came before a layer by the time that is issued.
+
+    Backward counts apart, since a forward may hide behind earlier work, such as an encoder's.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._forward, self._backward = Counter(), Counter()  # type: ignore[var-annotated]
+        self._has_begun: Callable[[], bool] | None = None  # The latest layer's backward.
+
+    def watch(self, eager: Callable[[], Any]) -> Any:
+        has_begun, found = cuda.marker(self._device), eager()
+        self._forward[has_begun()] += 1
+        result = trained_result(found)
+        if result is not None:
+            result.grad_fn.register_prehook(self._look)
+        return found
+
+    def _look(self, grads: Any) -> None:
+        if self._has_begun is not None:
+            self._backward[self._has_begun()] += 1
+        self._has_begun = cuda.marker(self._device)
+
+    def are_usual(self) -> bool:
+        forward, backward = self._forward, self._backward
+        return forward[True] >= forward[False] or backward[True] > backward[False]
 
 
 class Route:
@@ -32,7 +62,7 @@ class Route:
         self.refusal: str | None = None
         self.ladder = Ladder()
         self.busy_tokens = 0  # So many kept the GPU busy. At half of that, we look again.
-        self._waits: dict[tuple[int, int], Counter[bool]] = {}  # By pass and tokens.
+        self._waits: dict[tuple[int, int], _Waits] = {}  # By pass and tokens.
 
     @property
     def is_watching(self) -> bool:
@@ -46,13 +76,8 @@ class Route:
     def begin(self) -> None:
         self.passes += 1
         if self.passes == self._watched - 1:
-            # The GPU waits if it has done all that came before a layer by the time that is issued.
-            busy = [
-                tokens for (_, tokens), votes in self._waits.items() if votes[False] > votes[True]
-            ]
-            idle = [
-                tokens for (_, tokens), votes in self._waits.items() if votes[False] <= votes[True]
-            ]
+            busy = [tokens for (_, tokens), waits in self._waits.items() if not waits.are_usual()]
+            idle = [tokens for (_, tokens), waits in self._waits.items() if waits.are_usual()]
             if busy and max(idle, default=0) <= min(busy) and len(busy) > len(idle):
                 self.refuse_as_busy(BUSY, min(busy))
             elif busy and max(idle) < min(busy):
@@ -75,12 +100,10 @@ class Route:
         form, tensors = describe(flatten(*given, deep=True), size)
         x = tensors[0]
         if left > 1 or self.refusal is not None:
-            has_begun, found = cuda.marker(x.device), eager()
-            if left <= 3:
-                self._waits.setdefault((self.passes, x.shape[:-1].numel()), Counter())[
-                    has_begun()
-                ] += 1
-            return found
+            if not 1 < left <= 3:
+                return eager()
+            key = self.passes, x.shape[:-1].numel()
+            return self._waits.setdefault(key, _Waits(x.device)).watch(eager)
         outcomes = fusion_of(layer).report.outcomes  # type: ignore[union-attr]
         call, conduct, counted = self.calls.get(place), Conduct(), outcomes.copy()
         held = call is not None and call.holds()

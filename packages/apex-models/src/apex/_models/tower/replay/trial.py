@@ -17,6 +17,12 @@ TIMED_REPLAYS = 3
 _MOST_OF_EAGER = 0.99
 
 
+def trained_result(found: Any) -> Any:
+    """The first tensor that a layer has returned, if it has a backward."""
+    result = found[0] if isinstance(found, (tuple, list)) and found else found
+    return result if isinstance(result, Tensor) and result.grad_fn is not None else None
+
+
 class Trial:
     """Times passes of one `route`, from the first layer's result until its gradient arrives.
 
@@ -35,8 +41,8 @@ class Trial:
 
     def time(self, found: Any, replayed: bool) -> None:
         """`found` is what the first layer has just returned."""
-        result = found[0] if isinstance(found, (tuple, list)) and found else found
-        if isinstance(result, Tensor) and result.grad_fn is not None:
+        result = trained_result(found)
+        if result is not None:
             watch = cuda.Stopwatch(result.device)
             result.grad_fn.register_prehook(lambda grads: watch.stop())
             (self._replayed if replayed else self._eager).append(watch)

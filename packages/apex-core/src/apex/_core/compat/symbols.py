@@ -27,19 +27,23 @@ class Symbolic:
 
         self._facts = shapes.ShapeEnv()
         self._mode = _FAKE_MODE.get()(shape_env=self._facts, allow_non_fake_inputs=True)
-        dynamic: Any = shapes.StatelessSymbolicContext([shapes.DimDynamic.DYNAMIC])
-        sample = torch.empty(hint, device="meta")
-        self.count = self._mode.from_tensor(sample, symbolic_context=dynamic).shape[0]
+        self._dynamic: Any = shapes.StatelessSymbolicContext([shapes.DimDynamic.DYNAMIC])
+        self.count = self.another(hint)
         # Without a GPU, the first thread to enter lends PyTorch an object for good.
         with self._mode:
             pass
+
+    def another(self, hint: int) -> Any:
+        """A size of the same kind, which is independent of the others."""
+        sample = torch.empty(hint, device="meta")
+        return self._mode.from_tensor(sample, symbolic_context=self._dynamic).shape[0]
 
     def empty(self, shape: Sequence[Any], like: Tensor) -> Tensor:
         with self._mode:
             return torch.empty(shape, dtype=like.dtype, device=like.device)
 
     def tests(self) -> list[str]:
-        """What the code has asked about `count`, and has taken a branch on."""
+        """What the code has asked about such a size, and has taken a branch on."""
         return [str(guard.expr) for guard in self._facts.guards]
 
     @contextlib.contextmanager

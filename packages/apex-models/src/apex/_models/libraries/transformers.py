@@ -34,6 +34,7 @@ NAMES = {
     "LabelSmoother": "transformers.trainer_pt_utils:LabelSmoother",
 }
 MASK_ARGUMENT = "attention_mask"
+ENCODED_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask")
 GATE_METHOD = "_apply_gate"  # What experts do between their two layers.
 TABLES = ("shared_kv_states", "return_shared_kv_states")  # These let a caller see such a table.
 MASK_BUILDERS = ("create_causal_mask", "create_sliding_window_causal_mask")

@@ -24,9 +24,10 @@ from apex._fuse.swap import class_forward
 from apex._models.libraries import bitsandbytes, peft, transformers
 from apex._models.proof.zeros import Zeros
 from apex._models.rules import expert_adapters
+from apex._models.tower.arguments import Arguments
 from apex._models.tower.packing.batch import ALONG_ROWS, Batch
 
-_HINT = 1009
+_HINT, _OTHER_HINT = 1009, 1511
 # These may be told the count, and keep each token's values together if `_same_rows` holds.
 _RESHAPES = frozenset("view _unsafe_view reshape".split())
 _SHAPES = frozenset(
@@ -70,6 +71,7 @@ class _Attention(Batch):
     looks_ahead = False
     is_added: bool | None = None  # Whether the mask was one of numbers, if there was one.
     zeros: Zeros
+    key_count: Any  # That of its own tokens, or that of an encoder's states.
 
     def is_blank(self, value: Any) -> bool:
         return isinstance(value, Tensor)
@@ -99,9 +101,12 @@ class _Attention(Batch):
         # Under a mask of numbers, a token that sees nothing gets zeros only if there is a sink.
         if self.is_added not in (None, len(options) > 3):
             raise Unproven("a layer's attention takes another kind of mask than it is given")
-        shapes = [[formula_of(size) for size in x.shape] for x in (q, k, v)]
-        if any(len(s) != 4 or (s[0], s[2]) != (1, formula_of(self.size.tokens)) for s in shapes):
-            raise Unproven("a layer's attention is not one over its own tokens")
+        if self.encoded and options[1]:
+            raise Unproven("a layer's attention to an encoder's states is causal")
+        counts = [self.size.tokens, self.key_count, self.key_count]
+        for x, count in zip((q, k, v), counts):
+            if x.dim() != 4 or list(map(formula_of, x.shape[::2])) != [1, formula_of(count)]:
+                raise Unproven("a layer's attention is not one over its own tokens")
         return q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
@@ -233,7 +238,7 @@ def _stand_ins(layer: nn.Module, any_number: bool) -> Iterator[None]:
 def prove(
     layer: nn.Module,
     run: Callable[[list[Any]], Any],
-    leaves: Sequence[Any],
+    given: Arguments,
     by_token: Sequence[bool],
     grad: bool,
     any_number: bool,
@@ -241,13 +246,15 @@ def prove(
 ) -> bool:
     """Raises `Unproven` unless `run(leaves)` calls `layer`, and gives a row for each token.
 
-    `leaves` are packed arguments, and those that are `by_token` have the tokens on their axis 1.
+    The arguments are packed, and the leaves that are `by_token` have the tokens on their axis 1.
+    An encoder's states are counted by a symbol of their own.
     Tells whether attention without a mask lets a token see later ones.
     """
-    device = _tensors(list(leaves))[0].device
+    device, states_at = given.tensors()[0].device, given.encoded_at and given.encoded_at[0]
     cast = compat.autocast_dtype(device.type)
 
     symbolic = symbols.Symbolic(_HINT)
+    encoded = symbolic.another(_OTHER_HINT) if states_at else None
 
     blanks: list[Any] = []
     zeros = Zeros()
@@ -261,22 +268,25 @@ def prove(
         return symbolic.empty([1, x.shape[1], symbolic.count, x.shape[3]], x)
 
     def attempt() -> None:
-        def blank(leaf: Any, has_tokens: bool) -> Any:
+        def blank(at: int, leaf: Any) -> Any:
             if isinstance(leaf, Batch):
                 size = leaf.size._replace(tokens=symbolic.count)
                 attention = _Attention(leaf.bounds, size, leaf.reach, leaf.blind)
-                attention.is_added, attention.zeros = is_added, zeros
+                attention.key_bounds, attention.encoded = leaf.key_bounds, leaf.encoded
+                attention.key_count = encoded if leaf.encoded else symbolic.count
+                attention.is_added, attention.zeros = None if leaf.encoded else is_added, zeros
                 return attention
             if transformers.is_table(leaf):
                 return type(leaf)({key: tuple(map(heads, entry)) for key, entry in leaf.items()})
-            if not has_tokens:
+            if not (by_token[at] or at == states_at):
                 return leaf
-            shape = [symbolic.count] if leaf.dim() == 1 else [1, symbolic.count, *leaf.shape[2:]]
+            count = encoded if at == states_at else symbolic.count
+            shape = [count] if leaf.dim() == 1 else [1, count, *leaf.shape[2:]]
             return symbolic.empty(shape, leaf).requires_grad_(leaf.requires_grad).clone()
 
         autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
         with torch.set_grad_enabled(grad), autocast:
-            blanks.extend(map(blank, leaves, by_token))
+            blanks.extend(blank(*each) for each in enumerate(given.leaves))
             with symbolic.running(step):
                 results = _tensors(run(blanks))
         rows = [[formula_of(size) for size in result.shape[:-1]] for result in results]

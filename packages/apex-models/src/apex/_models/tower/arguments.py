@@ -30,6 +30,7 @@ class Arguments(NamedTuple):
     # How many arguments are positional, the others' names, and each nested one's place and form.
     nesting: tuple[int, tuple[str, ...], tuple[tuple[int, int, Any], ...]]
     mask_at: Any = None  # The place of the mask among the leaves.
+    encoded_at: Any = None  # Those of an encoder's states and of their mask, if there are states.
 
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
@@ -59,13 +60,13 @@ def flatten(
     *,
     deep: bool = False,
 ) -> Arguments:
-    """With `layer`, it also finds the mask.
+    """With `layer`, it also finds the mask and an encoder's states.
 
     A list or a dict is one leaf unless `deep` is set, since a layer may write to it.
     """
     names = [] if layer is None else [*parameters_of(class_forward(layer))[: len(args)], *kwargs]
     leaves: list[Any] = []
-    nests, mask_at = [], None
+    nests, places, is_named = [], {}, len(names) == len(args) + len(kwargs)
     for place, value in enumerate((*args, *kwargs.values())):
         if isinstance(value, _NESTS) and (deep or _is_fixed(value)):
             is_flat = type(value) is tuple and all(type(x) is Tensor for x in value)
@@ -73,10 +74,13 @@ def flatten(
             nests.append((place, len(inner), form))
             leaves += inner
             continue
-        if len(names) == len(args) + len(kwargs) and names[place] == transformers.MASK_ARGUMENT:
-            mask_at = len(leaves)
+        if is_named:
+            places[names[place]] = len(leaves)
         leaves.append(value)
-    return Arguments(leaves, (len(args), tuple(kwargs), tuple(nests)), mask_at)
+    states, mask = map(places.get, transformers.ENCODED_ARGUMENTS)
+    encoded_at = (states, mask) if states and mask and leaves[states] is not None else None
+    nesting = len(args), tuple(kwargs), tuple(nests)
+    return Arguments(leaves, nesting, places.get(transformers.MASK_ARGUMENT), encoded_at)
 
 
 def constant(leaf: Any) -> tuple[type, Any]:

@@ -163,7 +163,7 @@ class Tower:
             return inner(layer, *args, **kwargs)
         if current.place == current.first:
             given = flatten(args, kwargs, layer)
-            fit = self.replay.fit if self.replay else lambda size: None
+            fit = self.replay.fit if self.replay else None
             try:
                 layers = [each() for each in self._layers]
                 if None in layers:

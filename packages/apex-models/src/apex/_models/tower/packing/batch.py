@@ -64,6 +64,8 @@ class Batch:
     key_bounds: Tensor | None = None
     uses: Tensor | None = None  # The keys' places, sorted by their tokens.
     first_uses: Tensor | None = None  # Where each token's start among them.
+    # If the keys are an encoder's states, which `key_bounds` divides: their rows, and their length.
+    encoded: tuple[int, int] | None = None
 
     def attend(
         self,
@@ -79,10 +81,12 @@ class Batch:
         left, right = self.reach or (None, 0 if causal else None)
         window = None if left is None and not right else (left, right)
         (q, k, v), longest = (x.squeeze(0).transpose(0, 1) for x in (q, k, v)), self.size.longest
-        apart = {}
+        apart: dict[str, Any] = {}
         if self.keys is not None:
             k, v = (Gathered.apply(x, self.keys, self.uses, self.first_uses) for x in (k, v))
-            apart = {"key_bounds": self.key_bounds, "longest_key": longest}
+        if self.key_bounds is not None:
+            longest_key = self.encoded[1] if self.encoded else longest
+            apart = {"key_bounds": self.key_bounds, "longest_key": longest_key}
         if cuda.is_capturing():
             dtype, width = modes.autocast_dtype(q) or q.dtype, max(q.shape[2], v.shape[2])
             traits = {"dropout": dropout, "window": bool(window), "key_bounds": bool(apart)}
@@ -99,7 +103,7 @@ class Batch:
         return y.transpose(0, 1).unsqueeze(0)
 
     def require_rows(self) -> None:
-        if self.reach not in (None, ALONG_ROWS) or self.keys is not None:
+        if self.reach not in (None, ALONG_ROWS) or self.key_bounds is not None:
             raise Unproven("a layer uses attention's mask for something else")
 
     def carry(
@@ -134,7 +138,14 @@ class Batch:
         starts = torch.arange(self.size.bounds, device=self.bounds.device) * self.size.longest
         self.bounds.copy_(starts.clamp(max=self.size.tokens))
         if self.key_bounds is not None:
-            self.key_bounds.copy_(starts.clamp(max=self.size.keys))
+            self.key_bounds.copy_(
+                self.encoded_bounds() if self.encoded else starts.clamp(max=self.size.keys)
+            )
+
+    def encoded_bounds(self) -> Tensor:
+        rows, length = self.encoded  # type: ignore[misc]
+        counts = torch.arange(self.size.bounds, dtype=torch.int32, device=self.bounds.device)
+        return counts.clamp_(max=rows).mul_(length)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,7 +12,7 @@ from apex._models.head.targets import is_counted
 from apex._models.libraries import transformers
 from apex._models.proof.snapshot import versions
 from apex._models.tower.arguments import Arguments, constant, flatten
-from apex._models.tower.packing import tables
+from apex._models.tower.packing import encoded, tables
 from apex._models.tower.packing.batch import Reach
 from apex._models.tower.packing.layout import Layout
 
@@ -33,10 +33,12 @@ class Further:
             given = flatten((None, *args[1:]), kwargs, layer)
         else:
             given = flatten((), {**kwargs, next(iter(kwargs)): None}, layer)
-        self._leaves, self._nesting, self._mask_at = given.leaves[1:], *given[1:]
+        self._leaves, self._nesting, self._mask_at, self._encoded_at = given.leaves[1:], *given[1:]
         pairs = enumerate(self._leaves, 1)
         self.by_token = [x for at, x in pairs if at != given.mask_at and layout.has_tokens(x)]
-        self._versions = versions(self.by_token)
+        states = given.encoded_at and given.leaves[given.encoded_at[0]]
+        self._moved = [*self.by_token, states] if isinstance(states, Tensor) else self.by_token
+        self._versions = versions(self._moved)
         self._tables = [at for at, x in enumerate(self._leaves) if transformers.is_table(x)]
         self._form: list[Any] | None = None
         self._packed: dict[Reach | None, list[Any]] = {}
@@ -46,7 +48,7 @@ class Further:
         return (
             self._call == (type(layer), len(args), *kwargs)
             and all(map(is_, self._values, [*args, *kwargs.values()][1:]))
-            and versions(self.by_token) == self._versions
+            and versions(self._moved) == self._versions
             and not self._tables
         )
 
@@ -55,7 +57,7 @@ class Further:
         return bool(self._packed)
 
     def after(self, x: Tensor) -> Arguments:
-        return Arguments([x, *self._leaves], self._nesting, self._mask_at)
+        return Arguments([x, *self._leaves], self._nesting, self._mask_at, self._encoded_at)
 
     def form(self) -> list[Any]:
         """Raises unless they are plain tensors and constants."""
@@ -66,6 +68,8 @@ class Further:
     def _describe(self, at: int, leaf: Any) -> Any:
         if at == self._mask_at:
             return None if leaf is None else leaf.is_floating_point()
+        if self._encoded_at and at == self._encoded_at[0]:
+            return encoded.form_of(leaf, self._leaves[self._encoded_at[1] - 1], self._layout)
         if at - 1 in self._tables:
             return tables.form_of(leaf, self._layout)
         # Some models hand their labels down to the layers.
@@ -77,11 +81,18 @@ class Further:
             layout = self._layout
             leaves = [*self._leaves]
             leaves[self._mask_at - 1] = layout.batch(reach)
-            leaves = [layout.pack_once(x) if layout.has_tokens(x) else x for x in leaves]
+            across: dict[int, Any] = {}
+            if self._encoded_at:
+                states, mask = (at - 1 for at in self._encoded_at)
+                across[states], across[mask] = encoded.packed(leaves[states], layout)
+            leaves = [
+                across[at] if at in across else layout.pack_once(x) if layout.has_tokens(x) else x
+                for at, x in enumerate(leaves)
+            ]
             for at in self._tables:
                 leaves[at] = tables.packed(leaves[at], layout)
             self._packed[reach] = leaves
-        return Arguments([rows, *self._packed[reach]], self._nesting, self._mask_at)
+        return self.after(rows)._replace(leaves=[rows, *self._packed[reach]])
 
     def hand_back(self, reach: Reach | None) -> None:
         """After a packed call, what the layer has stored for later ones."""

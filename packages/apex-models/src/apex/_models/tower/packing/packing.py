@@ -20,7 +20,7 @@ from apex._models.libraries import fsdp, transformers
 from apex._models.rules import masks
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments
-from apex._models.tower.packing import carried, prompts, scope, sequences
+from apex._models.tower.packing import carried, encoded, prompts, scope, sequences
 from apex._models.tower.packing.batch import Size
 from apex._models.tower.packing.layout import Layout, rounded, size_of
 from apex._models.tower.packing.passes import NO_GAIN, UNPAD, WINDOW, Kind, Pass, mask_of
@@ -43,7 +43,7 @@ class Packing:
         return UNPAD if self.unpads else WINDOW
 
     def begin(
-        self, layers: Sequence[Any], given: Arguments, fit: Callable[[Size], Size | None]
+        self, layers: Sequence[Any], given: Arguments, fit: Callable[[Size], Size | None] | None
     ) -> Pass:
         """`fit` gives the size of a recorded graph. Raises `Unproven` unless any layer may pack."""
         x, mask, outer = given.leaves[0], mask_of(given), scope.current.scope
@@ -71,6 +71,8 @@ class Packing:
         kind = kinds[found.drops]
         if self.carries:
             kind.prompts.objection = carried.UNSHARED
+        if given.encoded_at:
+            kind.prompts.objection = encoded.UNSHARED
         kind.passes += 1
         if kind.passes < kind.until:
             raise Unproven(kind.refusal)
@@ -78,7 +80,9 @@ class Packing:
         may_share = self.shares and may_hide and outer is not None
         sharing = kind.prompts.find(found, outer.ids) if may_share else None  # type: ignore[union-attr]
         recurs = 2 * kind.shapes.count(shape) > len(kind.shapes) or shape[1] >= cuda.LONG
-        is_usual = found.are_rows and recurs and (sharing is None or kind.prompts.objection)
+        # Whole rows that attend to an encoder gain only by being replayed.
+        stays = recurs or (given.encoded_at and fit is None)
+        is_usual = found.are_rows and stays and (sharing is None or kind.prompts.objection)
         if is_usual or not (may_hide or found.drops):
             if mask is None and not self.windows:
                 raise Unproven(NO_GAIN)
@@ -93,7 +97,9 @@ class Packing:
         if sharing is not None:
             sharing = _checked(sharing, found, given, kind, layers, outer)
         size = size_of(found, sharing)
-        layout = Layout(found, (kind.is_watched and fit(size)) or rounded(size), x.device, sharing)
+        layout = Layout(
+            found, (kind.is_watched and fit and fit(size)) or rounded(size), x.device, sharing
+        )
         return Pass(self, kind, layout, mask, len(layers) - 1, is_sharded)
 
     def sequences_in(self, mask: Any, shape: tuple[int, int]) -> Sequences:

@@ -123,7 +123,7 @@ class Proofs:
                     run = lambda leaves: packed.call(forward, layer, leaves)  # noqa: E731
                     mask = arguments[0].leaves[packed.mask_at]
                     how = grad, any_number, None if mask is None else mask.is_floating_point()
-                    ahead = tokens.prove(layer, run, packed.leaves, by_token, *how)
+                    ahead = tokens.prove(layer, run, packed, by_token, *how)
                     _check_unchanged(layer, snapshot)
                     _compare(layer, forward, arguments, layout)
                     _check_unchanged(layer, snapshot)

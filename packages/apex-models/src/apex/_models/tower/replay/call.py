@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -42,8 +43,9 @@ class Form(NamedTuple):
         given, leaves = iter(tensors), []
         for kind, value in self.leaves:
             if kind is Batch:
-                reach, names, own_size = value
-                value = Batch(size=own_size or size, reach=reach, **dict(zip(names, given)))
+                reach, encoded, names, own_size = value
+                held = dict(zip(names, given))
+                value = Batch(size=own_size or size, reach=reach, encoded=encoded, **held)
             leaves.append(next(given) if kind is Tensor else value)
         return Arguments(leaves, self.nesting)
 
@@ -64,7 +66,10 @@ def describe(given: Arguments, size: Size | None) -> tuple[Form, list[Tensor]]:
             held = {
                 name: getattr(leaf, name) for name in TENSORS if getattr(leaf, name) is not None
             }
-            leaves.append((Batch, (leaf.reach, tuple(held), None if size else leaf.size)))
+            if size and leaf.encoded and math.prod(leaf.encoded) == size.tokens:
+                raise Unproven("an encoder's states would be taken for the decoder's tokens")
+            own_size = None if size else leaf.size
+            leaves.append((Batch, (leaf.reach, leaf.encoded, tuple(held), own_size)))
             for name, tensor in held.items():
                 add(tensor, (TENSORS[name],) if size else tuple(tensor.shape))
         elif is_plain(leaf) and not (tensors and leaf.device != tensors[0].device):

@@ -22,10 +22,11 @@ from apex._core.compat.symbols import formula_of, is_symbol
 from apex._fuse.rule import Unproven
 from apex._fuse.swap import class_forward
 from apex._models.libraries import bitsandbytes, peft, transformers
+from apex._models.proof.course import Course
 from apex._models.proof.zeros import Zeros
 from apex._models.rules import expert_adapters
 from apex._models.tower.arguments import Arguments
-from apex._models.tower.packing.batch import ALONG_ROWS, Batch
+from apex._models.tower.packing.batch import ALONG_ROWS, Batch, absent
 
 _HINT, _OTHER_HINT = 1009, 1511
 # These may be told the count, and keep each token's values together if `_same_rows` holds.
@@ -71,7 +72,8 @@ class _Attention(Batch):
     looks_ahead = False
     is_added: bool | None = None  # Whether the mask was one of numbers, if there was one.
     zeros: Zeros
-    key_count: Any  # That of its own tokens, or that of an encoder's states.
+    course: Course
+    key_counts: list[Any]  # That of its own tokens, or that of an encoder's states.
 
     def is_blank(self, value: Any) -> bool:
         return isinstance(value, Tensor)
@@ -80,7 +82,7 @@ class _Attention(Batch):
         rows = [formula_of(size) for size in x.shape[:-1]]
         if rows != [1, formula_of(self.size.tokens)] or not x.is_floating_point():
             raise Unproven("a layer multiplies something else than its tokens by its mask")
-        return self.zeros.masked(x)
+        return self.course.as_if_same(self.zeros.masked, x)
 
     def carry(
         self, run: Any, by_token: Sequence[Tensor], others: Sequence[Tensor], keeps_zeros: bool
@@ -92,6 +94,7 @@ class _Attention(Batch):
             raise Unproven("a layer carries a state along something else than its own tokens")
         if self.blind is not None and not (keeps_zeros and x in self.zeros):
             raise Unproven("padding on the left reaches the state that a layer carries")
+        self.course.note("carry", (by_token, others), None)
         return self.zeros.add(x.new_empty(x.shape))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
@@ -103,10 +106,11 @@ class _Attention(Batch):
             raise Unproven("a layer's attention takes another kind of mask than it is given")
         if self.encoded and options[1]:
             raise Unproven("a layer's attention to an encoder's states is causal")
-        counts = [self.size.tokens, self.key_count, self.key_count]
-        for x, count in zip((q, k, v), counts):
-            if x.dim() != 4 or list(map(formula_of, x.shape[::2])) != [1, formula_of(count)]:
+        for x, counts in zip((q, k, v), ([self.size.tokens], self.key_counts, self.key_counts)):
+            rows = [[1, formula_of(count)] for count in counts]
+            if x.dim() != 4 or list(map(formula_of, x.shape[::2])) not in rows:
                 raise Unproven("a layer's attention is not one over its own tokens")
+        self.course.note("attend", (q, k, v, options), None)
         return q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
@@ -158,9 +162,13 @@ def _is_tokenwise(op: Any, name: str, named: dict[str, Any], result: Any) -> boo
     )
 
 
+def _only_asks(op: Any) -> bool:
+    return op.namespace == "prim" or op.overloadpacket.__name__.startswith("sym_")  # type: ignore[no-any-return]
+
+
 def _step(op: Any, args: Any, kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
-    if op.namespace == "prim" or name.startswith("sym_"):
+    if _only_asks(op):
         return op(*args, **kwargs)
     if op.namespace != "aten":
         raise Unproven(f"a layer calls {op.namespace}.{name}, of which we know nothing")
@@ -256,39 +264,40 @@ def prove(
     symbolic = symbols.Symbolic(_HINT)
     encoded = symbolic.another(_OTHER_HINT) if states_at else None
 
-    blanks: list[Any] = []
-    zeros = Zeros()
-
-    def step(op: Any, args: Any, kwargs: Any) -> Any:
-        result = _step(op, args, kwargs)
-        zeros.follow(op.overloadpacket.__name__, args, result, symbols.writes(op))
-        return result
-
     def heads(x: Tensor) -> Tensor:
         return symbolic.empty([1, x.shape[1], symbolic.count, x.shape[3]], x)
 
-    def attempt() -> None:
-        def blank(at: int, leaf: Any) -> Any:
-            if isinstance(leaf, Batch):
-                size = leaf.size._replace(tokens=symbolic.count)
-                attention = _Attention(leaf.bounds, size, leaf.reach, leaf.blind)
-                attention.key_bounds, attention.encoded = leaf.key_bounds, leaf.encoded
-                attention.key_count = encoded if leaf.encoded else symbolic.count
-                attention.is_added, attention.zeros = None if leaf.encoded else is_added, zeros
-                return attention
-            if transformers.is_table(leaf):
-                return type(leaf)({key: tuple(map(heads, entry)) for key, entry in leaf.items()})
-            if not (by_token[at] or at == states_at):
-                return leaf
-            count = encoded if at == states_at else symbolic.count
-            shape = [count] if leaf.dim() == 1 else [1, count, *leaf.shape[2:]]
-            return symbolic.empty(shape, leaf).requires_grad_(leaf.requires_grad).clone()
+    def blank(at: int, leaf: Any) -> Any:
+        if isinstance(leaf, Batch):
+            size = leaf.size._replace(tokens=symbolic.count)
+            attention = _Attention(leaf.bounds, size, leaf.reach, leaf.blind)
+            attention.key_bounds, attention.encoded = leaf.key_bounds, leaf.encoded
+            attention.key_counts = [encoded if leaf.encoded else symbolic.count]
+            attention.is_added = None if leaf.encoded else is_added
+            return attention
+        if transformers.is_table(leaf):
+            return type(leaf)({key: tuple(map(heads, entry)) for key, entry in leaf.items()})
+        if not (by_token[at] or at == states_at):
+            return leaf
+        count = encoded if at == states_at else symbolic.count
+        shape = [count] if leaf.dim() == 1 else [1, count, *leaf.shape[2:]]
+        return symbolic.empty(shape, leaf).requires_grad_(leaf.requires_grad).clone()
 
-        autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
-        with torch.set_grad_enabled(grad), autocast:
-            blanks.extend(blank(*each) for each in enumerate(given.leaves))
-            with symbolic.running(step):
-                results = _tensors(run(blanks))
+    def follow(blanks: list[Any]) -> list[Any]:
+        zeros, course = Zeros(), Course([*_tensors(blanks), *layer.parameters(), *layer.buffers()])
+        for leaf in (*blanks, absent.batch):
+            if isinstance(leaf, _Attention):
+                leaf.zeros, leaf.course = zeros, course
+
+        def step(op: Any, args: Any, kwargs: Any) -> Any:
+            result = _step(op, args, kwargs)
+            zeros.follow(op.overloadpacket.__name__, args, result, symbols.writes(op))
+            if not _only_asks(op):
+                course.note(op, (args, kwargs), result)
+            return result
+
+        with symbolic.running(step):
+            results = _tensors(run(blanks))
         rows = [[formula_of(size) for size in result.shape[:-1]] for result in results]
         if rows != [[1, formula_of(symbolic.count)]]:
             raise Unproven("a layer returns other tensors than its tokens' states")
@@ -297,14 +306,38 @@ def prove(
         zeros.check_unwritten()
         if symbolic.tests():
             raise Unproven(f"a layer takes a branch on its length ({symbolic.tests()[0]})")
+        course.note("return", [[*x.values()] for x in blanks if transformers.is_table(x)], results)
+        return course.steps
+
+    def follow_without(masks: dict[int, _Attention]) -> list[Any] | None:
+        first = next(iter(masks.values()))
+        absent.batch = stand_in = _Attention(first.bounds, first.size, None)
+        stand_in.key_counts = [mask.key_counts[0] for mask in masks.values()]
+        blanks = [None if at in masks else blank(at, x) for at, x in enumerate(given.leaves)]
+        try:
+            return follow(blanks)
+        except Exception:  # With the masks it has run to its end.
+            return None
+
+    def attempt() -> bool:
+        autocast = torch.autocast(device.type, cast, cast is not None, cache_enabled=False)
+        with torch.set_grad_enabled(grad), autocast:
+            blanks = [blank(*each) for each in enumerate(given.leaves)]
+            steps = follow(blanks)
+            masks = {at: x for at, x in enumerate(blanks) if isinstance(x, _Attention)}
+            extra = {at: mask for at, mask in masks.items() if mask.is_added is None}
+            if extra and follow_without(extra) != steps:
+                raise Unproven("a layer takes another course when it is given a mask")
+        return any(mask.looks_ahead for mask in masks.values())
 
     # A new thread is in none of the caller's modes, such as checkpointing or recording outputs.
     with _stand_ins(layer, any_number), ThreadPoolExecutor(1) as thread:
-        error = thread.submit(attempt).exception()
+        outcome = thread.submit(attempt)
+    error = outcome.exception()
     if error is not None and _Poison.__name__ in str(error):
         raise Unproven(USES_NUMBER)
     if error is not None:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
         needs = f"a layer needs real values or its own mask ({cause})"
         raise Unproven(str(error) if isinstance(error, Unproven) else needs)
-    return any(leaf.looks_ahead for leaf in blanks if isinstance(leaf, _Attention))
+    return outcome.result()

@@ -20,7 +20,7 @@ from apex._models.libraries import transformers
 from apex._models.rules import sinks
 from apex._models.rules.attention_plans import without_new_plans
 from apex._models.tower.memory import kept
-from apex._models.tower.packing.batch import Batch, sdpa_arguments
+from apex._models.tower.packing.batch import Batch, or_absent, sdpa_arguments
 
 _NAME = "attention over lengths"
 
@@ -64,7 +64,7 @@ def _with_sinks(found: sinks.Sinks, interface: Any, module: Any, given: Any, opt
 def attend(
     interface: Callable[..., Any], module: Any, q: Any, k: Any, v: Any, mask: Any, /, **options: Any
 ) -> Any:
-    is_sdpa = transformers.is_sdpa(interface)
+    is_sdpa, mask = transformers.is_sdpa(interface), or_absent(mask)
     found = None if is_sdpa else sinks.sinks_of(interface, module, q, k, options)
     if found is not None:
         return _with_sinks(found, interface, module, (q, k, v, mask), options)

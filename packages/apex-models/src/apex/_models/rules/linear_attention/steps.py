@@ -16,7 +16,7 @@ from apex._fuse.swap import count
 from apex._models.libraries.kernels import unwrapped
 from apex._models.proof.declared import ACTIVATIONS, CONVOLUTION, DELTA_RULE, KERNELS, proof_of
 from apex._models.tower.memory import kept
-from apex._models.tower.packing.batch import Batch
+from apex._models.tower.packing.batch import Batch, or_absent
 
 NAME = "linear attention"
 GATES = "apex.linear_attention:delta_gates"
@@ -51,6 +51,7 @@ def _check(mask: Any, *tensors: Any) -> None:
 
 
 def _or_else(kernel: Callable[..., Any], owner: Any, mask: Any, called: Any, *given: Any) -> Any:
+    mask = or_absent(mask)
     try:
         found = kernel(owner, mask, called, *given)
     except Unproven as reason:

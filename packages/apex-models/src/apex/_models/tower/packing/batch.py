@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional, Sequence, Tuple
 
@@ -156,6 +157,17 @@ class Batch:
         if not isinstance(batch, Batch) or batch.reach is None or options[1]:
             raise Unproven("a layer's attention takes another course without a mask")
         return batch.attend(q, k, v, *options)
+
+
+class _Absent(threading.local):
+    batch: Batch | None = None
+
+
+absent = _Absent()  # In the thread of a proof that runs a layer without a mask, what stands for it.
+
+
+def or_absent(mask: Any) -> Any:
+    return absent.batch if mask is None else mask
 
 
 class _Factor:

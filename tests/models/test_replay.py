@@ -294,6 +294,31 @@ def test_two_forwards_before_one_backward(gpu):
     assert twins.step() == 3
 
 
+def partly_frozen(model, x):
+    for place, layer in enumerate(model.layers):
+        with torch.set_grad_enabled(place > 0):
+            x = layer(x)
+    return x
+
+
+def after_dropped_layers(model, x):
+    """A pass that lacks its last layers, and then one that lacks its first."""
+    with torch.no_grad():
+        model.layers[0](x)
+    return model.layers[2](model.layers[1](x))
+
+
+@pytest.mark.parametrize("run", [partly_frozen, after_dropped_layers])
+def test_a_second_forward_that_begins_without_gradients(gpu, run):
+    def procedure(model):
+        first, second = model(twins.x()), run(model, twins.x())
+        (first * second).sum().backward()
+        return [first, second]
+
+    twins = Twins(gpu)
+    assert twins.compare(procedure) == 3 and twins.declined("still to come")
+
+
 def test_backward_twice_and_second_derivatives(gpu):
     def twice(model):
         y = model(twins.x())

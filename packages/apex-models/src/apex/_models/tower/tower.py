@@ -48,7 +48,8 @@ class _Pass:
         self.packing: Pass | str = ""  # Or why there is none.
         self.plan: memory.Plan | None = None
         self.padded = 1  # The batch's positions.
-        self.has_begun = self.is_inside = False
+        self.replay: Replay | None = None  # The one that has been told of this pass.
+        self.is_inside = False
         self.is_ours_to_plan = False  # Whether we checkpoint the present layer in the user's place.
         self.manner: Any = None  # What decides how the present layer's call reaches its `forward`.
 
@@ -199,8 +200,8 @@ class Tower:
         packed = None if isinstance(current.packing, str) else current.packing
         size = packed.size if packed else None
         x = args[0] if args else next(iter(kwargs.values()))
-        begins, current.has_begun = not current.has_begun, True
-        if begins and self.replay is not None:
+        if self.replay is not current.replay:  # Gradients may be switched between two layers.
+            current.replay = self.replay
             self._begin_replay(current, layer, (args, kwargs), size, x)
 
         def eager() -> Any:

@@ -110,6 +110,43 @@ def test_a_forward_that_hides_behind_the_encoder_is_replayed(kernel_device, monk
     assert replays(pair) == BOTH_TOWERS, str(pair.report)
 
 
+def test_states_from_inference_mode(kernel_device, monkeypatch):
+    def run(model, batch):
+        with torch.inference_mode():
+            states = torch.ones(len(batch["labels"]), FRAMES, 64).cumsum(2).sin().to(model.dtype)
+            states = states.to(kernel_device)
+        with torch.no_grad():
+            found = model(encoder_outputs=(states,), labels=batch["labels"])
+            return {"loss": found.loss, "logits": found.logits + 0}
+
+    pair = whisper(kernel_device, monkeypatch)
+    assert [pair.step("right", (n, 4), run) for n in (9, 7, 8)] == [0] * 3
+    assert pair.declined("from inference mode"), str(pair.report)
+
+
+def test_a_decoder_that_is_causal_only_without_a_mask(kernel_device, monkeypatch):
+    """Moonshine's. Large embeddings hide the difference from a comparison of results."""
+    transformers = pytest.importorskip("transformers", "5")
+    sides, counts = ("encoder", "decoder"), ("hidden_layers", "attention_heads")
+    config = transformers.MoonshineConfig(
+        **{f"{side}_num_{name}": 2 for side in sides for name in counts},
+        **{"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64},
+        **{"pad_token_id": 0, "use_cache": False},
+    )
+    torch.manual_seed(0)
+    model = transformers.MoonshineForConditionalGeneration(config).to(kernel_device).train()
+    model.model.decoder.embed_tokens.weight.data *= 1e4
+    clips = torch.randn(2, 3500, device=kernel_device)
+
+    def run(model, batch):
+        return outcome(model, {"input_values": clips, "labels": batch["labels"]})
+
+    replaying.always(kernel_device, monkeypatch)
+    pair = Pair(model, kernel_device, graphs=True)
+    assert [pair.step("right", (n, 4), run) for n in (9, 7, 8)] == [0] * 3
+    assert pair.declined("another course"), str(pair.report)
+
+
 def bart(device):
     transformers = pytest.importorskip("transformers", "5")
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
@@ -173,3 +210,32 @@ def test_layers_that_do_more_with_the_states(kernel_device, monkeypatch, name):
     pair = whisper(kernel_device, monkeypatch, change, graphs=False)
     counts = [pair.step("right", (FRAMES, 4, 2), transcribing(mask=True)) for _ in range(2)]
     assert counts == [0, 2 * (name == "none")], str(pair.report)
+
+
+class Asking(Trapped):
+    """Its trap depends on whether there is a mask."""
+
+    def forward(self, x, key_value_states, attention_mask, **others):
+        y = self.attention(x, key_value_states=key_value_states, attention_mask=attention_mask)[0]
+        return y + self.gate * self.trap(x, y, attention_mask is None), None
+
+
+QUESTIONS = {
+    "none": lambda x, y, is_absent: x.sin() if is_absent else torch.sin(x),
+    "another step": lambda x, y, is_absent: x.sin() if is_absent else x.cos(),
+    "another number": lambda x, y, is_absent: x * (1 + is_absent),
+    "another tensor": lambda x, y, is_absent: x if is_absent else y,
+    "no gradient": lambda x, y, is_absent: x if is_absent else x.detach(),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_layers_that_ask_whether_there_is_a_mask(kernel_device, monkeypatch, name):
+    def change(model):
+        for layer in model.model.decoder.layers:
+            layer.encoder_attn = Asking(layer.encoder_attn, QUESTIONS[name]).to(kernel_device)
+
+    pair = whisper(kernel_device, monkeypatch, change, graphs=False)
+    counts = [pair.step("right", (FRAMES, 4, 2), transcribing(mask=True)) for _ in range(2)]
+    assert counts == [0, 2 * (name == "none")], str(pair.report)
+    assert pair.declined("another course") == (name != "none"), str(pair.report)

@@ -254,7 +254,8 @@ class Weights:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(version_of, tensors))
+    """Tensors from inference mode have none. Outside that mode they cannot be written."""
+    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
 @contextlib.contextmanager

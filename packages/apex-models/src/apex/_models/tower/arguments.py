@@ -83,6 +83,13 @@ def flatten(
     return Arguments(leaves, nesting, places.get(transformers.MASK_ARGUMENT), encoded_at)
 
 
+def check_versioned(leaf: Any) -> None:
+    if isinstance(leaf, Tensor) and leaf.is_inference():
+        raise Unproven(
+            "a layer is given a tensor from inference mode, whose changes leave no trace"
+        )
+
+
 def constant(leaf: Any) -> tuple[type, Any]:
     """The description of a leaf that is no plain tensor. Raises unless it is a constant."""
     if type(leaf) in CONSTANTS:

@@ -19,6 +19,7 @@ from apex._core import compat
 from apex._core.compat.tensors import version_of
 from apex._models.libraries import peft
 from apex._models.libraries.bitsandbytes import tensors_of_states
+from apex._models.proof.snapshot import versions
 from apex._models.rules.fp8_weights import copies_in
 from apex._models.tower import cuda
 from apex._models.tower.arguments import Arguments
@@ -93,7 +94,7 @@ class Kept:
         self.tile = tile  # If not 0, an MLP takes so many tokens at a time.
         self._device = given.leaves[0].device
         self._cast, self._numbers = compat.autocast_dtype(self._device.type), self._generators()
-        self._versions = [(t, version_of(t)) for t in given.tensors()]
+        self._versions = list(zip(given.tensors(), versions(given.tensors())))
         self._slots: list[weakref.ref[_Slot]] = []
         self._attentions: dict[int, _Attention] = {}  # By their first slot.
         self._cursor: int | None = None  # In a recomputation, the next slot to fill.
@@ -170,7 +171,8 @@ class Kept:
 
     def recompute(self) -> None:
         for tensor, version in self._versions:
-            _check_unwritten(tensor, version)
+            if not tensor.is_inference():
+                _check_unwritten(tensor, version)
         leaves = [
             leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
             for leaf in self._given.leaves

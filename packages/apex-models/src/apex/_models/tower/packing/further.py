@@ -11,7 +11,7 @@ from apex._core import modes
 from apex._models.head.targets import is_counted
 from apex._models.libraries import transformers
 from apex._models.proof.snapshot import versions
-from apex._models.tower.arguments import Arguments, constant, flatten
+from apex._models.tower.arguments import Arguments, check_versioned, constant, flatten
 from apex._models.tower.packing import encoded, tables
 from apex._models.tower.packing.batch import Reach
 from apex._models.tower.packing.layout import Layout
@@ -68,6 +68,7 @@ class Further:
     def _describe(self, at: int, leaf: Any) -> Any:
         if at == self._mask_at:
             return None if leaf is None else leaf.is_floating_point()
+        check_versioned(leaf)
         if self._encoded_at and at == self._encoded_at[0]:
             return encoded.form_of(leaf, self._leaves[self._encoded_at[1] - 1], self._layout)
         if at - 1 in self._tables:

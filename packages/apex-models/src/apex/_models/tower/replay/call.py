@@ -16,7 +16,7 @@ from apex._models.libraries.bitsandbytes import is_packed
 from apex._models.proof.conduct import Conduct
 from apex._models.proof.snapshot import Snapshot, Weights
 from apex._models.tower import cuda
-from apex._models.tower.arguments import Arguments, constant, flatten
+from apex._models.tower.arguments import Arguments, check_versioned, constant, flatten
 from apex._models.tower.packing.batch import TENSORS, Batch, Size
 from apex._models.tower.replay.inputs import SharedInputs
 
@@ -73,6 +73,7 @@ def describe(given: Arguments, size: Size | None) -> tuple[Form, list[Tensor]]:
             for name, tensor in held.items():
                 add(tensor, (TENSORS[name],) if size else tuple(tensor.shape))
         elif is_plain(leaf) and not (tensors and leaf.device != tensors[0].device):
+            check_versioned(leaf)
             leaves.append((Tensor, None))
             add(leaf, tuple(leaf.shape))
         else:

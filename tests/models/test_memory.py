@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import apex
+from apex._fuse.rule import Unproven
 from apex._fuse.swap import fusion_of
 from apex._models.tower import cuda
 from apex._models.tower.memory import kept, plan
@@ -43,6 +44,34 @@ def test_an_optimizers_state_is_not_needed_twice(kernel_device, monkeypatch):
     monkeypatch.setattr(cuda, "memory", lambda device: cuda.State(4000, 4300, 0, 2**40, 0, 2**60))
     pair.step()
     assert memory_of(pair)._need[0] == 1000
+
+
+@pytest.mark.parametrize(
+    "passes, of_update, recomputes, least",
+    [(1, 0, False, 1400), (1, 600, False, 1700), (2, 0, False, 2000), (1, 0, True, 2000)],
+)
+def test_what_layers_save_is_not_needed_beside_their_graphs(
+    monkeypatch, passes, of_update, recomputes, least
+):
+    def card(allocated, peak, free=2**40):
+        monkeypatch.setattr(cuda, "memory", lambda _: cuda.State(allocated, peak, 0, free, 0, free))
+
+    replaying.Card(monkeypatch)
+    monkeypatch.setattr(plan, "_SLACK", 1)
+    memory, call = plan.Memory(None, 0), (torch.device("cpu"), plan.Extent(8, 8), 2, recomputes)
+    y = torch.ones((), requires_grad=True)
+    card(0, 0)
+    plans = [memory.begin(*call) for _ in range(passes)]
+    card(800, 1000)
+    plans[-1].measurement.await_backward(y)
+    (2 * y).backward()
+    card(1000 - of_update, 1000)
+    memory.begin(*call)
+    card(0, 0, least + 1)
+    assert memory.recomputed_in_graphs(*call) == 2 * recomputes
+    card(0, 0, least - 1)
+    with pytest.raises(Unproven, match="too little free memory"):
+        memory.recomputed_in_graphs(*call)
 
 
 @pytest.mark.parametrize("room", ROOMS)

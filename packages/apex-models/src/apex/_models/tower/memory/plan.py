@@ -25,6 +25,7 @@ _FREE_SHARE = 0.1  # Of the card.
 _SLACK = 0.95  # Of a cap on reserved memory, the part that allocations can use.
 _FORWARD_INPUTS = 400  # In a layer's inputs: ten times what such graphs take, for the next step.
 _STATE_BYTES = 8  # What an optimizer may yet allocate for each trained value.
+_POOLED_SHARE = 0.75  # Of what layers save, the part that replay does not also copy out of a pool.
 
 
 class Extent(NamedTuple):
@@ -40,6 +41,7 @@ class Memory:
     def __init__(self, limit: Any, trained: int) -> None:
         self.limit, self._trained = limit, trained  # The option, and the model's trained values.
         self._need: tuple[int, Extent] | None = None
+        self._saved = 0.0  # The share of that need which is what the layers save for backward.
         self._layer: tuple[int, float] | None = None  # What one holds: fixed bytes, and per token.
         self._measuring: _Measurement | None = None
         self._share = 1.0  # Of the room, the part that we dare to use.
@@ -72,8 +74,11 @@ class Memory:
         measuring = self._measuring
         if measuring is not None and measuring.is_complete:
             if self._need is None or measuring.extent.tokens >= self._need[1].tokens / 2:
-                self._need = measuring.need(), measuring.extent
+                need, self._saved = measuring.need()
+                self._need = need, measuring.extent
             self._measuring = None
+        elif measuring is not None:
+            measuring.is_alone = False
         room = -1.0
         if self._need is not None and (recomputes or cuda.pooled(device)):
             room = self.capacity(device) - self._needed(extent)
@@ -92,9 +97,10 @@ class Memory:
     ) -> int:
         """How many layers must be, if graphs of this size are recorded now.
 
-        Their pool serves nothing else, so the step's need may arise twice.
+        Their pool serves nothing else, so the step's need may arise twice, but for what they save.
         """
-        room = self.capacity(device) - _STATE_BYTES * self._trained - 2 * self._needed(extent)
+        times = 2 if recomputes else 2 - _POOLED_SHARE * self._saved
+        room = self.capacity(device) - _STATE_BYTES * self._trained - times * self._needed(extent)
         if room < 0:
             raise Unproven("there is too little free memory for graphs")
         if not recomputes:
@@ -119,8 +125,9 @@ class _Measurement:
         if is_first:  # Loading a model may have taken more than any step.
             cuda.reset_peak(device)
         self._device, self.extent, self.is_complete = device, extent, False
+        self.is_alone = True  # A second pass before the first one's backward is never replayed.
         self._start = self._peak = cuda.memory(device).allocated
-        self._copies, self._of_backward = Weights.made, 0
+        self._copies, self._of_backward, self._saved = Weights.made, 0, 0
 
     def _look(self) -> None:
         """More than once, since programs reset the peak too."""
@@ -133,15 +140,22 @@ class _Measurement:
             self._look()
             self.is_complete, self._of_backward = True, self._peak - self._start
 
+        self._saved = cuda.memory(self._device).allocated - self._start
         for y in tree_flatten(found)[0]:
             if isinstance(y, Tensor) and y.requires_grad:
                 y.register_hook(lambda _: after_this_backward(end))
 
-    def need(self) -> int:
-        """What the update has allocated for good, as an optimizer's state, is not needed again."""
+    def need(self) -> tuple[int, float]:
+        """In bytes, and the share that the layers save and the update does not need after them.
+
+        What the update has allocated for good, as an optimizer's state, is not needed again.
+        """
         self._look()
         of_update = self._peak - max(self._start, cuda.memory(self._device).allocated)
-        return max(0, self._of_backward - (Weights.made - self._copies), of_update)
+        copies = Weights.made - self._copies
+        need = max(0, self._of_backward - copies, of_update)
+        saved = min(self._saved - copies, need - max(of_update, 0)) * self.is_alone
+        return need, max(saved, 0) / max(need, 1)
 
 
 class Plan:

@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness import PEERS, Bench
 
 SUITES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
-WHOLE_STEPS = ("finetunes", "gpt", "models", "trainer")
+WHOLE_STEPS = ("finetunes", "gpt", "models")
 
 
 def parse_arguments() -> argparse.Namespace:

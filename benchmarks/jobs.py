@@ -27,7 +27,7 @@ class Job(NamedTuple):
     task: str = "CausalLM"
     lora: bool = False
     has_liger: bool = True
-    whole: bool = True  # Whether reduce-overhead is timed too. The largest jobs keep the GPU busy.
+    whole: bool = False  # Whether reduce-overhead is timed too. It gains only where the GPU waits.
     fp8: bool = False  # Whether ours is timed with FP8 too.
 
 
@@ -43,14 +43,14 @@ GEMMA = decoder(262144, 1152, 6912, 26, 4, 1, 256, sliding_window=512)
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _MIXTURE = {**decoder(151936, 2048, 6144, 4, 32, 4, 128), **_EXPERTS, "norm_topk_prob": True}
 JOBS = {
-    "Llama 3.2 1B": Job("llama", (4, 2048), LLAMA, whole=False, fp8=True),
-    "Llama 3.2 1B, LoRA": Job("llama", (2, 512), LLAMA, lora=True),
+    "Llama 3.2 1B": Job("llama", (4, 2048), LLAMA, fp8=True),
+    "Llama 3.2 1B, LoRA": Job("llama", (2, 512), LLAMA, lora=True, whole=True),
     "Qwen3 0.6B": Job("qwen3", (4, 2048), QWEN),
-    "Gemma 3 1B": Job("gemma3_text", (4, 1024), GEMMA),
+    "Gemma 3 1B": Job("gemma3_text", (4, 1024), GEMMA, whole=True),
     "Qwen3 30B-A3B, 4 layers": Job(
-        "qwen3_moe", (4, 2048), {**_MIXTURE, "tie_word_embeddings": False}, whole=False
+        "qwen3_moe", (4, 2048), {**_MIXTURE, "tie_word_embeddings": False}
     ),
-    "GPT-2": Job("gpt2", (16, 1024), {}, has_liger=False),
+    "GPT-2": Job("gpt2", (16, 1024), {}, has_liger=False, whole=True),
     "BERT base": Job("bert", (32, 512), {}, "MaskedLM", has_liger=False),
     "ViT base": Job(
         "vit", (128, 3, 224, 224), {"num_labels": 1000}, "ImageClassification", has_liger=False

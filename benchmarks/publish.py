@@ -34,7 +34,6 @@ TUNABLE = {**PEERS, UNSLOTH: "Unsloth"}
 OTHER_CASES = (
     "GPT-2 step, Apex's names",
     "GPT-2 step, our additions",
-    "LoRA under Trainer, changing lengths",
     "clip + Adam, GPT-2",
     "Adam, 1.3B",
     "Adam, LoRA",

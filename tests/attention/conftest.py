@@ -1,11 +1,32 @@
-"""PyTorch's flash attention on the CPU: its contract, by formula, behind the same operators."""
+"""The routes of attention: ours, and flash attention's contract on the CPU, by formula."""
 
 import math
 
 import pytest
 import torch
 
+from apex._attention.varlen.hopper import route
 from apex._core.compat import TORCH_VERSION, attention
+from apex._core.dispatch import CALLS
+
+
+def require_hopper(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    return device
+
+
+@pytest.fixture
+def hopper(kernel_device):
+    before = CALLS["varlen_attention"].kernel
+    yield require_hopper(kernel_device)
+    route._loaded.cache_clear()
+    assert CALLS["varlen_attention"].kernel > before
+
+
+@pytest.fixture
+def h100(cuda):
+    return require_hopper(cuda)
 
 
 def _scores(q, k, bounds, key_bounds, is_causal, scale, window_size_left=None, **window):

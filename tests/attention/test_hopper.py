@@ -16,29 +16,11 @@ from apex._core.errors import CompileError
 from apex.attention import varlen_attention, varlen_attention_is_fused
 from apex.contrib.fmha import FMHAFun
 from tests.attention.checking import assert_matches, formula, randn
+from tests.attention.conftest import require_hopper
 from tests.attention.test_varlen import bounds_of, by_formula, check, one_sequence
 
 pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 8), reason="needs PyTorch 2.8")
 BF16 = torch.bfloat16
-
-
-def require_hopper(device):
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
-        pytest.skip("needs compute capability 9.0")
-    return device
-
-
-@pytest.fixture
-def hopper(kernel_device):
-    before = CALLS["varlen_attention"].kernel
-    yield require_hopper(kernel_device)
-    route._loaded.cache_clear()
-    assert CALLS["varlen_attention"].kernel > before
-
-
-@pytest.fixture
-def h100(cuda):
-    return require_hopper(cuda)
 
 
 def slow(*values):

@@ -84,7 +84,8 @@ def bwd(
         call = Call(kernels, inputs[0], inputs[1], pattern, None)
         check_like("S", S, (words + call.notes_size,), qkv)
         out, dqkv = S[:words].view(qkv.dtype).view(dout.shape), qkv.new_empty(qkv.shape)
-        call.backward(dout.resolve_neg(), (*inputs, out, S[words:]), dqkv.unbind(1))
+        notes = S[words:].clone()  # Kernels count their tasks there, and streams may share S.
+        call.backward(dout.resolve_neg(), (*inputs, out, notes), dqkv.unbind(1))
         return [packed.without_tail(dqkv, pattern.bounds), S]
     out, state, sums = S.split([words, len(S) - words - heads * total, heads * total])
     p, state = (p, state.clone()) if len(state) else (0.0, S.new_zeros(4))

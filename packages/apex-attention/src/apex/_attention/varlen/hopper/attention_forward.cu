@@ -19,7 +19,7 @@ struct Softmax {
   INLINE explicit Softmax(const float* sink) {
     top[0] = top[1] = LOWEST, total[0] = total[1] = 0;
     if (sink == nullptr) return;
-    const float score = *sink * LOG2_E;
+    const float score = (*sink > -LOWEST ? -LOWEST : *sink) * LOG2_E;
     if (!(score < LOWEST)) top[0] = top[1] = score, total[0] = total[1] = 0.25f;  // Four threads share a row.
   }
 

@@ -36,7 +36,7 @@ KERNEL_FOR(1) attention_keys_backward(
     for (Turn<BUFFERS> turn; next_task(shared, turn, task); turn.advance()) {
       auto& held = shared.held[turn.stage];
       const Sight sight(task, heads.row(task, part), {before, after});
-      const bool is_empty = heads.row(task, part) >= task.end;
+      const bool is_empty = heads.row(task, part) >= task.end || task.start == task.stop;
       float key_sums[CHANNELS / 2] = {}, value_sums[CHANNELS / 2] = {};
       await(shared.loaded[turn.stage], turn.parity);
       _Pragma("unroll 1") for (Steps steps(task, heads); steps.left > 0; steps.advance()) {

@@ -138,5 +138,6 @@ class Call:
 
     def sinks_gradient(self, sinks: Tensor, notes: Tensor, deltas: Tensor) -> Tensor:
         log_sums = notes[self._log_sums :].view(torch.float32).view(deltas.shape)
-        weights = torch.sub(sinks[:, None], log_sums, alpha=math.log(2)).exp_()
+        # Rounding may put a huge sink far above its own log-sum-exp.
+        weights = torch.sub(sinks[:, None], log_sums, alpha=math.log(2)).clamp_(max=0).exp_()
         return weights.mul_(deltas).sum(1).neg_()

@@ -89,6 +89,18 @@ def test_extreme_sinks(hopper, values):
     probe(hopper, leaves, dout, [9, 5], [4, 20], causal=True)
 
 
+@pytest.mark.parametrize("width", [64, pytest.param(128, marks=pytest.mark.slow)])
+def test_huge_scores(hopper, width):
+    """Each softmax is one-hot, so q and k get no gradient but rounding's."""
+    (q, k, v), dout = make(hopper, [70], width=width)
+    for size in (300, 3e3, 1e5):
+        leaves = [*((size * x.detach()).requires_grad_() for x in (q, k)), v]
+        found = results(leaves, dout, attention(hopper, [70]))
+        assert all(x.isfinite().all() for x in found)
+        for ours, right in zip(found[::3], exact(leaves, dout, [70])[::3]):
+            assert (ours.cpu() - right).norm() < 0.004 * right.norm(), size
+
+
 def test_nan_in_keys_without_queries(hopper):
     """Spare keys stand in a sequence of their own, which has no query."""
     leaves, dout = make(hopper, [9, 0], [20, 12])

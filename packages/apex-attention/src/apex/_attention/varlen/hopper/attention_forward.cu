@@ -24,7 +24,7 @@ struct Softmax {
   }
 
   // Turns scores into weights. Earlier sums must then be multiplied by `shrink`.
-  INLINE void add(Scores& scores, float scale) {
+  INLINE void add(Scores& scores, const Scales& scales) {
     UNROLL for (int half = 0; half < 2; ++half) {
       float most[2] = {scores[2 * half], scores[2 * half + 1]};
       UNROLL for (int i = 4; i < SCORES; i += 4) {
@@ -32,13 +32,13 @@ struct Softmax {
       }
       float high = fmaxf(most[0], most[1]);
       high = fmaxf(high, __shfl_xor_sync(ALL_LANES, high, 1));
-      high = fmaxf(top[half], scale * fmaxf(high, __shfl_xor_sync(ALL_LANES, high, 2)));
+      high = fmaxf(top[half], scales.outer * fmaxf(high, __shfl_xor_sync(ALL_LANES, high, 2)));
       if (LAZY && high < top[half] + 4) high = top[half];  // So a weight is at most 16.
       shrink[half] = fast_exp2(top[half] - high), top[half] = high;
       total[half] *= shrink[half];
     }
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
+      scores[i] = scales.weight(scores[i], top[i / 2 % 2]);
       total[i / 2 % 2] += scores[i];
     }
   }
@@ -65,7 +65,7 @@ KERNEL_FOR(1) attention_forward(
         pin(scores);
         UNROLL for (float& score : scores) score = scales.capped(score);
         sight.hide(scores, key, -infinity());
-        softmax.add(scores, scales.outer);
+        softmax.add(scores, scales);
       };
       const auto finish_sums = [&](int values) {
         wait_products<0>();

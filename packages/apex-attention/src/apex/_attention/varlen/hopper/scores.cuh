@@ -54,7 +54,10 @@ struct Scales {
   INLINE float capped(float product) const {
     return CAPPED ? 1 - 2 * fast_reciprocal(1 + fast_exp2(inner * product)) : product;
   }
-  INLINE float weight(float score, float log_sum) const { return fast_exp2(fmaf(score, outer, -log_sum)); }
+  // The score is rounded as the row's greatest one was, so that a huge one still has the weight 1.
+  INLINE float weight(float score, float top) const {
+    return fast_exp2(CAPPED ? fmaf(score, outer, -top) : __fmul_rn(score, outer) - top);
+  }
   INLINE float slope(float score) const { return CAPPED ? fmaxf(1 - score * score, 0) : 1; }  // Zero for a hidden score.
 };
 

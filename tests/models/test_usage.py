@@ -154,6 +154,9 @@ def diffusers_norms():
     return torch.nn.Sequential(*kinds)
 
 
+BLOCK_RULES = ("residual add", "residual gradient", "narrow norm")
+
+
 def timm_norms():
     norms = pytest.importorskip("timm.layers")
     return torch.nn.Sequential(norms.RmsNorm(8), norms.LayerNorm(8))
@@ -162,7 +165,7 @@ def timm_norms():
 @pytest.mark.parametrize(
     ("make", "gains"),
     [
-        (timm_vit, {"LayerNorm", "GELU MLP", "residual add", "bias gradients"}),
+        (timm_vit, {"LayerNorm", "GELU MLP", "bias gradients", *BLOCK_RULES}),
         (timm_norms, {"LayerNorm", "RMSNorm"}),
         (diffusers_norms, {"LayerNorm", "RMSNorm"}),
     ],
@@ -174,7 +177,7 @@ def test_other_libraries(kernel_device, make, gains):
             parameter.add_(0.1 * torch.randn_like(parameter))
     fused = copy.deepcopy(model)
     report = apex.fuse(fused)
-    assert set(report.swapped.values()) == gains and not report.left_alone
+    assert set(", ".join(report.swapped.values()).split(", ")) == gains and not report.left_alone
     x, found = torch.randn(2, 3, 8, 8, device=kernel_device), []
     for module in (fused, model):
         loss = module(x).sin().sum()

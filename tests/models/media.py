@@ -81,6 +81,18 @@ def _images(name, draw):
     return (4, 2), {"pixel_values": draw(24, 3 * 2 * 8 * 8), "image_grid_thw": grids}
 
 
+def pair_with_one_image(device):
+    """DPO's rows for Qwen3-VL: one prompt with one image, and two answers."""
+    batch = real_batch("right", "cpu", (16, 14))
+    tokens = batch["input_ids"].clamp_(max=IMAGE - 1)
+    tokens[1, :11], batch["labels"][:, :11] = tokens[0, :11], -100
+    tokens[:, 1:5] = IMAGE
+    batch["pixel_values"] = torch.randn(16, 384).repeat(2, 1)
+    batch["image_grid_thw"] = torch.tensor([[1, 4, 4]] * 2)
+    batch["mm_token_type_ids"] = (tokens == IMAGE).long()
+    return {key: tensor.to(device) for key, tensor in batch.items()}
+
+
 def batch_for(name, device, form="right", lengths=(11, 5, 8)):
     """The first and the last row have an image after their first token."""
     batch, generator = real_batch(form, "cpu", lengths), torch.Generator().manual_seed(0)

@@ -116,6 +116,19 @@ def test_a_bias_keeps_padding_on_the_left_even_while_it_is_zero(biased, build, p
 
 
 @needs_packing
+@pytest.mark.parametrize(("biased", "value"), [("in_proj_qkv", 0.0), slow("conv1d", 0.5)])
+def test_a_later_bias_brings_that_padding_back(biased, value, pair_of):
+    def add(model):
+        part = getattr(model.model.layers[0].linear_attn, biased)
+        part.bias = nn.Parameter(part.weight.new_full((len(part.weight),), value))
+
+    pair = pair_of()
+    assert [pair.step("left") for _ in range(2)] == [0, 2]
+    pair.each(add)
+    assert [pair.step("left") for _ in range(2)] == [0, 0]
+
+
+@needs_packing
 def test_a_write_to_the_masked_input_stays_padded(pair_of, monkeypatch):
     pair = pair_of()
     doubled = lambda x, mask: (x * mask[:, :, None]).mul_(2)  # noqa: E731

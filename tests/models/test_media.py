@@ -93,6 +93,25 @@ def test_features_that_are_added_to_padding(kernel_device):
         pair.step(run=run, visual_pos_masks=flags, deepstack_visual_embeds=[features])
 
 
+@needs_packing
+@pytest.mark.parametrize("copies", ["alike", "unlike", "missing"])
+def test_features_that_are_added_to_a_shared_prompt(kernel_device, copies):
+    twins, batch = Twins("qwen3_vl", kernel_device), media.pair_with_one_image(kernel_device)
+
+    def spoil(module, args, given):
+        features = given["deepstack_visual_embeds"]
+        if copies == "unlike":
+            features[0][-1] += 1
+        if copies == "missing":
+            given["visual_pos_masks"][1, 4], features[:] = False, [x[:-1] for x in features]
+
+    for model in (twins.plain, twins.fused):
+        model.model.visual.requires_grad_(False), model.get_input_embeddings().requires_grad_(False)
+        model.model.language_model.register_forward_pre_hook(spoil, with_kwargs=True)
+    found = [twins.calls(**batch).get("shared prompt", 0) for _ in range(3)]
+    assert found == {"alike": [0, 3, 3]}.get(copies, [0, 1, 0]), str(twins.report)
+
+
 @pytest.mark.no_launch
 @pytest.mark.parametrize("scaling", [0.3, -0.3, 0.0])
 def test_any_scale_of_the_queries(kernel_device, scaling):

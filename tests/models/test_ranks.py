@@ -95,6 +95,33 @@ def test_two_ranks(tmp_path, name):
     spawn(run_rank, (str(tmp_path / "store"), name), nprocs=2)
 
 
+def later_layer_on_rank(rank, path, name):
+    """The last batch would suit the first layer, and not the second."""
+    join(rank, path)
+    if name == "gpt_oss":
+        plain, last = build(name, "cpu"), real_batch("right", "cpu", (16, 12))
+        last["attention_mask"][0, 6:12], last["labels"][0, 6:13] = 0, -100
+    else:
+        widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        plain = build(name, "cpu", layer_types=["full_attention", "linear_attention"], **widths)
+        last = real_batch("left", "cpu")
+    twins = plain, copy.deepcopy(plain)
+    report = apex.fuse(twins[1], loss=True)
+    for model in map(shard, twins):
+        for batch in (batch_of(rank, 0), batch_of(rank, 1), last, last):
+            model(**batch).loss.backward()
+    found = [[weight.grad.full_tensor() for weight in model.parameters()] for model in twins]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert report.calls("unpad").fused == (2 if name == "gpt_oss" else 4), str(report)
+    dist.barrier()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_text"])
+def test_no_later_layer_declines_under_fsdp2(tmp_path, name):
+    spawn(later_layer_on_rank, (str(tmp_path / "store"), name), nprocs=2)
+
+
 def score_on_rank(rank, path):
     """From the third step on the loss needs the entropy's gradient, and TRL then takes over."""
     from trl.trainer.utils import add_fused_lm_head

@@ -46,8 +46,8 @@ def _own(layer: nn.Module) -> dict[str, Any]:
 class Snapshot:
     """Copies of every dict, list and set that a layer or the globals of its code lead to.
 
-    That covers hooks, adapters, `training`, configurations and replaced modules alike. The
-    parameters are left to `Weights`.
+    That covers hooks, adapters, `training`, configurations and replaced modules alike. Of the
+    parameters, which sharding swaps, it knows only which are there. The rest is left to `Weights`.
     """
 
     def __init__(self, layer: nn.Module, reads: Sequence[tuple[Any, str, bool]]) -> None:
@@ -66,7 +66,11 @@ class Snapshot:
         self._rests: dict[Snapshot, Snapshot] = {}
         named = {(id(table), name): table for table, name, _ in reads}
         self._tables, self._names = list(named.values()), [name for _, name in named]
-        self._values = self._read()
+        self._weights = [vars(module)[PARAMETERS] for module in layer.modules()]
+        self._values, self._present = self._read(), self._presence()
+
+    def _presence(self) -> list[bool]:
+        return [weight is not None for table in self._weights for weight in table.values()]
 
     def _read(self) -> list[Any]:
         fields = [getattr(owner, name, None) for owner, name in self._fields]
@@ -152,7 +156,7 @@ class Snapshot:
             pair for pair in zip(self._tables, self._names) if (id(pair[0]), pair[1]) not in named
         ]
         rest._tables, rest._names = [a for a, _ in reads], [b for _, b in reads]
-        rest._modules, rest._rests = [], {}
+        rest._modules, rest._weights, rest._present, rest._rests = [], [], [], {}
         rest._values = rest._read()
         return rest
 
@@ -166,7 +170,7 @@ class Snapshot:
             return self._rests[held].holds(layer)
         try:
             same = not any(self._empty) and self._containers == self._copies
-            same = same and _own(layer) == self._attributes
+            same = same and _own(layer) == self._attributes and self._presence() == self._present
             same = same and all(map(operator.is_, self._read(), self._values))
         except (RuntimeError, ValueError):  # One tensor or array was compared with another.
             return False

@@ -69,6 +69,8 @@ class Packing:
             mask = carried.attentions_mask(mask)
         found = self.sequences_in(mask, shape)
         kind = kinds[found.drops]
+        if self.carries and found.blind is not None:  # Padding before a row may reach the state.
+            kind = self._kinds.setdefault((key, "left"), Kind())
         if self.carries:
             kind.prompts.objection = carried.UNSHARED
         if given.encoded_at:
@@ -92,6 +94,8 @@ class Packing:
         if found.drops and not self.promised:
             _check_reads(found, outer)  # type: ignore[arg-type]
         is_sharded = any(map(fsdp.is_sharded, layers))
+        if is_sharded and found.has_gaps:  # Its layers could not run again.
+            raise Unproven("a row has padding inside it, across which a later layer may see")
         if is_sharded and not all(self.proofs.is_known(*each) for each in enumerate(layers)):
             kind.is_watched = False
         if sharing is not None:

@@ -115,6 +115,16 @@ def merged(rows: Tensor, index: Tensor, plain: Tensor) -> Tensor:
     return flat.view(plain.shape)
 
 
+def _once_for_each_row(everywhere: Tensor, index: Tensor, features: Tensor) -> Any:
+    """`index` and `features` without repeats, or None if the copies of a token get unlike ones."""
+    rows, among = index.unique(return_inverse=True)
+    if features.requires_grad or int(torch.isin(everywhere, rows).sum()) != len(index):
+        return None
+    among = cuda.upload(among, features.device)
+    once = features.new_empty(len(rows), features.shape[1]).index_copy_(0, among, features)
+    return (rows, once) if torch.equal(once[among], features) else None
+
+
 def padded(held: Held) -> Padded:
     tensor: Padded = _stand(held, held.rows if held.whole is None else held.whole)
     return tensor
@@ -172,8 +182,13 @@ class Padded(Tensor):
     def added(self, places: Tensor, features: Tensor, function: Callable[[Tensor], Tensor]) -> Any:
         """`function`, which adds `features` at these places of the flattened batch, on the host."""
         held, index = self.held, self.held.index.flatten()[places]
-        if held.family.was_read or held.family.shares or bool((index < 0).any()):
+        fits = not (held.family.was_read or bool((index < 0).any()))
+        addition = fits and (index, features)
+        if fits and held.family.shares:
+            addition = _once_for_each_row(held.index, index, features)
+        if not addition:
             return function(self.whole("features that are added to shared tokens or padding"))
+        index, features = addition
         if held.whole is not None:
             found = Held(held.family, held.index, whole=function(held.take_whole()))
         else:

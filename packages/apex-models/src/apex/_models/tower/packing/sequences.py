@@ -66,6 +66,12 @@ class Sequences(NamedTuple):
         return len(self.places) < self.shape[0] * self.shape[1]
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether a row has padding between two tokens that are kept."""
+        in_one_row = (self.places // self.shape[1]).diff() == 0
+        return bool((in_one_row & (self.places.diff() > 1)).any())
+
+    @property
     def are_rows(self) -> bool:
         """Whether each row is one whole sequence."""
         return not self.drops and len(self.lengths) == self.shape[0]

@@ -98,6 +98,8 @@ def test_export_keeps_the_gradient_or_refuses(name):
     older = "|sourceless builder" if compat.TORCH_VERSION < (2, 13) else ""
     with pytest.raises(RuntimeError, match=f"would drop the gradient{older}"):
         torch.export.export(model, leaves, strict=True)
+    if compat.TORCH_VERSION < (2, 6) and name in ("mlp", "softmax"):
+        return  # Such a PyTorch exports no Function that saves its own result.
     exported = torch.export.export(model, leaves, strict=False).module()
     case.compare(lambda _, leaves: step(exported, leaves), step)
 

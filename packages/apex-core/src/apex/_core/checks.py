@@ -31,5 +31,6 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> No
 
 def check_integers(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor) -> None:
     """Require a tensor of integers of `shape` on the device of the input `x`."""
-    if tensor.dtype not in _INTEGERS or tensor.shape != shape or tensor.device != x.device:
+    fits = list(tensor.shape) == list(shape)  # PyTorch 2.1 traces no other comparison of the two.
+    if tensor.dtype not in _INTEGERS or not fits or tensor.device != x.device:
         refuse(name, f"integers of shape {tuple(shape)} on {x.device}", tensor)

@@ -71,6 +71,11 @@ def require_of_layer(
     )
 
 
+def _requiring(*place: Any) -> Any:
+    """PyTorch 2.1 cannot trace a `partial`."""
+    return lambda *others: require_of_layer(*place, *others)
+
+
 def check_adapter(require: Any, x: Tensor, a: Any, b: Any, rows: int, cols: int) -> None:
     dtypes = CASTABLE if x.dtype in CASTABLE else (x.dtype,)
     require("lora_b", b, (rows, require("lora_a", a, (None, cols), dtypes)[0]), dtypes)
@@ -82,7 +87,7 @@ def output_width(options: Options, x: Tensor, *parameters: Any) -> int:
     dtypes, width = CASTABLE if options.casting else (x.dtype,), x.shape[-1]
     layers = read_layers(options, [Operand(tensor, None) for tensor in parameters])
     for index, layer in enumerate(layers):
-        require, rows = partial(require_of_layer, options, x, index, len(layers)), None
+        require, rows = _requiring(options, x, index, len(layers)), None
         if options.parallel:
             width = x.shape[-1]
         elif options.gated and index == 1 and len(layers) == 3:
@@ -120,7 +125,7 @@ def _cast(options: Options, x: Tensor, parameters: Sequence[Any]) -> list[Any]:
 def _needs_own_backward(options: Options) -> bool:
     """Autograd would keep a hidden tensor or a decoded weight, and would round no gradient."""
     narrow = [kind for kind in options.formats if kind in (FOUR_BIT, FP8, FP8_WITH_COPY)]
-    return options.recompute or bool(narrow)
+    return options.recompute or len(narrow) > 0
 
 
 def reference(options: Options, x: Tensor, *parameters: Any) -> Any:

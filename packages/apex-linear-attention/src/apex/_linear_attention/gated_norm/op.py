@@ -31,7 +31,7 @@ def _check(options: Options, x: Tensor, gate: Tensor, weight: Tensor) -> Options
         raise ValueError(f"groups must divide the {x.shape[-1]} channels of x, got {groups!r}")
     if not options.eps >= 0:
         raise ValueError(f"eps must be 0 or more, got {options.eps}")
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise TypeError(f"dtype must be a floating-point dtype or None, got {dtype!r}")
     return Options(options.eps, options.silu, options.gate_first, int(groups), dtype)
 

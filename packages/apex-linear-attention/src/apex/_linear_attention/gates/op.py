@@ -21,7 +21,7 @@ class Options(NamedTuple):
 def _check(options: Options, a: Tensor, b: Any, log_rate: Tensor, shift: Tensor) -> Options:
     if not (a.dim() and a.shape[-1] and a.is_floating_point()):
         refuse("a", "a floating-point tensor of shape [..., at least 1 head]", a)
-    if b is not None and (b.shape, b.dtype, b.device) != (a.shape, a.dtype, a.device):
+    if b is not None and (b.shape != a.shape or b.dtype is not a.dtype or b.device != a.device):
         refuse("b", f"{a.dtype} of shape {tuple(a.shape)} on {a.device}, as a is", b)
     check_like("log_rate", log_rate, a.shape[-1:], a)
     check_like("shift", shift, a.shape[-1:], a)

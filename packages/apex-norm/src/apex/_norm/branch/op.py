@@ -25,9 +25,9 @@ class Options(NamedTuple):
 
 def _check_parameter(name: str, parameter: Tensor, x: Tensor) -> None:
     sizes = zip(parameter.shape[::-1], x.shape[::-1])
+    unlike = [size for size, whole in sizes if size != 1 and size != whole]
     fits = 0 < parameter.dim() <= x.dim() and parameter.shape[-1] == x.shape[-1]
-    fits = fits and all(size == 1 or size == whole for size, whole in sizes)
-    if not fits or parameter.device != x.device or not parameter.is_floating_point():
+    if not fits or unlike or parameter.device != x.device or not parameter.is_floating_point():
         shape = f"whose shape ends in {x.shape[-1]} and broadcasts to {tuple(x.shape)}"
         refuse(name, f"a floating-point tensor on {x.device} {shape}", parameter)
 
@@ -48,7 +48,7 @@ def check(options: Options, x: Tensor, residual: Any, *others: Any) -> Options:
     sum_dtype, dtype = None, options.dtype or x.dtype
     if residual is not None:
         check_like("residual", residual, x.shape, x)
-        sum_dtype = options.sum_dtype or torch.promote_types(x.dtype, residual.dtype)
+        sum_dtype = options.sum_dtype or reference.sum_type(x, residual)
     elif gate is not None or seed is not None or not options.norm:
         raise RuntimeError("residual must be given beside a gate or dropout, got None")
     for given in (dtype, sum_dtype or dtype):

@@ -39,11 +39,16 @@ def _gained(options: Any, values: Tensor, weight: Any) -> Tensor:
     return values * (gain + 1.0 if options.zero_centered else gain)
 
 
+def sum_type(x: Tensor, residual: Tensor) -> torch.dtype:
+    """As `torch.promote_types`, which PyTorch 2.1 cannot trace."""
+    return x.dtype if x.dtype is residual.dtype else (x.new_empty(0) + residual.new_empty(0)).dtype
+
+
 def forward(options: Any, x: Tensor, *others: Any) -> Tensors:
     residual, gate, weight, bias, seed = others
     h, total = x, None
     if residual is not None:
-        wide = compute_type(torch.promote_types(x.dtype, residual.dtype))
+        wide = compute_type(sum_type(x, residual))
         branch = _dropped(options, x.to(wide), seed)
         branch = branch if gate is None else branch * gate.to(wide)
         h = residual.to(wide) + branch

@@ -142,6 +142,7 @@ def clients(session: nox.Session, transformers: str) -> None:
     session.install(pytorch)
     install_for_tests(session)
     projects = [pytorch, "accelerate", "timm", "torchvision", "deepspeed", "megatron-core==0.16.*"]
+    projects += ["datasets", "peft"]  # So that pip finds releases that suit this transformers.
     session.install(f"transformers=={transformers}.*", *projects, env={"DS_BUILD_OPS": "0"})
     nemo = "2.4" if transformers.startswith("4.") else "3.0"
     session.install("python-dateutil", "wrapt")  # All that NeMo's optimizer needs of its many.

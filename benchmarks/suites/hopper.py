@@ -27,7 +27,7 @@ BLOCKS = {
 def plain_product(steps: Any, x: Any, weight: Any) -> list[Any]:
     right = weight.t() if weight.cols == x.cols else weight
     y = steps._like(x, right.cols)
-    assert launch.product(steps._program, steps._device, x, [right], plans.PLAIN, z=[y])
+    assert launch.product(steps.program, steps.device, x, [right], plans.PLAIN, z=[y])
     return [y]
 
 

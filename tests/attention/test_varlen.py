@@ -50,6 +50,7 @@ def one_sequence(q, k, v, sinks, causal=False, window=(None, None), scale=None, 
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     left, right = (math.inf if side is None else side for side in window)
     ahead = torch.arange(-len(k), 0) - torch.arange(-len(q), 0)[:, None]
+    ahead = ahead.double()  # PyTorch 1.12 compares no integer with infinity.
     terms = scores.exp() * ((-left <= ahead) & (ahead <= (0 if causal else right))).to(q)
     total = terms.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
     return torch.einsum("hqk,khd->qhd", terms / (total + (total == 0)), v)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from apex._core.nvrtc import Nvrtc, Target
+from apex._linear_attention.delta import plans as delta
 from apex_build import kernels
 from apex_build.package import ROOT
 from tests.install.checkouts import FAMILIES, META_AND_CORE, append_to_kernels
@@ -91,11 +92,13 @@ def test_every_kernel_compiles_with_an_old_toolkit(used_variants, version, arch)
     families = [family for family in ROOT.families() if family.family_name != "fused-dense"]
     sources = {path for family in families for path in family.source.rglob("*.cu")}
     assert sources <= {variant.source for variant in used_variants}
-    # Thread block clusters are chosen only where the compiler knows sm_90.
+    # Thread block clusters and Hopper's instructions are chosen only where the compiler knows them.
+    oldest = {"delta": delta.OLDEST_ARCH}  # By the source's folder.
     wanted = [
-        (variant, Target(arch))
+        (variant, Target(max(arch, oldest.get(variant.source.parent.name, 0))))
         for variant in used_variants
-        if variant.source in sources and dict(variant.constants).get("CLUSTER", 1) == 1
+        if variant.source in sources and not variant.only_arch
+        if dict(variant.constants).get("CLUSTER", 1) == 1
     ]
     kernels.compile_all(Nvrtc(str(conda_toolkit(version) / "lib" / "libnvrtc.so")), wanted)
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import apex
-from apex._core.compat import subclasses
+from apex._core.compat import TORCH_VERSION, subclasses
 from apex._models.head import lazy_logits
 from apex.contrib import xentropy
 
@@ -194,6 +194,8 @@ def test_returned_logits_are_built_on_demand_until_backward(device):
 
 @pytest.mark.parametrize("write", ["fused optimizer", "data"])
 def test_logits_never_come_from_later_weights(real_device, write):
+    if write != "data" and real_device.type == "cpu" and TORCH_VERSION < (2, 4):
+        pytest.skip("this PyTorch has no fused AdamW for the CPU")
     model, _, _ = twins(real_device)
     tokens, labels = batch(real_device)
     model(tokens, labels)[0].backward()

@@ -189,7 +189,9 @@ def test_eager_attention_and_generation(name, kernel_device):
     models = [copy.deepcopy(model).eval() for model in (twins.fused, twins.plain)]
     assert torch.equal(*(m.generate(**batch, max_new_tokens=3, use_cache=True) for m in models))
     twins.each(lambda model: model.set_attn_implementation("eager"))
-    assert not any(rule.startswith("attention") for rule in twins.calls())
+    # Qwen3-VL's heads are parted without copies under any attention.
+    unsuited = "attention over" if name == "qwen3_vl" else "attention"
+    assert not any(rule.startswith(unsuited) for rule in twins.calls())
 
 
 @pytest.mark.parametrize("name", media.CONFIGS)

@@ -68,7 +68,8 @@ def test_autocast(kernel_device, name):
 def test_changing_lengths_compile_nothing(kernel_device, name):
     fused = pair(name, kernel_device)[1]
     kernels = gpu.get_gpu(torch.empty(0, device=kernel_device).get_device()).kernels
-    outcome(fused, batch_for(name, kernel_device, 8))
+    for padded in (False, True):
+        outcome(fused, batch_for(name, kernel_device, 8, padded=padded))
     known = set(kernels)
     for length in (5, 16, 23):
         outcome(fused, batch_for(name, kernel_device, length, padded=True))

@@ -29,7 +29,7 @@ class Linear:
         return [operand for operand in parameters if operand.value is not None]
 
     def is_trained(self) -> bool:
-        return bool([operand for operand in self.parameters() if operand.due is not None])
+        return len([operand for operand in self.parameters() if operand.due is not None]) > 0
 
     def reads_input(self) -> bool:
         """Whether a gradient that is due needs x."""

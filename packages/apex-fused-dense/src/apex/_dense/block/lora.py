@@ -49,7 +49,7 @@ class Stack:
             self.adapters[0].kept = low
 
     def _trains_a(self) -> bool:
-        return bool([one for one in self.adapters if one.a.due is not None])
+        return len([one for one in self.adapters if one.a.due is not None]) > 0
 
     def through_b(self, steps: Any, passes_on: bool) -> None:
         """Make `dlow`, and each B's gradient while its dz is in L2."""

@@ -21,7 +21,7 @@ def is_needed(x: Any, casting: bool, layers: Sequence[Sequence[Any]]) -> bool:
     if casting or not isinstance(x, Tensor) or x.dtype is not torch.float16:
         return False
     factors = [factor for layer in layers for factor in layer[2:4] if isinstance(factor, Tensor)]
-    return bool([factor for factor in factors if factor.dtype is not torch.float16])
+    return len([factor for factor in factors if factor.dtype is not torch.float16]) > 0
 
 
 def linear(x: Tensor, layer: Sequence[Any], transposed: bool = False) -> Tensor:

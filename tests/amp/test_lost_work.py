@@ -12,7 +12,6 @@ from torch import nn
 from apex import amp
 from apex._amp import multi_tensor
 from apex._core import compat
-from apex._core.compat import TORCH_VERSION
 from apex.fp16_utils import FP16_Optimizer, FP16Model
 from tests.amp.loops import BF16, F16, F32, Weights, backward, distinct, need_fp16, weights
 from tests.amp.test_scale_loss import both_levels, two_models
@@ -300,7 +299,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", [*EDITS, "zeroed through data", "set without a block"])
 def test_an_edit_that_the_masters_would_miss_is_refused(real_device, edit):
-    if edit == "clipped" and real_device.type == "cpu" and TORCH_VERSION < (2, 1):
+    if edit == "clipped" and real_device.type == "cpu" and compat.TORCH_VERSION < (2, 1):
         pytest.skip("this PyTorch cannot clip fp16 on the CPU")
     model, optimizer = weights(real_device, "O2", loss_scale=4)
     before = all_weights(model)

@@ -1,4 +1,4 @@
-"""A review's probes of our Hopper attention. `test_*` are expected to fail until fixed."""
+"""Our own attention kernels on odd layouts and extreme values, against fp64."""
 
 import math
 import random
@@ -13,35 +13,16 @@ from apex.attention import varlen_attention
 from apex.contrib.fmha import FMHAFun
 from tests.attention.checking import randn
 from tests.attention.test_hopper import results
-from tests.attention.test_varlen import bounds_of
+from tests.attention.test_varlen import bounds_of, by_formula
 
 pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 8), reason="needs PyTorch 2.8")
 BF16, FP16 = torch.bfloat16, torch.float16
 NAMES = ("out", "dq", "dk", "dv", "dsinks")
 
 
-def one(q, k, v, sinks, causal=False, window=(None, None), scale=None, softcap=None):
-    """Unlike `one_sequence`, it takes scores of any size."""
-    if not len(q) or not len(k):
-        return q.new_zeros(q.shape)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    s = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
-    s = softcap * (s / softcap).tanh() if softcap else s
-    left, right = (math.inf if side is None else float(side) for side in window)
-    ahead = (torch.arange(-len(k), 0) - torch.arange(-len(q), 0)[:, None]).to(q)
-    s = s.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
-    z = q.new_full((q.shape[1],), -1e300) if sinks is None else sinks.clamp(-1e300, 1e300)
-    p = torch.cat((s, z[:, None, None].expand(*s.shape[:2], 1)), 2).softmax(2)[..., :-1]
-    return torch.einsum("hqk,khd->qhd", p, v)
-
-
 def exact(leaves, dout, lengths, keys=None, **options):
-    def reference(q, k, v, sinks=None):
-        parts = zip(q.split(lengths), k.split(keys or lengths), v.split(keys or lengths))
-        return torch.cat([one(*part, sinks, **options) for part in parts])
-
     wide = [x.detach().cpu().double().requires_grad_() for x in leaves]
-    return results(wide, dout.cpu(), reference)
+    return results(wide, dout.cpu(), by_formula(lengths, keys or lengths, **options))
 
 
 def attention(device, lengths, keys=None, **options):

@@ -48,12 +48,13 @@ def one_sequence(q, k, v, sinks, causal=False, window=(None, None), scale=None, 
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    left, right = (math.inf if side is None else side for side in window)
-    ahead = torch.arange(-len(k), 0) - torch.arange(-len(q), 0)[:, None]
-    ahead = ahead.double()  # PyTorch 1.12 compares no integer with infinity.
-    terms = scores.exp() * ((-left <= ahead) & (ahead <= (0 if causal else right))).to(q)
-    total = terms.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-    return torch.einsum("hqk,khd->qhd", terms / (total + (total == 0)), v)
+    left, right = (math.inf if side is None else float(side) for side in window)
+    ahead = (torch.arange(-len(k), 0) - torch.arange(-len(q), 0)[:, None]).to(q)
+    scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
+    # The lowest sink leaves the weights as they are, and gives zeros to a query that sees no key.
+    sinks = q.new_full(q.shape[1:2], -1e300) if sinks is None else sinks.clamp(-1e300, 1e300)
+    weights = torch.cat((scores, sinks[:, None, None].expand(*scores.shape[:2], 1)), 2).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights[..., :-1], v)
 
 
 def by_formula(lengths, key_lengths, **options):

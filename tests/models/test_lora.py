@@ -263,5 +263,5 @@ def test_an_mlp_without_a_gate_rounds_alike_with_its_adapters_off(kernel_device)
         exact = copy.deepcopy(mlp).double()(x.double())
     found = mlp(x)
     assert (reference - exact).norm() < 1.1 * (found - exact).norm()
-    # A GPU's fast tanh flips some roundings.
+    # On a GPU, the two passes differ by rounding in about half of their values.
     assert x.is_cuda or (found != reference).float().mean() < 0.1
